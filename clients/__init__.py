@@ -1,0 +1,1 @@
+"""What a site runs in an experiment. Installed as secagg_clients."""

@@ -1,0 +1,1 @@
+"""Runnable experiments. Installed as secagg_configs."""

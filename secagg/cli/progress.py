@@ -1,0 +1,78 @@
+"""What a person sees while a run goes on."""
+
+import time
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from secagg.training.config import Config
+from secagg.training.results import MODEL, SUMMARY, RoundReport, Summary
+
+
+class RunDisplay:
+    """Everything is printed as `Text`, so that no site's words are read as markup."""
+
+    def __init__(self, name: str, config: Config) -> None:
+        self._name = name
+        self._config = config
+        self._started = time.monotonic()
+        self._warned: set[str] = set()
+        self._console = Console(soft_wrap=True)
+        self._progress = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._bar = self._progress.add_task("starting", total=config.rounds)
+
+    def __enter__(self) -> Self:
+        config = self._config
+        self._print(
+            Text(
+                f"{self._name}: {config.sites} sites on {config.data.name}, scheme "
+                f"{config.aggregation.scheme}, filter {config.filter.rule}, engine {config.engine}",
+                "bold",
+            )
+        )
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.stop()
+
+    def show_round(self, report: RoundReport) -> None:
+        total = self._config.rounds
+        line = Text(f"round {report.round:>{len(str(total))}}/{total}")
+        line.append(f"  accuracy {report.metrics['accuracy']:.3f}", "bold")
+        if report.failure:
+            line.append(f"  void: {report.failure}", "red")
+        else:
+            line.append(f"  {len(report.accepted)} accepted")
+        if report.excluded:
+            reasons = "; ".join(f"{site}: {why}" for site, why in report.excluded.items())
+            line.append(f"  excluded {reasons}", "yellow")
+        self._print(line)
+        for warning in report.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._print(Text(f"  warning: {warning}", "yellow"))
+        self._progress.update(self._bar, completed=report.round, description="training")
+
+    def show_end(self, summary: Summary, out: Path) -> None:
+        accuracy = summary.rounds[-1].metrics["accuracy"]
+        seconds = time.monotonic() - self._started
+        self._print(Text(f"test accuracy {accuracy:.3f} after {seconds:.0f} s", "bold green"))
+        self._print(Text(f"wrote {MODEL} and {SUMMARY} to {out}"))
+
+    def _print(self, text: Text) -> None:
+        # A terminal that is not UTF-8 gets a stand-in for a sign like ×, not a crash.
+        encoding = self._console.encoding
+        text.plain = text.plain.encode(encoding, "replace").decode(encoding)
+        self._console.print(text)

@@ -1,0 +1,1 @@
+"""Thin, labelled wrappers around the primitives that the protocol uses."""

@@ -1,0 +1,47 @@
+"""Masks: AES-256-CTR key streams, read as 32-bit words and added modulo 2³²."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
+from numpy.typing import NDArray
+
+WORD = np.dtype("<i4")
+CHUNK = 1 << 16  # words; a chunk and one mask's worth of key stream stay in the cache together
+
+Words = NDArray[np.int32]
+
+_ZEROS = memoryview(bytes(CHUNK * WORD.itemsize))
+
+
+def key_stream(seed: bytes) -> CipherContext:
+    # A seed has one use, so the counter can always start at zero.
+    return Cipher(algorithms.AES256(seed), modes.CTR(bytes(16))).encryptor()
+
+
+@dataclass(frozen=True)
+class Mask:
+    seed: bytes = field(repr=False)
+    subtract: bool = False
+
+    def __neg__(self) -> "Mask":
+        return Mask(self.seed, not self.subtract)
+
+
+class Masker:
+    """Applies masks to a vector that is handed over in consecutive pieces."""
+
+    def __init__(self, masks: Iterable[Mask]) -> None:
+        self._streams = [
+            (key_stream(mask.seed), np.subtract if mask.subtract else np.add) for mask in masks
+        ]
+        self._buffer = bytearray(len(_ZEROS))
+        self._words = np.frombuffer(self._buffer, WORD)
+
+    def apply(self, words: Words) -> None:
+        for start in range(0, len(words), CHUNK):
+            chunk = words[start : start + CHUNK]
+            for stream, combine in self._streams:
+                stream.update_into(_ZEROS[: chunk.nbytes], self._buffer)
+                combine(chunk, self._words[: len(chunk)], out=chunk)

@@ -1,0 +1,59 @@
+"""The errors that secagg raises. Their texts never hold a key, a seed or an update."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+MAX_REASON = 400
+
+
+class SecAggError(Exception):
+    """The base of every error that secagg raises."""
+
+
+class ConfigError(SecAggError):
+    """A config, an argument or a file of the user's own is wrong."""
+
+
+class UpdateError(SecAggError):
+    """A site's own update cannot take part in a round."""
+
+
+class VerificationError(SecAggError):
+    """Bytes did not parse, verify or decrypt. Whoever knows their sender raises a PeerError."""
+
+
+class PeerError(SecAggError):
+    """Another party broke the protocol."""
+
+    def __init__(self, peer: str, fault: str) -> None:
+        super().__init__(peer, fault)
+        self.peer = peer
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"{self.peer} {self.fault}"
+
+
+class RoundAborted(SecAggError):
+    """A round could not finish safely, and the model stays as it was."""
+
+    def __init__(self, reason: str, excluded: Mapping[int, str] | None = None) -> None:
+        super().__init__(reason)
+        self.excluded = dict(excluded or {})
+
+
+def printable(text: str) -> str:
+    """Make a stranger's text one bounded line that cannot steer a terminal or forge a log entry."""
+    return "".join(char if char.isprintable() else "?" for char in text[:MAX_REASON])
+
+
+def describe(error: "ValidationError") -> str:
+    """Name the first field that is wrong and say why, without repeating its value."""
+    first = error.errors(include_input=False, include_url=False)[0]
+    cause = "unknown key" if first["type"] == "extra_forbidden" else first["msg"]
+    cause = cause.removeprefix("Value error, ")
+    place = ".".join(str(part) for part in first["loc"])
+    return printable(f"{place}: {cause}" if place else cause)

@@ -1,0 +1,29 @@
+"""The environment for an engine's processes, in which neither Flower nor Ray calls out."""
+
+import os
+import site
+from pathlib import Path
+
+LOG = "engine.log"
+
+SWITCHES = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then listens on loopback alone, on Linux too
+}
+_WAYS_OUT = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy", "ray_address"}
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    home.mkdir(exist_ok=True)
+    # Without this file Ray asks the cloud metadata addresses where it is, whatever the switches.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    kept = {name: value for name, value in os.environ.items() if name.lower() not in _WAYS_OUT}
+    homes = {
+        "HOME": str(home),
+        "FLWR_HOME": str(home / ".flwr"),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
+    }
+    return {**kept, **SWITCHES, **homes}

@@ -1,0 +1,59 @@
+"""The `simulation` engine: Flower's own, on Ray, in a process that this one starts and watches."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from secagg.errors import SecAggError
+from secagg.experiments.environment import LOG, quiet_environment
+from secagg.training.config import Config
+from secagg.training.results import RoundReport
+
+_WORKER = "secagg.experiments.simulation_worker"
+
+
+class Order(BaseModel):
+    config: Config
+    scratch: Path
+    out: Path
+
+
+class Event(BaseModel):
+    """A line from the worker: a round's report, an error, or neither when it has finished."""
+
+    report: RoundReport | None = None
+    error: str | None = None
+
+
+def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]) -> None:
+    order = Order(config=config, scratch=scratch, out=out.absolute())
+    with (
+        (out / LOG).open("ab") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", _WORKER, order.model_dump_json()],
+            env=quiet_environment(scratch / "home"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as worker,
+    ):
+        try:
+            for line in worker.stdout or ():
+                event = Event.model_validate_json(line)
+                if event.error:
+                    raise SecAggError(event.error)
+                if event.report is None:
+                    return
+                report(event.report)
+        finally:
+            # The worker leads a process group of its own, and Ray's processes are in it.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)
+    raise SecAggError(f"Flower's simulation engine stopped early: see {out / LOG}")

@@ -1,0 +1,1 @@
+"""Each party's folder and store, provisioning, and a federation in one process."""

@@ -1,0 +1,70 @@
+"""A store in a folder that only its owner can read."""
+
+import os
+import shutil
+import tempfile
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from secagg.crypto.hashing import Bytes
+
+PRIVATE_FOLDER = 0o700
+PRIVATE_FILE = 0o600
+
+
+def make_private_folder(path: Path) -> None:
+    if not path.is_dir():
+        make_private_folder(path.parent)
+        path.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        _flush_folder(path.parent)
+
+
+def write_private(path: Path, data: Bytes) -> None:
+    """Write with mode 0600, so that a crash leaves either the old file or the whole new one."""
+    make_private_folder(path.parent)
+    handle, partial = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(handle)
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+    _flush_folder(path.parent)
+
+
+def _flush_folder(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+class DiskStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        make_private_folder(root)
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            return (self._root / key).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def put(self, key: str, value: Bytes) -> None:
+        write_private(self._root / key, value)
+
+    def erase(self, key: str) -> None:
+        path = self._root / key
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def lock(self) -> AbstractContextManager[Any]:
+        return FileLock(self._root / ".lock", mode=PRIVATE_FILE)

@@ -1,0 +1,108 @@
+"""From a user's arguments to a plan, and from a plan to the parties' credentials."""
+
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+
+from secagg.crypto.hashing import digest
+from secagg.crypto.signing import SigningKey
+from secagg.errors import ConfigError, describe
+from secagg.filters.rules import NO_FILTER, RULES
+from secagg.identity.evidence import software_evidence
+from secagg.identity.tokens import issue_token
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR, Plan
+from secagg.protocol.wire import MAX_SITES
+
+TOKEN_LIFETIME = 30 * 86_400
+
+
+def site_names(sites: int | Sequence[str]) -> list[str]:
+    if isinstance(sites, int) and 0 < sites <= MAX_SITES:
+        return [f"site-{index}" for index in range(sites)]
+    if isinstance(sites, str) or not isinstance(sites, Sequence):
+        raise ConfigError(
+            f"sites: must be a whole number from 1 to {MAX_SITES}, or a list of names"
+        )
+    if twice := [name for name, count in Counter(sites).items() if count > 1]:
+        raise ConfigError(f"sites: {twice[0]!r} is listed twice")
+    return list(sites)
+
+
+def checked_weights(weights: Sequence[float], sites: int) -> list[float]:
+    try:
+        numbers = [float(weight) for weight in weights]
+    except (TypeError, ValueError):
+        raise ConfigError("weights: must be a list of numbers") from None
+    if len(numbers) != sites:
+        raise ConfigError(f"weights: there are {len(numbers)} for {sites} sites")
+    return numbers
+
+
+def draft_plan(
+    sites: int | Sequence[str],
+    *,
+    scheme: str,
+    rule: str,
+    colluders: int,
+    min_sites: int | None,
+    weights: Sequence[float] | None = None,
+    **more: object,
+) -> Plan:
+    """Each site, and the coordinator, is an organisation of its own."""
+    names = site_names(sites)
+    if rule != NO_FILTER and rule not in RULES:
+        known = ", ".join([NO_FILTER, *RULES])
+        raise ConfigError(f"filter: there is no rule named {rule!r}; choose from {known}")
+    declared = [None] * len(names) if weights is None else checked_weights(weights, len(names))
+    fields = {
+        "federation": secrets.token_hex(16),
+        "coordinator": COORDINATOR,
+        "sites": {
+            name: {"organisation": name, "weight": weight}
+            for name, weight in zip(names, declared, strict=True)
+        },
+        "scheme": scheme,
+        "filter": {"rule": rule},
+        "colluders": colluders,
+        "min_sites": colluders + 2 if min_sites is None else min_sites,
+    }
+    try:
+        return Plan.model_validate({**fields, **more})
+    except ValidationError as error:
+        raise ConfigError(describe(error)) from None
+
+
+def plan_text(plan: Plan) -> bytes:
+    return f"{plan.model_dump_json(indent=2)}\n".encode()
+
+
+def plan_digest(text: bytes) -> bytes:
+    return digest("plan", text)
+
+
+def party_token(plan: Plan, name: str, root: SigningKey, key: SigningKey, now: float) -> str:
+    return issue_token(
+        root,
+        plan.subject(name),
+        key.public,
+        plan.audience,
+        software_evidence(),
+        now=now,
+        lifetime=TOKEN_LIFETIME,
+    )
+
+
+def parties_in_memory(plan: Plan, now: float) -> dict[str, Party]:
+    """Fresh keys and tokens for everyone in the plan, which never reach a disk."""
+    roots = {organisation: SigningKey.generate() for organisation in plan.organisations}
+    trusted = {organisation: root.public for organisation, root in roots.items()}
+    signed = plan_digest(plan_text(plan))
+    parties = {}
+    for name in (COORDINATOR, *plan.sites):
+        key = SigningKey.generate()
+        token = party_token(plan, name, roots[plan.subject(name).organisation], key, now)
+        parties[name] = Party(name, key, token, plan, signed, trusted)
+    return parties

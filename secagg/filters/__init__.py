@@ -1,0 +1,1 @@
+"""Rules that accept or reject sites: pure functions of their sketches."""

@@ -1,0 +1,1 @@
+"""The protocol, carried in Flower's messages."""

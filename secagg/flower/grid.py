@@ -1,0 +1,206 @@
+"""A Grid that runs the protocol whenever a strategy sends `train` messages through it."""
+
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from flwr.app import Array, ArrayRecord, Error, Message, MessageType, MetricRecord, RecordDict
+from flwr.app.message.message import make_message
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run as FlowerRun
+
+from secagg.errors import ConfigError, UpdateError, VerificationError, printable
+from secagg.federation import folder as files
+from secagg.flower import records
+from secagg.flower.mod import REFUSED
+from secagg.flower.scalars import odd_scores, require_few_scalars
+from secagg.flower.transport import GridTransport
+from secagg.identity.tokens import verify_token
+from secagg.protocol.coordinator.enrolment import Directory
+from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.coordinator.run import Run
+from secagg.protocol.messages import TensorSpecs
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR
+from secagg.tensors.change import apply_change
+from secagg.tensors.layout import Layout, Tensors, kind_of
+
+_ARRIVAL_SECONDS = 10
+
+_log = logging.getLogger("flwr.secagg")
+
+
+class SecureGrid(Grid):
+    """The strategy gets one reply for each accepted site, and each holds the same mean."""
+
+    def __init__(self, grid: Grid, folder: Path, weight_key: str) -> None:
+        own = folder if (folder / files.KEY).exists() else files.party_folder(folder, COORDINATOR)
+        self._party, store = files.open_party(own)
+        _require_coordinator(self._party, own)
+        self._grid = grid
+        self._weight_key = weight_key
+        self._run = Run(self._party, store)
+        self._directory: Directory | None = None
+        self._integer_tensors: set[str] = set()
+        self.last_outcome: Outcome | None = None
+
+    def await_sites(self) -> None:
+        """Nodes connect while the ServerApp starts, and a strategy samples only those it sees."""
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
+        while len(self.get_node_ids()) < self._party.site_count and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        batch = list(messages)
+        training = [each for each in batch if records.category(each) == MessageType.TRAIN]
+        others = [each for each in batch if records.category(each) != MessageType.TRAIN]
+        replies = self._train(training, timeout) if training else []
+        return replies + (self._ask(others, timeout) if others else [])
+
+    def get_node_ids(self) -> list[int]:
+        return sorted(self._grid.get_node_ids())
+
+    def set_run(self, run: FlowerRun) -> None:
+        self._grid.set_run(run)
+
+    @property
+    def run(self) -> FlowerRun:
+        return self._grid.run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return self._grid.create_message(content, message_type, dst_node_id, group_id, ttl)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        raise ConfigError("under SecureStrategy, a strategy must use grid.send_and_receive")
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        raise ConfigError("under SecureStrategy, a strategy must use grid.send_and_receive")
+
+    def _transport(self, sample: Message, timeout: float | None) -> GridTransport:
+        kind = sample.metadata.message_type
+        return GridTransport(self._grid, kind, timeout, sample.content, self._weight_key)
+
+    def _enrol(self, transport: GridTransport) -> Directory:
+        self._directory = self._run.enrol(transport, [str(node) for node in self.get_node_ids()])
+        return self._directory
+
+    def _train(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        digest = self._common_digest(messages)
+        model, tensors = self._model(messages[0].content)
+        transport = self._transport(messages[0], timeout)
+        directory = self._enrol(transport)
+        by_name = {_name(directory, message): message for message in messages}
+        absent = {
+            name: reason for name, each in by_name.items() if (reason := _absence(directory, each))
+        }
+        outcome = self._run.aggregate(transport, by_name.keys() - absent.keys(), tensors, digest)
+        outcome = self.last_outcome = replace(outcome, excluded={**outcome.excluded, **absent})
+        for name, reason in outcome.excluded.items():
+            _log.warning("secagg: excluded %s: %s", name, reason)
+        for warning in outcome.warnings:
+            _log.warning("secagg: %s", warning)
+        if outcome.average is None:
+            _log.warning("secagg: the round is void: %s", outcome.failure)
+            return [_error(each, f"the round is void: {outcome.failure}") for each in messages]
+        mean = apply_change(Layout(tensors), outcome.average.change, model)
+        arrays = {name: Array(values) for name, values in mean.items()}
+        replies = []
+        for site, weight in outcome.weights.items():
+            metrics = MetricRecord({**outcome.average.metrics, self._weight_key: weight})
+            content = RecordDict({"arrays": ArrayRecord(array_dict=arrays), "metrics": metrics})
+            replies.append(Message(content, reply_to=by_name[site]))
+        return replies + [_error(by_name[n], f"{n}: {why}") for n, why in outcome.excluded.items()]
+
+    def _common_digest(self, messages: list[Message]) -> bytes:
+        # Strategies usually put one content in every message, so it is hashed only once.
+        distinct = {(each.metadata.message_type, id(each.content)): each for each in messages}
+        digests = {
+            records.instructions_digest(kind, self._weight_key, message.content)
+            for (kind, _), message in distinct.items()
+        }
+        if len(digests) > 1:
+            raise ConfigError(
+                "the strategy sends sites different models or configs, which could expose one "
+                "site's update: send all the same, and keep a site's own settings in its node_config"
+            )
+        return digests.pop()
+
+    def _model(self, content: RecordDict) -> tuple[Tensors, TensorSpecs]:
+        try:
+            model = records.sole_tensors(content)
+            kinds = {name: kind_of(name, values.dtype) for name, values in model.items()}
+        except (VerificationError, UpdateError) as error:
+            raise ConfigError(
+                f"the strategy's train message has no usable model: {error}"
+            ) from None
+        # Averaging turns a counter into a float. It must still stay out of the sketch.
+        self._integer_tensors |= {name for name, kind in kinds.items() if kind == "integer"}
+        return model, tuple(
+            (name, values.shape, "integer" if name in self._integer_tensors else kinds[name])
+            for name, values in model.items()
+        )
+
+    def _ask(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        directory = self._directory
+        nodes = {str(message.metadata.dst_node_id) for message in messages}
+        if directory is None or not nodes <= set(directory.connected):
+            directory = self._enrol(self._transport(messages[0], timeout))
+        # These may carry the model, so a node that has not proved who it is gets none.
+        refused = [_error(each, why) for each in messages if (why := _absence(directory, each))]
+        allowed = [each for each in messages if not _absence(directory, each)]
+        replies = list(self._grid.send_and_receive(allowed, timeout=timeout)) if allowed else []
+        faults = self._faults(dict(enumerate(replies)), records.category(messages[0]))
+        return refused + [
+            make_message(reply.metadata, error=Error(REFUSED, printable(faults[index])))
+            if index in faults
+            else reply
+            for index, reply in enumerate(replies)
+        ]
+
+    def _faults(self, replies: Mapping[int, Message], category: str) -> dict[int, str]:
+        faults = {n: str(reply.error.reason) for n, reply in replies.items() if reply.has_error()}
+        for index in replies.keys() - faults.keys():
+            try:
+                require_few_scalars(replies[index].content, self._party.plan.max_scalars)
+            except UpdateError as error:
+                faults[index] = str(error)
+        if category == MessageType.EVALUATE:
+            sound = {n: reply.content for n, reply in replies.items() if n not in faults}
+            faults |= odd_scores(sound, self._weight_key)
+        return faults
+
+
+def _require_coordinator(party: Party, folder: Path) -> None:
+    subject = party.plan.subject(COORDINATOR)
+    if party.name != COORDINATOR:
+        raise ConfigError(f"{folder} is the folder of {party.name}, not of the coordinator")
+    try:
+        root = party.roots[subject.organisation]
+        verify_token(party.token, root, subject, party.plan.audience, party.clock())
+    except VerificationError as error:
+        raise ConfigError(f"{folder}: {error}; run secagg.provision again to renew it") from None
+
+
+def _name(directory: Directory, message: Message) -> str:
+    address = str(message.metadata.dst_node_id)
+    return directory.site_at(address) or f"node {address}"
+
+
+def _absence(directory: Directory, message: Message) -> str | None:
+    address = str(message.metadata.dst_node_id)
+    return None if address in directory.ready else directory.refused.get(address, "vanished")
+
+
+def _error(request: Message, reason: str) -> Message:
+    return Message(Error(REFUSED, reason), reply_to=request)

@@ -1,0 +1,120 @@
+"""The client mod: the only way out of a site's ClientApp."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+
+from flwr.app import Context, Error, Message, MessageType, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode
+
+from secagg.errors import ConfigError, PeerError, SecAggError, UpdateError, VerificationError
+from secagg.federation import folder as files
+from secagg.flower import records
+from secagg.flower.scalars import require_few_scalars
+from secagg.protocol.coordinator.exchange import Failure
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site.contribution import Assignment, Update
+from secagg.protocol.site.machine import Site
+from secagg.protocol.steps import Step
+
+REFUSED = ErrorCode.MOD_FAILED_PRECONDITION
+
+_log = logging.getLogger("flwr.secagg")
+
+
+class SecureMod:
+    """Makes a ClientApp a site. List it first in `mods`, so that nothing can go around it.
+
+    Args:
+        folder: The site's own folder. Or what `provision` wrote, in which case the node's
+            `partition-id` picks the site.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder).absolute()
+
+    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        # Flower sends an exception's text to the server, and that text may quote the site's data.
+        try:
+            return Message(self._answer(message, context, call_next), reply_to=message)
+        except (PeerError, UpdateError) as error:
+            _log.warning("secagg: %s", error)
+            reason = Failure.refusal(error).reason
+        except SecAggError as error:
+            _log.error("secagg: %s", error)
+            reason = "failed: its folder is missing or damaged; the site's own log has the details"
+        except Exception as error:
+            _log.exception("secagg: this site failed")
+            reason = f"failed with {type(error).__name__}; the site's own log has the details"
+        return Message(Error(REFUSED, reason), reply_to=message)
+
+    def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
+        party, store = files.open_party(self._site_folder(context))
+        if party.name == COORDINATOR:
+            raise ConfigError(f"{self._folder} is the coordinator's folder, not a site's")
+        if records.HEADER not in message.content:
+            if records.category(message) not in (MessageType.EVALUATE, MessageType.QUERY):
+                raise PeerError(COORDINATOR, "asked for a plain update: it must use SecureStrategy")
+            content = _call(app, message, context)
+            require_few_scalars(content, party.plan.max_scalars)
+            return content
+        try:
+            packet = records.read_packet(message.content)
+        except VerificationError as error:
+            raise PeerError(COORDINATOR, f"sent a bad request: {error}") from None
+        assignment = _assignment(message, context, app) if packet.step == Step.TRAIN else None
+        return records.packet_records(Site(party, store).handle(packet, assignment))
+
+    def _site_folder(self, context: Context) -> Path:
+        if (self._folder / files.KEY).exists():
+            return self._folder
+        path = self._folder / files.PLAN
+        names = list(files.parse_plan(path, files.read_file(path)).sites)
+        index = context.node_config.get("partition-id")
+        if not isinstance(index, int) or index not in range(len(names)):
+            raise ConfigError(
+                f"{self._folder} has {len(names)} sites, and this node's partition-id is {index!r}: "
+                "provision a site for each node, or give SecureMod the site's own folder"
+            )
+        return files.party_folder(self._folder, names[index])
+
+
+def _assignment(message: Message, context: Context, app: ClientAppCallable) -> Assignment:
+    weight_key = str(message.content.config_records[records.HEADER].get("weight"))
+    message.content = records.without_packet(message.content)
+    digest = records.instructions_digest(message.metadata.message_type, weight_key, message.content)
+    return Assignment(digest, partial(_train, app, message, context, weight_key))
+
+
+def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:
+    try:
+        model = records.sole_tensors(message.content)
+    except VerificationError as error:
+        raise PeerError(COORDINATOR, f"sent a bad model: {error}") from None
+    content = _call(app, message, context)
+    try:
+        tensors = records.sole_tensors(content)
+    except VerificationError as error:
+        raise UpdateError(f"its ClientApp's reply is no update: {error}") from None
+    if len(content.metric_records) != 1:
+        raise UpdateError("its ClientApp's reply must hold exactly one MetricRecord")
+    (record,) = content.metric_records.values()
+    metrics = dict(record)
+    weight = metrics.pop(weight_key, None)
+    if not isinstance(weight, int | float):
+        raise UpdateError(
+            f"its ClientApp's reply has no number named {weight_key!r} to weigh it by"
+        )
+    return Update(tensors, model, weight, metrics)
+
+
+def _call(app: ClientAppCallable, message: Message, context: Context) -> RecordDict:
+    reply = app(message, context)
+    if reply.has_error():
+        _log.error("secagg: the ClientApp answered with an error: %s", reply.error.reason)
+        raise UpdateError(
+            "its ClientApp answered with an error; the site's own log has the details"
+        )
+    return reply.content

@@ -1,0 +1,82 @@
+"""Packets and tensors in Flower's records."""
+
+from collections.abc import Iterator
+from io import BytesIO
+
+import msgpack
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from numpy.lib import format as npy
+
+from secagg.crypto.hashing import Part, digest
+from secagg.errors import VerificationError
+from secagg.protocol.wire import Packet
+from secagg.tensors import layout
+
+HEADER = "secagg"
+PAYLOAD = "secagg.payload"  # Flower sends arrays in chunks, and a config's bytes in one piece
+_RAW = "secagg.bytes"
+
+
+def category(message: Message) -> str:
+    return message.metadata.message_type.partition(".")[0]
+
+
+def packet_records(packet: Packet, weight_key: str = "") -> RecordDict:
+    header = ConfigRecord({"step": str(packet.step), "round": packet.round, "weight": weight_key})
+    parts = {"message": packet.message, "bulk": packet.bulk}
+    arrays = {
+        name: Array("uint8", (len(v),), _RAW, bytes(v)) for name, v in parts.items() if len(v)
+    }
+    return RecordDict({HEADER: header, PAYLOAD: ArrayRecord(array_dict=arrays)})
+
+
+def read_packet(content: RecordDict) -> Packet:
+    header, payload = content.get(HEADER), content.get(PAYLOAD)
+    if isinstance(header, ConfigRecord) and isinstance(payload, ArrayRecord):
+        step, number = header.get("step"), header.get("round")
+        if isinstance(step, str) and isinstance(number, int) and "message" in payload:
+            bulk = payload["bulk"].data if "bulk" in payload else b""
+            return Packet(step, number, payload["message"].data, bulk)
+    raise VerificationError("it is not a secagg message")
+
+
+def without_packet(content: RecordDict) -> RecordDict:
+    return RecordDict(
+        {key: record for key, record in content.items() if key not in (HEADER, PAYLOAD)}
+    )
+
+
+def instructions_digest(message_type: str, weight_key: str, content: RecordDict) -> bytes:
+    """Covers the config too: a learning rate of zero at all sites but one would expose it."""
+    return digest("instructions", message_type, weight_key, *_parts(content))
+
+
+def _parts(content: RecordDict) -> Iterator[Part]:
+    for key in sorted(content):
+        record = content[key]
+        yield from (key, type(record).__name__, len(record))
+        if isinstance(record, ArrayRecord):
+            for name, array in record.items():
+                yield from (name, array.dtype, str(tuple(array.shape)), array.stype, array.data)
+        else:
+            yield msgpack.packb(sorted(record.items()))
+
+
+def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
+    if len(content.array_records) != 1:
+        raise VerificationError(f"it holds {len(content.array_records)} ArrayRecords, not one")
+    (record,) = content.array_records.values()
+    return {name: _view(name, array) for name, array in record.items()}
+
+
+def _view(name: str, array: Array) -> layout.Array:
+    """Unlike `Array.numpy`, this copies nothing and allocates nothing on a header's word."""
+    stream = BytesIO(array.data)
+    try:
+        npy.read_magic(stream)
+        shape, fortran, dtype = npy.read_array_header_1_0(stream)
+        flat = np.frombuffer(array.data, dtype, offset=stream.tell())
+        return flat.reshape(shape, order="F" if fortran else "C")
+    except ValueError:
+        raise VerificationError(f"its tensor {name!r} is not a NumPy array of numbers") from None

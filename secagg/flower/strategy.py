@@ -1,0 +1,39 @@
+"""The wrapper that puts a user's own Flower strategy behind the protocol."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from secagg.flower.grid import SecureGrid
+from secagg.flower.vetting import layers, require_mean_only
+
+
+class SecureStrategy:
+    """Runs a Flower strategy on hidden updates. It must be the outermost wrapper.
+
+    Args:
+        strategy: One that needs only the weighted mean, such as FedAvg or FedAdam.
+        folder: What `provision` wrote, or the coordinator's own folder.
+        mean_only: Vouch that a strategy with its own aggregation needs only that mean.
+    """
+
+    def __init__(
+        self, strategy: Strategy, folder: str | os.PathLike[str], *, mean_only: bool = False
+    ) -> None:
+        require_mean_only(strategy, vouched=mean_only)
+        self._strategy = strategy
+        self._folder = Path(folder).absolute()
+
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
+        """Takes the arguments of the strategy's own `start`, and returns its result."""
+        weight_key = getattr(layers(self._strategy)[-1], "weighted_by_key", "num-examples")
+        secure = SecureGrid(grid, self._folder, weight_key)
+        secure.await_sites()
+        result = self._strategy.start(secure, initial_arrays, *args, **kwargs)
+        if not result.arrays:  # as Flower leaves it when every round was void
+            result.arrays = initial_arrays
+        return result

@@ -1,0 +1,41 @@
+"""Which sets of sites may be opened. Sites check one; the coordinator looks for the largest."""
+
+from collections.abc import Collection
+
+from secagg.protocol.terms import Terms
+
+
+def objection(terms: Terms, accepted: Collection[str]) -> tuple[str, str] | None:
+    """A member whom a sum over `accepted` would not protect, and why."""
+    members = terms.plan.ordered(set(accepted))
+    colluders = terms.plan.colluders
+    degrees = {site: len(set(terms.neighbours(site)).intersection(members)) for site in members}
+    # With this many neighbours each, the set stays connected without any `colluders` of them.
+    needed = (len(members) + colluders) // 2
+    loneliest = min(members, key=degrees.__getitem__)
+    if degrees[loneliest] < needed:
+        return loneliest, f"shares a secret with {degrees[loneliest]} sites, and needs {needed}"
+    strictest = max(members, key=lambda site: terms.announcements[site].policy.min_sites)
+    if (fewest := terms.announcements[strictest].policy.min_sites) > len(members):
+        return strictest, f"its policy needs {fewest} sites, and there are {len(members)}"
+    for site in members:
+        limit = terms.announcements[site].policy.max_share
+        if limit < 1 and (share := _share(terms, site, members)) > limit:
+            return site, f"its policy allows it {limit:.0%} of the weight, and it has {share:.0%}"
+    return None
+
+
+def prune(terms: Terms, candidates: Collection[str]) -> dict[str, str]:
+    """The sites to leave out, with reasons, so that one site's limits cost only that site."""
+    left_out: dict[str, str] = {}
+    remaining = set(candidates)
+    while len(remaining) >= terms.plan.min_sites and (found := objection(terms, remaining)):
+        site, left_out[site] = found
+        remaining.remove(site)
+    return left_out
+
+
+def _share(terms: Terms, site: str, members: Collection[str]) -> float:
+    # Colluders can subtract their own updates, so the heaviest others do not count.
+    others = sorted((terms.weights[other] for other in members if other != site), reverse=True)
+    return terms.weights[site] / (terms.weights[site] + sum(others[terms.plan.colluders :]))

@@ -1,0 +1,107 @@
+"""From the opened sum to the weighted mean, and whether that mean can be trusted."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from secagg.crypto.masks import Words
+from secagg.protocol.terms import CANARY_WORDS, Segment, Terms
+from secagg.tensors.change import peak
+from secagg.tensors.fixed_point import decode, fit_scale
+from secagg.tensors.layout import Array
+
+TENSOR_PRECISION = 1e-6  # with no filter, of each tensor's largest value
+LENGTH_PRECISION = 1e-8  # with a filter, of the longest update's length, for each site
+_FAINT_UNITS = 16
+
+Metrics = dict[str, float | list[float]]
+
+
+@dataclass(frozen=True)
+class Average:
+    change: dict[str, Array] = field(repr=False)
+    metrics: Metrics
+    warnings: tuple[str, ...]
+
+
+def is_imprecise(terms: Terms, accepted: Collection[str]) -> bool:
+    """Whether so much of the range went to sites outside `accepted` that the mean would suffer."""
+    weight = math.fsum(terms.weights[site] for site in accepted)
+    for segment in terms.tensors:
+        total, scale = segment.total(terms.weights, accepted), terms.scale(segment)
+        if not total or fit_scale(total, segment.room) == scale:
+            continue
+        if terms.plan.filtered and segment.slot.kind != "integer":
+            allowed = len(terms.cohort) * LENGTH_PRECISION * max(segment.bounds.values())
+        else:
+            allowed = TENSOR_PRECISION * max(segment.bounds[site] for site in accepted)
+        # Each site rounds by at most half a unit, and a bound is at most twice what it bounds.
+        if len(accepted) / 2 / (weight * scale) > allowed / 2:
+            return True
+    return False
+
+
+def unfiltered_fault(terms: Terms, accepted: Collection[str], total: Words) -> str | None:
+    """With no sketches to check against, these catch masks that did not cancel."""
+    if total[-CANARY_WORDS:].any():
+        return "the masks did not cancel: a site's upload does not match its seeds"
+    for segment in terms.tensors[: len(terms.layout.floats)]:
+        if _exceeds(terms, accepted, segment, total):
+            return f"the sum of tensor {segment.slot.name!r} exceeds what the sites announced"
+    return None
+
+
+def average(terms: Terms, accepted: Collection[str], total: Words) -> Average:
+    weight = math.fsum(terms.weights[site] for site in accepted)
+
+    def mean(segment: Segment) -> Array:
+        slot = segment.slot
+        dtype = "float32" if slot.kind == "float32" else "float64"
+        values = decode(total[slot.start : slot.stop], weight * terms.scale(segment), dtype)
+        return values.reshape(slot.shape)
+
+    change: dict[str, Array] = {}
+    metrics: Metrics = {}
+    warnings = []
+    for segment in terms.tensors:
+        name = segment.slot.name
+        if segment.slot.kind == "integer" and _exceeds(terms, accepted, segment, total):
+            warnings.append(f"tensor {name!r} keeps its value: its sum exceeds what was announced")
+            change[name] = np.zeros(segment.slot.shape)
+        else:
+            change[name] = mean(segment)
+    for segment in terms.metrics:
+        name = segment.slot.name
+        if _exceeds(terms, accepted, segment, total):
+            warnings.append(f"metric {name!r} is left out: its sum exceeds what was announced")
+        else:
+            metrics[name] = mean(segment).tolist()
+    reported = {name for said in terms.announcements.values() for name in said.metrics}
+    if partial := sorted(reported - {segment.slot.name for segment in terms.metrics}):
+        warnings.append(f"metric {partial[0]!r} is left out: not every site gave a finite value")
+    if terms.plan.filtered:
+        warnings += _faint(terms, len(accepted), total)
+    return Average(change, metrics, tuple(warnings))
+
+
+def _exceeds(terms: Terms, accepted: Collection[str], segment: Segment, total: Words) -> bool:
+    limit = segment.total(terms.weights, accepted) * terms.scale(segment) + len(accepted) / 2
+    return peak(total[segment.slot.start : segment.slot.stop]) > limit
+
+
+def _faint(terms: Terms, sites: int, total: Words) -> list[str]:
+    # A tensor that sums to exactly zero is most likely frozen, and is not worth a warning.
+    faint = [
+        slot.name
+        for slot in terms.layout.floats
+        if 0 < peak(total[slot.start : slot.stop]) < _FAINT_UNITS * sites
+    ]
+    if not faint:
+        return []
+    more = f" and {len(faint) - 1} more" if len(faint) > 1 else ""
+    return [
+        f"the change of tensor {faint[0]!r}{more} is close to the rounding error, because under a "
+        "filter all tensors share one scale"
+    ]

@@ -1,0 +1,248 @@
+"""The coordinator's part in enrolment: who is behind each address, the roster, and the halves."""
+
+import secrets
+from collections.abc import Collection
+from typing import Self
+
+from secagg.crypto.hashing import SEED_BYTES, derive
+from secagg.crypto.sealing import seal
+from secagg.crypto.signing import VerifyingKey
+from secagg.errors import VerificationError, printable
+from secagg.identity.tokens import CLOCK_SKEW
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.coordinator.exchange import Failure, Reply
+from secagg.protocol.members import Member, new_run
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.steps import MOVES, Step
+from secagg.protocol.store import Store
+from secagg.protocol.wire import Packet, Record, Scope, Signed, Statement
+
+RUN = "run"
+_DIRECTORY = f"{RUN}/directory"
+
+
+class Enrolled(Record):
+    member: Member
+    address: str
+    dealt: int = 0  # the last roster for which it dealt halves
+    paired: int = 0  # the last state of the halves that it acknowledged
+
+
+class Directory(Record):
+    run: bytes
+    challenge: bytes = b""
+    connected: tuple[str, ...] = ()
+    sites: dict[str, Enrolled] = {}
+    refused: dict[str, str] = {}  # by address
+    roster_version: int = 0
+    roster: bytes = b""  # its digest; empty while the roster is out of date
+    halves_version: int = 1
+    step: str | None = None
+    waiting: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, store: Store) -> Self:
+        return cls.load(store, _DIRECTORY)
+
+    @property
+    def ready(self) -> dict[str, str]:
+        """The sites that can take part in a round, by address."""
+        return {
+            entry.address: site
+            for site, entry in self.sites.items()
+            if entry.address in self.connected
+            and entry.address not in self.refused
+            and entry.dealt == self.roster_version
+        }
+
+    def site_at(self, address: str) -> str | None:
+        return next((site for site, entry in self.sites.items() if entry.address == address), None)
+
+
+class _DealtHalves(Record):
+    halves: dict[str, Signed]
+    keys: dict[str, bytes]
+
+
+def start_run(party: Party, store: Store) -> None:
+    previous = Directory.find(store, _DIRECTORY)
+    run = new_run(party.clock(), previous.run if previous else None)
+    store.erase(RUN)
+    Directory(run=run).save(store, _DIRECTORY)
+
+
+class Enrolment:
+    """Runs before every round, and sends nothing if nobody has joined or been renewed."""
+
+    def __init__(self, party: Party, store: Store) -> None:
+        self._party = party
+        self._store = store
+        self.directory = Directory.read(store)
+        self._scope = Scope(self.directory.run)
+
+    @classmethod
+    def begin(cls, party: Party, store: Store, addresses: Collection[str]) -> Self:
+        self = cls(party, store)
+        known = self.directory.sites
+        sites = {site: entry for site, entry in known.items() if self._lasts(entry.member)}
+        self._save(
+            challenge=secrets.token_bytes(SEED_BYTES),
+            connected=tuple(addresses),
+            sites=sites,
+            refused={},
+            roster=self.directory.roster if sites == known else b"",
+            step=Step.HELLO.value,
+            waiting=tuple(sorted(set(addresses) - {entry.address for entry in sites.values()})),
+        )
+        return self
+
+    @property
+    def step(self) -> Step | None:
+        return Step(self.directory.step) if self.directory.step else None
+
+    def requests(self) -> dict[str, Packet]:
+        waiting = self.directory.waiting
+        if not waiting:
+            return {}
+        if self.step is Step.HELLO:
+            return {address: self._packet(self._hello(address)) for address in waiting}
+        if self.step is Step.ROSTER:
+            return dict.fromkeys(waiting, self._packet(self._roster()))
+        dealt = {
+            site: _DealtHalves.load(self._store, f"{RUN}/halves/{site}").halves
+            for site, entry in self.directory.sites.items()
+            if entry.dealt == self.directory.roster_version
+        }
+        return {address: self._packet(self._pair(address, dealt)) for address in waiting}
+
+    def receive(self, address: str, reply: Reply) -> None:
+        step = self.step
+        if step is None or address not in self.directory.waiting:
+            return
+        refused = dict(self.directory.refused)
+        if isinstance(reply, Failure):
+            refused[address] = reply.at(step)
+        else:
+            try:
+                self._accept(step, address, reply.signed(MOVES[step].reply, self._party.site_count))
+            except VerificationError as error:
+                refused[address] = printable(f"its reply to {step} was refused: {error}")
+        self._save(refused=refused, waiting=tuple(set(self.directory.waiting) - {address}))
+
+    def advance(self) -> None:
+        late = dict.fromkeys(self.directory.waiting, f"did not answer (at {self.step})")
+        self._change(refused={**self.directory.refused, **late})
+        if self.step is Step.HELLO and not self.directory.roster:
+            self._change(roster_version=self.directory.roster_version + 1)
+            self._change(roster=self._roster().digest)
+        directory = self.directory
+        if self.step is Step.HELLO:
+            waiting = tuple(
+                entry.address
+                for entry in directory.sites.values()
+                if entry.address in directory.connected and entry.dealt != directory.roster_version
+            )
+            self._save(step=Step.ROSTER.value, waiting=waiting)
+        elif self.step is Step.ROSTER:
+            waiting = tuple(
+                address
+                for address, site in directory.ready.items()
+                if directory.sites[site].paired != directory.halves_version
+            )
+            self._save(step=Step.PAIR.value, waiting=waiting)
+        else:
+            self._save(step=None, waiting=())
+
+    def _accept(self, step: Step, address: str, signed: Signed) -> None:
+        site = self.directory.site_at(address)
+        if site is None:
+            self._accept_join(address, signed)
+            return
+        entry = self.directory.sites[site]
+        key, sites = VerifyingKey(entry.member.key), self._party.site_count
+        reply = MOVES[step].reply.verify(signed, key, site, self._scope, sites)
+        if isinstance(reply, say.Halves):
+            self._accept_halves(reply, key)
+            entry = entry.replace(dealt=self.directory.roster_version)
+            self._change(halves_version=self.directory.halves_version + 1)
+        else:
+            entry = entry.replace(paired=self.directory.halves_version)
+        self._change(sites={**self.directory.sites, site: entry})
+
+    def _accept_join(self, address: str, signed: Signed) -> None:
+        site = say.Join.peek(signed, self._party.site_count).sender
+        if site not in self._party.plan.sites:
+            raise VerificationError(f"it claims to be {site}, who is not in the plan")
+        try:
+            join, identity = self._party.identify(say.Join, signed, site, self._scope)
+            if join.challenge != self._challenge(address):
+                raise VerificationError("it answers another challenge")
+            # A key that nobody can seal to would make every peer refuse the roster.
+            seal(join.sealing_key, b"", b"")
+            entry = Enrolled(member=Member.of(join, identity), address=address)
+            if not self._lasts(entry.member):
+                raise VerificationError("its token is about to expire")
+        except VerificationError as error:
+            raise VerificationError(f"it claims to be {site}, but {error}") from None
+        earlier = self.directory.sites.get(site)
+        if earlier and earlier.address in self.directory.connected:
+            raise VerificationError(f"{site} is already here, on another connection")
+        signed.save(self._store, f"{RUN}/joins/{site}")
+        self._change(sites={**self.directory.sites, site: entry}, roster=b"")
+
+    def _accept_halves(self, reply: say.Halves, key: VerifyingKey) -> None:
+        site, members = reply.sender, self.directory.sites
+        if reply.halves.keys() != members.keys() - {site}:
+            raise VerificationError("it does not hold one half for each peer")
+        earlier = _DealtHalves.find(self._store, f"{RUN}/halves/{site}")
+        halves = dict(earlier.halves) if earlier else {}
+        keys = dict(earlier.keys) if earlier else {}
+        for peer, signed in reply.halves.items():
+            half = say.Half.verify(signed, key, site, self._scope, self._party.site_count)
+            sealing_keys = {name: members[name].member.sealing_key for name in (site, peer)}
+            expected = derivations.pair_keys(self._scope.run, sealing_keys)
+            if (half.recipient, half.keys) != (peer, expected):
+                raise VerificationError(f"its half for {peer} is meant for another key")
+            # The first half for two given keys is the one that their secret rests on.
+            if keys.get(peer) != expected:
+                halves[peer], keys[peer] = signed, expected
+        _DealtHalves(halves=halves, keys=keys).save(self._store, f"{RUN}/halves/{site}")
+
+    def _hello(self, address: str) -> say.Hello:
+        return say.Hello.said(
+            self._scope,
+            COORDINATOR,
+            token=self._party.token,
+            plan=self._party.plan_digest,
+            challenge=self._challenge(address),
+        )
+
+    def _roster(self) -> say.Roster:
+        sites = self._party.plan.ordered(self.directory.sites)
+        joins = {site: Signed.load(self._store, f"{RUN}/joins/{site}") for site in sites}
+        version = self.directory.roster_version
+        return say.Roster.said(self._scope, COORDINATOR, version=version, joins=joins)
+
+    def _pair(self, address: str, dealt: dict[str, dict[str, Signed]]) -> say.Pair:
+        site = self.directory.ready[address]
+        halves = {peer: theirs[site] for peer, theirs in dealt.items() if peer != site}
+        return say.Pair.said(self._scope, COORDINATOR, roster=self.directory.roster, halves=halves)
+
+    def _challenge(self, address: str) -> bytes:
+        return derive(self.directory.challenge, "challenge", address)
+
+    def _lasts(self, member: Member) -> bool:
+        # Peers check the token later, by their own clocks, and would refuse the whole request.
+        return member.expires > self._party.clock() + 2 * CLOCK_SKEW
+
+    def _packet(self, request: Statement) -> Packet:
+        return Packet(str(self.step), 0, request.sign(self._party.key).pack())
+
+    def _change(self, **changes: object) -> None:
+        self.directory = self.directory.replace(**changes)
+
+    def _save(self, **changes: object) -> None:
+        self._change(**changes)
+        self.directory.save(self._store, _DIRECTORY)

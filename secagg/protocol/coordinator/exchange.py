@@ -1,0 +1,58 @@
+"""How an engine carries a coordinator's requests to the sites and brings back their replies."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from secagg.errors import PeerError, SecAggError, UpdateError, printable
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Packet
+
+
+@dataclass(frozen=True)
+class Failure:
+    """In place of a reply: the site vanished, was late, or refused. Nobody signed this."""
+
+    reason: str
+
+    @classmethod
+    def refusal(cls, error: SecAggError) -> "Failure":
+        if isinstance(error, UpdateError):
+            return cls(str(error))
+        return cls(f"{'refused' if isinstance(error, PeerError) else 'failed'}: {error}")
+
+    def at(self, step: Step) -> str:
+        return printable(f"{self.reason} (at {step})")
+
+
+Reply = Packet | Failure
+
+
+class Transport(Protocol):
+    """An address is whatever the engine calls the far end of a connection."""
+
+    def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
+        """Send the requests, then give exactly one reply for each address, one at a time."""
+
+
+class Machine(Protocol):
+    @property
+    def step(self) -> Step | None:
+        """None once the machine has finished."""
+
+    def requests(self) -> dict[str, Packet]:
+        """This step's requests that still await a reply, by address."""
+
+    def receive(self, address: str, reply: Reply) -> None: ...
+
+    def advance(self) -> None:
+        """End the step with the replies that have come."""
+
+
+def drive(machine: Machine, transport: Transport) -> None:
+    while machine.step is not None:
+        if requests := machine.requests():
+            for address, reply in transport.exchange(requests):
+                machine.receive(address, reply)
+                del reply  # so that the next upload does not arrive beside this one
+        machine.advance()

@@ -1,0 +1,114 @@
+"""What the coordinator has stored of the current round: its state, and each verified reply."""
+
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from secagg.crypto.hashing import Bytes
+from secagg.crypto.masks import WORD, Words
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.coordinator.enrolment import RUN
+from secagg.protocol.party import Party
+from secagg.protocol.steps import MOVES, Step
+from secagg.protocol.store import Store
+from secagg.protocol.terms import Opening, Terms
+from secagg.protocol.wire import Record, Signed, Statement, stored
+
+_Statement = TypeVar("_Statement", bound=Statement)
+_STATE = f"{RUN}/state"
+_ROUND = f"{RUN}/round"
+_STEP_OF = {move.reply: step for step, move in MOVES.items()}
+
+
+class RoundState(Record):
+    nonce: bytes
+    opening: Opening
+    memory: dict[str, float]  # the filter's, which each round hands to the next
+    step: str | None = Step.TRAIN.value
+    asked: tuple[str, ...]
+    lost: dict[str, str] = {}  # those asked in this step whose reply was missing or bad
+    excluded: dict[str, str] = {}
+    uploads: dict[str, bytes] = {}
+    verdict: say.Verdict | None = None
+    failure: str | None = None
+    repeat_with: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Ledger:
+    def __init__(self, party: Party, store: Store) -> None:
+        self.party = party
+        self._store = store
+        self.state = RoundState.load(store, _STATE)
+        self.scope = self.state.opening.train.scope
+
+    @staticmethod
+    def last_state(store: Store) -> RoundState | None:
+        return RoundState.find(store, _STATE)
+
+    @staticmethod
+    def reset(store: Store, state: RoundState) -> None:
+        store.erase(_ROUND)
+        state.save(store, _STATE)
+
+    @cached_property
+    def terms(self) -> Terms:
+        return Terms(self.party.plan, self.party.plan_digest, self.state.opening)
+
+    @property
+    def accepted(self) -> tuple[str, ...]:
+        return self.state.verdict.accepted if self.state.verdict else ()
+
+    @property
+    def sketch_seed(self) -> bytes:
+        return derivations.sketch_seed(self.terms.context, self.state.nonce, self.state.uploads)
+
+    def change(self, **changes: object) -> None:
+        """Changes last only once they are saved, so a step ends wholly or not at all."""
+        self.state = self.state.replace(**changes)
+        if "opening" in changes:
+            vars(self).pop("terms", None)
+
+    def exclude(self, reasons: dict[str, str]) -> None:
+        self.change(excluded={**self.state.excluded, **reasons})
+
+    def warn(self, *warnings: str) -> None:
+        self.change(warnings=(*self.state.warnings, *warnings))
+
+    def save(self) -> None:
+        self.state.save(self._store, _STATE)
+
+    def keep(self, step: Step, site: str, signed: Signed, bulk: Bytes) -> None:
+        if step is Step.UPLOAD:
+            self._store.put(f"{_ROUND}/hidden/{site}", bulk)
+        signed.save(self._store, f"{_ROUND}/{step}/{site}")
+
+    def has_answered(self, step: Step, site: str) -> bool:
+        return self._store.get(f"{_ROUND}/{step}/{site}") is not None
+
+    def answered(self, step: Step) -> tuple[str, ...]:
+        cohort = self.state.opening.train.cohort
+        return tuple(site for site in cohort if self.has_answered(step, site))
+
+    def signed(self, step: Step, site: str) -> Signed:
+        return Signed.load(self._store, f"{_ROUND}/{step}/{site}")
+
+    def reply(self, kind: type[_Statement], site: str) -> _Statement:
+        return kind.unpack(self.signed(_STEP_OF[kind], site).body)
+
+    def replies(self, kind: type[_Statement]) -> dict[str, _Statement]:
+        return {site: self.reply(kind, site) for site in self.answered(_STEP_OF[kind])}
+
+    def hidden(self, site: str) -> Bytes:
+        return stored(self._store, f"{_ROUND}/hidden/{site}")
+
+    def erase_hidden(self) -> None:
+        self._store.erase(f"{_ROUND}/hidden")
+
+    def keep_sum(self, total: Words) -> None:
+        self._store.put(f"{_ROUND}/sum", total.view(np.uint8).data)
+
+    def opened_sum(self) -> Words:
+        return np.frombuffer(stored(self._store, f"{_ROUND}/sum"), WORD)

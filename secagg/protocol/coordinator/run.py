@@ -1,0 +1,46 @@
+"""A run as an engine sees it: enrol whoever is connected, then aggregate, again and again."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from secagg.errors import ConfigError, describe
+from secagg.protocol.coordinator.enrolment import Directory, Enrolment, start_run
+from secagg.protocol.coordinator.exchange import Transport, drive
+from secagg.protocol.coordinator.round import Outcome, Round
+from secagg.protocol.messages import TensorSpecs
+from secagg.protocol.party import Party
+from secagg.protocol.store import Store
+
+
+class Run:
+    def __init__(self, party: Party, store: Store) -> None:
+        self._party = party
+        self._store = store
+        start_run(party, store)
+
+    def enrol(self, transport: Transport, addresses: Collection[str]) -> Directory:
+        enrolment = Enrolment.begin(self._party, self._store, addresses)
+        drive(enrolment, transport)
+        return enrolment.directory
+
+    def aggregate(
+        self, transport: Transport, cohort: Collection[str], tensors: TensorSpecs, model: bytes
+    ) -> Outcome:
+        try:
+            round_ = Round.begin(self._party, self._store, cohort, tensors, model)
+        except ValidationError as error:
+            raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None
+        drive(round_, transport)
+        first = round_.outcome()
+        if not first.repeat_with:
+            return first
+        # Nothing was opened, and the cohort shrinks each time.
+        second = self.aggregate(transport, first.repeat_with, tensors, model)
+        excluded = {**first.excluded, **second.excluded}
+        return replace(
+            second,
+            excluded={site: excluded[site] for site in self._party.plan.ordered(excluded)},
+            warnings=(f"the round was repeated, because {first.failure}", *second.warnings),
+        )

@@ -1,0 +1,69 @@
+"""Every value that two parties must derive alike. docs/protocol.md lists them in this order."""
+
+from collections.abc import Iterable, Mapping
+
+from cryptography.hazmat.primitives.hashes import Hash
+
+from secagg.crypto.hashing import derive, digest, frame, hasher
+from secagg.protocol.wire import Scope
+
+
+def _flat(values: Mapping[str, bytes]) -> list[str | bytes]:
+    return [part for name in sorted(values) for part in (name, values[name])]
+
+
+def pair_keys(run: bytes, sealing_keys: Mapping[str, bytes]) -> bytes:
+    return digest("pair keys", run, *_flat(sealing_keys))
+
+
+def half_binding(keys: bytes, sender: str, recipient: str) -> bytes:
+    return frame("half", keys, sender, recipient)
+
+
+def half_commitment(keys: bytes, sender: str, half: bytes) -> bytes:
+    return digest("half commitment", keys, sender, half)
+
+
+def pair_secret(keys: bytes, halves: Mapping[str, bytes]) -> bytes:
+    return derive(b"".join(halves[site] for site in sorted(halves)), "pair secret", keys)
+
+
+def nonce_commitment(scope: Scope, nonce: bytes) -> bytes:
+    return digest("nonce commitment", scope.run, scope.round, nonce)
+
+
+def context(plan: bytes, train: bytes, announcements: Mapping[str, bytes]) -> bytes:
+    """`train` is the digest of the request that names the run, round, roster, cohort and model."""
+    return digest("context", plan, train, *_flat(announcements))
+
+
+def pair_seed(secret: bytes, context: bytes) -> bytes:
+    return derive(secret, "pair seed", context)
+
+
+def seed_commitment(context: bytes, dealer: str, other: str, seed: bytes) -> bytes:
+    return digest("seed commitment", context, *sorted((dealer, other)), seed)
+
+
+def shares_key(secret: bytes, context: bytes, dealer: str, holder: str) -> bytes:
+    return derive(secret, "shares key", context, dealer, holder)
+
+
+def share_hash(context: bytes, dealer: str, holder: str, share: bytes) -> bytes:
+    return digest("share", context, dealer, holder, share)
+
+
+def shares_digest(hashes: Iterable[bytes]) -> bytes:
+    return digest("shares", *hashes)
+
+
+def upload_hasher(context: bytes, site: str) -> Hash:
+    return hasher("upload", context, site)
+
+
+def sketch_seed(context: bytes, nonce: bytes, uploads: Mapping[str, bytes]) -> bytes:
+    return digest("sketch seed", context, nonce, *_flat(uploads))
+
+
+def transcript(context: bytes, verdict: bytes) -> bytes:
+    return digest("transcript", context, verdict)

@@ -1,0 +1,31 @@
+"""A run, and what is known of each verified member of it."""
+
+import secrets
+from typing import Self
+
+from secagg.identity.tokens import Identity
+from secagg.protocol.messages import Join
+from secagg.protocol.wire import RUN_BYTES, Record
+
+_TIME_BYTES = 8
+
+
+def new_run(now: float, previous: bytes | None) -> bytes:
+    """A run id begins with its time in microseconds, so that later runs sort later."""
+    earliest = int.from_bytes(previous[:_TIME_BYTES]) + 1 if previous else 0
+    started = max(int(now * 1e6), earliest)
+    return started.to_bytes(_TIME_BYTES) + secrets.token_bytes(RUN_BYTES - _TIME_BYTES)
+
+
+def run_started(run: bytes) -> float:
+    return int.from_bytes(run[:_TIME_BYTES]) / 1e6
+
+
+class Member(Record):
+    key: bytes
+    expires: int
+    sealing_key: bytes
+
+    @classmethod
+    def of(cls, join: Join, identity: Identity) -> Self:
+        return cls(key=identity.key.raw, expires=identity.expires, sealing_key=join.sealing_key)

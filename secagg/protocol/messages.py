@@ -1,0 +1,214 @@
+"""Every statement of the protocol, with the bounds on its fields."""
+
+import math
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from secagg.crypto import sealing
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
+from secagg.crypto.shamir import SHARE_BYTES
+from secagg.errors import MAX_REASON, printable
+from secagg.identity.tokens import MAX_TOKEN_BYTES
+from secagg.protocol.plan import Policy, Weight
+from secagg.protocol.wire import (
+    KIB,
+    MAX_ITEMS,
+    MAX_SITES,
+    BySite,
+    Count,
+    Digest,
+    Name,
+    Names,
+    Record,
+    Seed,
+    Signed,
+    Statement,
+)
+from secagg.tensors import sketch
+from secagg.tensors.change import MAX_MAGNITUDE, ZERO_MAGNITUDE
+from secagg.tensors.layout import Kind, Layout
+
+MAX_VALUES = 2**32
+MAX_METRICS = 128
+MAX_METRIC_VALUES = 4096
+MAX_METRIC_NAME = 64
+
+Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
+Reason = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
+MetricName = Annotated[str, Field(max_length=MAX_METRIC_NAME)]
+_Dimension = Annotated[int, Field(ge=0, le=MAX_VALUES)]
+_Shape = Annotated[tuple[_Dimension, ...], Field(max_length=32)]
+_TensorName = Annotated[str, Field(max_length=512)]
+TensorSpecs = Annotated[tuple[tuple[_TensorName, _Shape, Kind], ...], Field(max_length=MAX_ITEMS)]
+
+
+def _exactly(size: int) -> object:
+    return Field(min_length=size, max_length=size)
+
+
+class Request(Statement):
+    """From the coordinator. It may enclose one statement from each site."""
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return 4 * KIB * KIB + sites * (Statement.max_bytes(sites) + 4 * KIB)
+
+
+class Dealing(Statement):
+    """From a site, with something in it for each of its peers."""
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return Statement.max_bytes(sites) + sites * (6 * KIB + 40 * sites)
+
+
+class Acknowledgement(Statement):
+    request: Digest
+
+
+# Enrolment
+
+
+class Introduction(Statement):
+    token: Annotated[str, Field(max_length=MAX_TOKEN_BYTES)]
+    plan: Digest
+    challenge: Digest
+
+
+class Hello(Introduction):
+    pass
+
+
+class Join(Introduction):
+    sealing_key: Annotated[bytes, _exactly(sealing.PUBLIC_KEY_BYTES)]
+
+
+class Roster(Request):
+    version: Count
+    joins: BySite[Signed]
+
+
+class Half(Statement):
+    """One site's half of a pair secret, sealed to the other."""
+
+    recipient: Name
+    keys: Digest  # of both sites' sealing keys
+    sealed: Annotated[bytes, _exactly(SEED_BYTES + sealing.SEAL_OVERHEAD)]
+    commitment: Digest
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return 2 * KIB
+
+
+class Halves(Dealing):
+    halves: BySite[Signed]  # by recipient
+
+
+class Pair(Request):
+    roster: Digest
+    halves: BySite[Signed]  # by sender
+
+
+# A round
+
+
+class Train(Request):
+    roster: Digest
+    cohort: Names
+    model: Digest  # of the model and all that was sent along with it
+    tensors: TensorSpecs
+    commitment: Digest  # to the nonce
+
+    @model_validator(mode="after")
+    def _is_one_model(self) -> Self:
+        if len({name for name, _, _ in self.tensors}) != len(self.tensors):
+            raise ValueError("two tensors have one name")
+        if sum(math.prod(shape) for _, shape, _ in self.tensors) > MAX_VALUES:
+            raise ValueError(f"the model has more than {MAX_VALUES} values")
+        return self
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tensors)
+
+
+class Metric(Record):
+    size: Annotated[int, Field(ge=0, le=MAX_METRIC_VALUES)] | None  # None for a single number
+    magnitude: Magnitude
+
+    @property
+    def count(self) -> int:
+        return 1 if self.size is None else self.size
+
+
+class Announcement(Statement):
+    request: Digest
+    weight: Weight
+    length: Magnitude  # of all floating-point tensors together; used with a filter
+    magnitudes: tuple[Magnitude, ...]  # of each tensor that has a scale of its own
+    metrics: Annotated[dict[MetricName, Metric], Field(max_length=MAX_METRICS)]
+    policy: Policy
+    unpaired: Names  # members of the cohort with whom it has no pair secret
+
+
+class Announcements(Request):
+    announcements: BySite[Signed]
+
+
+class SealedShares(Record):
+    sealed: Annotated[bytes, Field(max_length=MAX_SITES * SHARE_BYTES + sealing.ENCRYPT_OVERHEAD)]
+    digest: Digest  # of the hashes of the shares inside
+
+
+class Upload(Dealing):
+    context: Digest
+    hidden: Digest  # of the hidden update, which travels beside this statement
+    commitments: BySite[Digest]  # to each pair seed, and under its own name to its self seed
+    shares: BySite[SealedShares]  # by holder
+
+
+class Draw(Request):
+    nonce: Seed
+    uploads: BySite[Digest]
+
+
+class SketchReport(Statement):
+    draw: Digest
+    sketch: Annotated[bytes, _exactly(8 * sketch.SIZE)]
+
+
+class Verdict(Request):
+    context: Digest
+    uploads: BySite[Digest]
+    accepted: Names
+    rejected: BySite[Reason]
+
+
+class Confirmation(Statement):
+    transcript: Digest
+
+
+class Quorum(Request):
+    confirmations: BySite[Signed]
+
+
+class Seeds(Statement):
+    seeds: BySite[Seed]  # named as in the upload's commitments
+
+
+class Vanished(Request):
+    shares: BySite[SealedShares]  # by dealer
+
+
+class Shares(Dealing):
+    """For each dealer and each of its seeds: the share, or its hash if the seed stays secret."""
+
+    shares: BySite[
+        tuple[Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=SHARE_BYTES)], ...]
+    ]
+
+
+class Close(Request):
+    pass

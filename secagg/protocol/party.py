@@ -1,0 +1,44 @@
+"""What a party brings to a run from its own disk: its key, its token, the plan and the roots."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from secagg.crypto.signing import SigningKey, VerifyingKey
+from secagg.errors import VerificationError
+from secagg.identity.tokens import Identity, verify_token
+from secagg.protocol.messages import Introduction
+from secagg.protocol.plan import Plan, Policy
+from secagg.protocol.wire import Scope, Signed
+
+_Introduction = TypeVar("_Introduction", bound=Introduction)
+
+
+@dataclass(frozen=True)
+class Party:
+    name: str
+    key: SigningKey
+    token: str = field(repr=False)
+    plan: Plan
+    plan_digest: bytes
+    roots: Mapping[str, VerifyingKey]
+    policy: Policy = field(default_factory=Policy)
+    clock: Callable[[], float] = time.time
+
+    @property
+    def site_count(self) -> int:
+        return len(self.plan.sites)
+
+    def identify(
+        self, kind: type[_Introduction], signed: Signed, name: str, scope: Scope
+    ) -> tuple[_Introduction, Identity]:
+        """Verify that `name` made an introduction with the key that its token names."""
+        subject = self.plan.subject(name)
+        token = kind.peek(signed, self.site_count).token
+        root = self.roots[subject.organisation]
+        identity = verify_token(token, root, subject, self.plan.audience, self.clock())
+        introduction = kind.verify(signed, identity.key, name, scope, self.site_count)
+        if introduction.plan != self.plan_digest:
+            raise VerificationError("it follows another plan")
+        return introduction, identity

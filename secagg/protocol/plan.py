@@ -1,0 +1,85 @@
+"""The plan that every organisation signed, and the policy that a site keeps for itself."""
+
+from collections.abc import Container
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from secagg.filters.rules import NO_FILTER
+from secagg.identity.tokens import Subject
+from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
+
+COORDINATOR = "coordinator"
+MIN_WEIGHT = 2.0**-64
+MAX_WEIGHT = 2.0**64
+
+Weight = Annotated[float, Field(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
+
+
+class PlannedSite(Record):
+    organisation: Name
+    weight: Weight | None = None
+
+
+class Filter(Record):
+    rule: str = "auto"
+
+
+class Plan(Record):
+    format: Literal[1] = 1
+    federation: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    coordinator: Name  # its organisation
+    sites: BySite[PlannedSite]
+    scheme: Literal["mask"] = "mask"
+    filter: Filter = Filter()
+    colluders: Annotated[int, Field(ge=0, le=MAX_SITES)] = 1
+    min_sites: int
+    trust_weights: bool = False  # whatever weight a site announces counts as declared
+    max_scalars: Annotated[int, Field(ge=0)] = 64
+
+    @model_validator(mode="after")
+    def _can_hide_a_site(self) -> Self:
+        fewest = self.colluders + 2
+        if len(self.sites) < fewest:
+            raise ValueError(
+                f"sites: {len(self.sites)} cannot hide an update when colluders is "
+                f"{self.colluders}; it takes at least {fewest}"
+            )
+        if not fewest <= self.min_sites <= len(self.sites):
+            raise ValueError(
+                f"min_sites: must be from {fewest} (colluders + 2) to {len(self.sites)} (all sites)"
+            )
+        if COORDINATOR in self.sites:
+            raise ValueError(f"sites: the name {COORDINATOR!r} is reserved")
+        return self
+
+    @property
+    def audience(self) -> str:
+        return f"urn:secagg:federation:{self.federation}"
+
+    @property
+    def filtered(self) -> bool:
+        return self.filter.rule != NO_FILTER
+
+    @property
+    def organisations(self) -> list[str]:
+        return sorted({self.coordinator, *(site.organisation for site in self.sites.values())})
+
+    def subject(self, name: str) -> Subject:
+        if name == COORDINATOR:
+            return Subject(self.coordinator, "coordinator", name)
+        return Subject(self.sites[name].organisation, "site", name)
+
+    def ordered(self, names: Container[str]) -> tuple[str, ...]:
+        return tuple(name for name in self.sites if name in names)
+
+    def quorum(self, cohort: int) -> int:
+        # Two quorums share an honest site, and an honest site confirms only one verdict.
+        return (cohort + self.colluders) // 2 + 1
+
+
+class Policy(Record):
+    """A site's own limits on the accepted set. It announces them, and every peer enforces them."""
+
+    min_sites: Annotated[int, Field(ge=0, le=MAX_SITES)] = 0
+    max_share: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -1,0 +1,115 @@
+"""A site's contribution to a round: announced, kept until it is hidden, and then erased."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from secagg.crypto.masks import Words
+from secagg.errors import UpdateError
+from secagg.protocol.messages import (
+    MAX_METRIC_NAME,
+    MAX_METRIC_VALUES,
+    MAX_METRICS,
+    Announcement,
+    Metric,
+    Train,
+)
+from secagg.protocol.party import Party
+from secagg.protocol.plan import MAX_WEIGHT, MIN_WEIGHT
+from secagg.protocol.store import Store
+from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots
+from secagg.protocol.wire import Record, stored
+from secagg.tensors.change import ZERO_MAGNITUDE, in_range, magnitude, measure_change, peak
+from secagg.tensors.fixed_point import encode
+from secagg.tensors.layout import Array, Tensors
+
+KEY = "update"
+
+
+@dataclass(frozen=True)
+class Update:
+    """What training gave. With no `model` to subtract, `tensors` is the change itself."""
+
+    tensors: Tensors = field(repr=False)
+    model: Tensors | None = field(repr=False)
+    weight: float
+    metrics: Mapping[str, float | Sequence[float]] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What an engine hands a site with a `train` request."""
+
+    digest: bytes  # of the model received, and of all that came with it
+    train: Callable[[], Update]
+
+
+class _Metrics(Record):
+    values: dict[str, tuple[float, ...]]
+
+
+def announce(
+    party: Party,
+    store: Store,
+    train: Train,
+    request: bytes,
+    update: Update,
+    unpaired: Sequence[str],
+) -> Announcement:
+    if not MIN_WEIGHT <= update.weight <= MAX_WEIGHT:
+        raise UpdateError(
+            f"its weight is {update.weight}, and must be a positive number up to 2^64"
+        )
+    layout = train.layout
+    change = measure_change(layout, update.tensors, update.model)
+    metrics = _finite_metrics(update)
+    store.put(f"{KEY}/floats", change.floats.view(np.uint8).data)
+    store.put(f"{KEY}/integers", change.integers.view(np.uint8).data)
+    flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
+    _Metrics(values=flat).save(store, f"{KEY}/metrics")
+    shared = len(layout.slots) - len(own_scale_slots(party.plan, layout))
+    return Announcement.said(
+        train.scope,
+        party.name,
+        request=request,
+        weight=float(update.weight),
+        length=change.length_magnitude() if party.plan.filtered else ZERO_MAGNITUDE,
+        magnitudes=change.magnitudes[shared:],
+        metrics={
+            name: Metric(
+                size=len(values) if values.ndim else None, magnitude=magnitude(peak(values))
+            )
+            for name, values in metrics.items()
+        },
+        policy=party.policy,
+        unpaired=tuple(unpaired),
+    )
+
+
+def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False) -> Iterator[Words]:
+    """The site's weighted change in fixed point, in chunks."""
+    layout = terms.layout
+    floats = np.frombuffer(stored(store, f"{KEY}/floats"), layout.float_dtype)
+    pieces: list[Array] = [floats[slot.start : slot.stop] for slot in layout.floats]
+    if not floats_only:
+        integers = np.frombuffer(stored(store, f"{KEY}/integers"), "<f8")
+        offset = layout.float_size
+        pieces += [integers[slot.start - offset : slot.stop - offset] for slot in layout.integers]
+        metrics = _Metrics.load(store, f"{KEY}/metrics").values
+        pieces += [np.array(metrics[segment.slot.name]) for segment in terms.metrics]
+    segments = (*terms.tensors, *terms.metrics)[: len(pieces)]
+    factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
+    canary = np.zeros(0 if floats_only else CANARY_WORDS)
+    return encode([*zip(pieces, factors, strict=True), (canary, 1.0)])
+
+
+def _finite_metrics(update: Update) -> dict[str, Array]:
+    metrics = {name: np.asarray(value, np.float64) for name, value in update.metrics.items()}
+    if len(metrics) > MAX_METRICS or sum(v.size for v in metrics.values()) > MAX_METRIC_VALUES:
+        raise UpdateError(
+            f"it reports more than {MAX_METRICS} training metrics or {MAX_METRIC_VALUES} values"
+        )
+    if any(len(name) > MAX_METRIC_NAME for name in metrics):
+        raise UpdateError(f"a training metric's name is longer than {MAX_METRIC_NAME} characters")
+    return {name: values for name, values in metrics.items() if in_range(peak(values))}

@@ -1,0 +1,164 @@
+"""A site's part in one round: what it checks at each step, and what it answers."""
+
+import secrets
+from functools import cached_property
+
+from secagg.crypto.hashing import SEED_BYTES
+from secagg.errors import PeerError, UpdateError, VerificationError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.admission import objection
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site import contribution
+from secagg.protocol.site.contribution import Assignment
+from secagg.protocol.site.masking import Masking
+from secagg.protocol.site.session import Session
+from secagg.protocol.store import Store
+from secagg.protocol.terms import Announced, Opening, Terms, require_fitting
+from secagg.protocol.wire import Record
+from secagg.tensors.sketch import sketch
+
+# The upload and the seeds together are the update, so it is kept and erased along with it.
+UPLOAD_KEY = f"{contribution.KEY}/upload"
+
+
+class Answer(Record):
+    request: bytes
+    reply: bytes
+
+
+class RoundState(Record):
+    opening: Opening
+    self_seed: bytes
+    answers: dict[str, Answer] = {}
+    announcement: bytes = b""
+    upload: bytes = b""
+    drawn_uploads: dict[str, bytes] | None = None
+    accepted: tuple[str, ...] = ()
+    transcript: bytes = b""
+
+    @classmethod
+    def begin(cls, train: say.Train, digest: bytes) -> "RoundState":
+        opening = Opening(train=train, train_digest=digest, announced={})
+        return cls(opening=opening, self_seed=secrets.token_bytes(SEED_BYTES))
+
+
+class Round:
+    """Each method takes a verified request and updates `state`, which the caller then stores."""
+
+    def __init__(self, party: Party, store: Store, session: Session, state: RoundState) -> None:
+        self.state = state
+        self._party = party
+        self._store = store
+        self._session = session
+        self._site = party.name
+        self._scope = state.opening.train.scope
+
+    @cached_property
+    def _terms(self) -> Terms:
+        return Terms(self._party.plan, self._party.plan_digest, self.state.opening)
+
+    @property
+    def _masking(self) -> Masking:
+        pair_secrets = {peer: link.secret for peer, link in self._session.links.items()}
+        return Masking(self._terms, self._site, self.state.self_seed, pair_secrets)
+
+    def train(self, assignment: Assignment | None) -> say.Announcement:
+        opening = self.state.opening
+        if assignment is None or assignment.digest != opening.train.model:
+            raise PeerError(COORDINATOR, "sent a model other than the one that it signed")
+        peers = set(opening.train.cohort) - {self._site}
+        unpaired = sorted(peers - self._session.links.keys())
+        update = assignment.train()
+        return contribution.announce(
+            self._party, self._store, opening.train, opening.train_digest, update, unpaired
+        )
+
+    def upload(self, request: say.Announcements) -> say.Upload:
+        own = request.announcements.get(self._site)
+        if own is None or own.digest != self.state.announcement:
+            raise PeerError(COORDINATOR, "left this site's announcement out of the cohort")
+        self._require_minimum(len(request.announcements), "a cohort")
+        opening, announced = self.state.opening, {}
+        for site, signed in request.announcements.items():
+            said = self._session.verify_peer(
+                self._party, say.Announcement, signed, site, self._scope
+            )
+            try:
+                require_fitting(self._party.plan, opening, said)
+            except VerificationError as error:
+                raise PeerError(
+                    COORDINATOR, f"relayed {site}'s announcement, but {error}"
+                ) from None
+            announced[site] = Announced(announcement=said, digest=signed.digest)
+        self.state = self.state.replace(opening=opening.replace(announced=announced))
+        masking = self._masking
+        hidden, digest = masking.hide(contribution.encoded(self._store, self._terms, self._site))
+        if len(hidden) != 4 * self._terms.size:
+            raise UpdateError("its stored update is damaged")
+        self._store.put(UPLOAD_KEY, hidden)
+        self.state = self.state.replace(upload=digest)
+        return say.Upload.said(
+            self._scope,
+            self._site,
+            context=self._terms.context,
+            hidden=digest,
+            commitments=masking.commitments(),
+            shares=masking.deal(),
+        )
+
+    def sketch(self, draw: say.Draw, digest: bytes) -> say.SketchReport:
+        if not self._party.plan.filtered:
+            raise PeerError(COORDINATOR, "asked for a sketch, but the plan has no filter")
+        commitment = derivations.nonce_commitment(self._scope, draw.nonce)
+        if commitment != self.state.opening.train.commitment:
+            raise PeerError(COORDINATOR, "sent a nonce other than the one that it committed to")
+        self._require_own_upload(draw.uploads)
+        seed = derivations.sketch_seed(self._terms.context, draw.nonce, draw.uploads)
+        chunks = contribution.encoded(self._store, self._terms, self._site, floats_only=True)
+        values = sketch(seed, chunks).astype("<i8")
+        self.state = self.state.replace(drawn_uploads=draw.uploads)
+        return say.SketchReport.said(self._scope, self._site, draw=digest, sketch=values.tobytes())
+
+    def confirm(self, verdict: say.Verdict, digest: bytes) -> say.Confirmation:
+        terms, accepted = self._terms, set(verdict.accepted)
+        if verdict.context != terms.context:
+            raise PeerError(COORDINATOR, "sent a verdict on another model or other scales")
+        if terms.plan.filtered and verdict.uploads != self.state.drawn_uploads:
+            raise PeerError(COORDINATOR, "sent a verdict on uploads other than those sketched")
+        self._require_own_upload(verdict.uploads)
+        if not accepted <= verdict.uploads.keys() <= set(terms.cohort):
+            raise PeerError(COORDINATOR, "accepted a site that has no upload in this cohort")
+        self._require_minimum(len(accepted), "an accepted set")
+        # One site's refusal would not protect it: the others could recover its seeds without it.
+        if found := objection(terms, accepted):
+            raise PeerError(COORDINATOR, f"accepted {found[0]}, but {found[1]}")
+        transcript = derivations.transcript(terms.context, digest)
+        self.state = self.state.replace(accepted=verdict.accepted, transcript=transcript)
+        return say.Confirmation.said(self._scope, self._site, transcript=transcript)
+
+    def unmask(self, quorum: say.Quorum) -> say.Seeds:
+        for site, signed in quorum.confirmations.items():
+            said = self._session.verify_peer(
+                self._party, say.Confirmation, signed, site, self._scope
+            )
+            if site not in self._terms.cohort or said.transcript != self.state.transcript:
+                raise PeerError(COORDINATOR, f"counted {site}, who did not confirm this verdict")
+        given, needed = len(quorum.confirmations), self._terms.plan.quorum(len(self._terms.cohort))
+        if given < needed:
+            raise PeerError(COORDINATOR, f"asked to unmask with {given} of {needed} confirmations")
+        seeds = self._masking.release_seeds(self.state.accepted)
+        return say.Seeds.said(self._scope, self._site, seeds=seeds)
+
+    def recover(self, vanished: say.Vanished) -> say.Shares:
+        shares = self._masking.release_shares(vanished.shares, self.state.accepted)
+        return say.Shares.said(self._scope, self._site, shares=shares)
+
+    def _require_minimum(self, sites: int, what: str) -> None:
+        if sites < (fewest := self._party.plan.min_sites):
+            raise PeerError(COORDINATOR, f"sent {what} of {sites} sites; the plan needs {fewest}")
+
+    def _require_own_upload(self, uploads: dict[str, bytes]) -> None:
+        if uploads.get(self._site) != self.state.upload:
+            raise PeerError(COORDINATOR, "listed an upload other than this site's own")

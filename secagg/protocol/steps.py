@@ -1,0 +1,44 @@
+"""The steps of the protocol, in order, with what is said in each."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from secagg.protocol import messages
+from secagg.protocol.wire import Statement
+
+
+class Step(StrEnum):
+    HELLO = "hello"
+    ROSTER = "roster"
+    PAIR = "pair"
+    TRAIN = "train"
+    UPLOAD = "upload"
+    SKETCH = "sketch"
+    CONFIRM = "confirm"
+    UNMASK = "unmask"
+    RECOVER = "recover"
+    CLOSE = "close"
+
+
+@dataclass(frozen=True)
+class Move:
+    request: type[Statement]
+    reply: type[Statement]
+    after: Step | None = None  # the step of the same round that a site must have answered
+
+
+MOVES = {
+    Step.HELLO: Move(messages.Hello, messages.Join),
+    Step.ROSTER: Move(messages.Roster, messages.Halves),
+    Step.PAIR: Move(messages.Pair, messages.Acknowledgement),
+    Step.TRAIN: Move(messages.Train, messages.Announcement),
+    Step.UPLOAD: Move(messages.Announcements, messages.Upload, after=Step.TRAIN),
+    Step.SKETCH: Move(messages.Draw, messages.SketchReport, after=Step.UPLOAD),
+    Step.CONFIRM: Move(messages.Verdict, messages.Confirmation, after=Step.UPLOAD),
+    Step.UNMASK: Move(messages.Quorum, messages.Seeds, after=Step.CONFIRM),
+    Step.RECOVER: Move(messages.Vanished, messages.Shares, after=Step.UNMASK),
+    Step.CLOSE: Move(messages.Close, messages.Acknowledgement),
+}
+
+ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR)
+ROUND_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS)

@@ -1,0 +1,153 @@
+"""A round's terms: the weights and scales that every party computes from the announcements."""
+
+import math
+import statistics
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from secagg.errors import VerificationError
+from secagg.protocol import derivations
+from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train
+from secagg.protocol.plan import Plan
+from secagg.protocol.wire import MAX_SITES, Record
+from secagg.tensors.change import bound
+from secagg.tensors.fixed_point import fit_scale
+from secagg.tensors.layout import Layout, Slot
+
+SKETCH_CAP = 1.5  # times the site's announced bound on its length
+WEIGHT_CAP = 3.0  # times the median, for a weight that the plan does not declare
+CANARY_WORDS = 4  # zeros at the vector's end, which open as zeros only if the masks cancel
+
+_SHARED_ROOM = 2.0**30 / SKETCH_CAP
+_OWN_ROOM = 2.0**31 - MAX_SITES  # each site's rounding may add half a unit
+
+
+class Announced(Record):
+    announcement: Announcement
+    digest: bytes
+
+
+class Opening(Record):
+    """What was said up to the end of `train`. The terms are a function of it and the plan."""
+
+    train: Train
+    train_digest: bytes
+    announced: dict[str, Announced]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of the vector with one scale."""
+
+    slot: Slot
+    bounds: Mapping[str, float]  # what each site announced: its values here are below this
+    room: float
+
+    def total(self, weights: Mapping[str, float], sites: Collection[str]) -> float:
+        return math.fsum(weights[site] * self.bounds[site] for site in sites)
+
+
+def own_scale_slots(plan: Plan, layout: Layout) -> tuple[Slot, ...]:
+    return layout.integers if plan.filtered else layout.slots
+
+
+def require_fitting(plan: Plan, opening: Opening, announcement: Announcement) -> None:
+    """An announcement must answer this very request, and be about this model."""
+    if announcement.request != opening.train_digest:
+        raise VerificationError("it answers another train request (another model, or cohort)")
+    if announcement.sender not in opening.train.cohort:
+        raise VerificationError("its sender is not in the cohort")
+    if len(announcement.magnitudes) != len(own_scale_slots(plan, opening.train.layout)):
+        raise VerificationError("it has the wrong number of magnitudes")
+    if sum(metric.count for metric in announcement.metrics.values()) > MAX_METRIC_VALUES:
+        raise VerificationError(f"it has more than {MAX_METRIC_VALUES} metric values")
+
+
+class Terms:
+    def __init__(self, plan: Plan, plan_digest: bytes, opening: Opening) -> None:
+        self.plan = plan
+        self.layout = opening.train.layout
+        self.cohort = plan.ordered(opening.announced)
+        self.announcements = {site: opening.announced[site].announcement for site in self.cohort}
+        digests = {site: entry.digest for site, entry in opening.announced.items()}
+        self.context = derivations.context(plan_digest, opening.train_digest, digests)
+
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        claimed = {site: said.weight for site, said in self.announcements.items()}
+        if not self.plan.filtered or self.plan.trust_weights:
+            return claimed
+        cap = WEIGHT_CAP * statistics.median(claimed.values())
+        return {site: min(claimed[site], self.plan.sites[site].weight or cap) for site in claimed}
+
+    @cached_property
+    def allowances(self) -> dict[str, float]:
+        """A site with more data takes more steps, so a declared weight widens bounds on length."""
+        median = statistics.median(self.weights.values())
+        return {
+            site: max(1.0, weight / median)
+            if self.plan.trust_weights or self.plan.sites[site].weight
+            else 1.0
+            for site, weight in self.weights.items()
+        }
+
+    @cached_property
+    def tensors(self) -> tuple[Segment, ...]:
+        """With a filter all floating-point tensors share a scale, so sketches show true angles."""
+        lengths = {site: bound(said.length) for site, said in self.announcements.items()}
+        shared = self.layout.floats if self.plan.filtered else ()
+        segments = [Segment(slot, lengths, _SHARED_ROOM) for slot in shared]
+        for index, slot in enumerate(own_scale_slots(self.plan, self.layout)):
+            bounds = {site: bound(a.magnitudes[index]) for site, a in self.announcements.items()}
+            segments.append(Segment(slot, bounds, _OWN_ROOM))
+        return tuple(segments)
+
+    @cached_property
+    def metrics(self) -> tuple[Segment, ...]:
+        """Only a metric that every site reports is summed: over fewer, it could expose one."""
+        reports = {site: said.metrics for site, said in self.announcements.items()}
+        segments: list[Segment] = []
+        for name, first in sorted(reports[self.cohort[0]].items()):
+            if all(name in each and each[name].size == first.size for each in reports.values()):
+                start = segments[-1].slot.stop if segments else self.layout.size
+                slot = Slot(name, () if first.size is None else (first.size,), "float64", start)
+                bounds = {site: bound(each[name].magnitude) for site, each in reports.items()}
+                segments.append(Segment(slot, bounds, _OWN_ROOM))
+        return tuple(segments)
+
+    @property
+    def size(self) -> int:
+        """The number of words in a site's vector."""
+        return (self.metrics[-1].slot.stop if self.metrics else self.layout.size) + CANARY_WORDS
+
+    def scale(self, segment: Segment) -> float:
+        return fit_scale(segment.total(self.weights, self.cohort), segment.room)
+
+    def factor(self, site: str) -> float:
+        """What the site multiplied its floating-point change by, under a filter."""
+        return self.weights[site] * (self.scale(self.tensors[0]) if self.layout.floats else 1.0)
+
+    def sketch_cap(self, site: str) -> float:
+        announced = self.factor(site) * bound(self.announcements[site].length)
+        rounding = min(announced, math.sqrt(self.layout.float_size) / 2)
+        return SKETCH_CAP * (announced + rounding)
+
+    def neighbours(self, site: str) -> tuple[str, ...]:
+        """The graph is complete, but for pairs that could not agree on a secret."""
+        own = self.announcements[site].unpaired
+        return tuple(
+            other
+            for other, said in self.announcements.items()
+            if other != site and other not in own and site not in said.unpaired
+        )
+
+    def seeds_of(self, site: str) -> tuple[str, ...]:
+        """A pair seed goes by the neighbour's name, and the self seed by the site's own."""
+        return (site, *self.neighbours(site))
+
+    def releasable(self, site: str, accepted: Collection[str]) -> tuple[str, ...]:
+        """The self seeds in the accepted set, and the pair seeds with exactly one end in it."""
+        if site not in accepted:
+            return ()
+        return (site, *(other for other in self.neighbours(site) if other not in accepted))

@@ -1,0 +1,169 @@
+"""Records as bytes, and the one gate through which a stranger's bytes become a statement."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Self, TypeVar
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes, digest
+from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey, VerifyingKey
+from secagg.errors import SecAggError, VerificationError, describe
+from secagg.protocol.store import Store
+
+VERSION = 1
+MAX_SITES = 1024
+MAX_ITEMS = 16_384  # in any one list or map
+RUN_BYTES = 24
+KIB = 1024
+
+Digest = Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
+Seed = Annotated[bytes, Field(min_length=SEED_BYTES, max_length=SEED_BYTES)]
+Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,62}$")]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Value = TypeVar("_Value")
+BySite = Annotated[dict[Name, _Value], Field(max_length=MAX_SITES)]
+Names = Annotated[tuple[Name, ...], Field(max_length=MAX_SITES)]
+
+
+class Record(BaseModel):
+    """An immutable value with a checked, versioned MessagePack form."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __repr_args__(self) -> tuple[()]:
+        return ()  # a record may hold secrets
+
+    def pack(self) -> bytes:
+        packed: bytes = msgpack.packb((VERSION, self.model_dump()))
+        return packed
+
+    @classmethod
+    def unpack(cls, data: Bytes) -> Self:
+        try:
+            version, fields = msgpack.unpackb(
+                data, use_list=False, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS
+            )
+        except (ValueError, TypeError, msgpack.UnpackException):
+            raise VerificationError("it does not parse") from None
+        if version != VERSION:
+            raise VerificationError(f"it is not in format {VERSION}, which this release reads")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise VerificationError(f"it is malformed ({describe(error)})") from None
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def save(self, store: Store, key: str) -> None:
+        store.put(key, self.pack())
+
+    @classmethod
+    def load(cls, store: Store, key: str) -> Self:
+        try:
+            return cls.unpack(stored(store, key))
+        except VerificationError as error:
+            raise SecAggError(f"the stored value {key!r} is damaged: {error}") from None
+
+    @classmethod
+    def find(cls, store: Store, key: str) -> Self | None:
+        return None if store.get(key) is None else cls.load(store, key)
+
+
+def stored(store: Store, key: str) -> Bytes:
+    if (value := store.get(key)) is None:
+        raise SecAggError(f"the stored value {key!r} is missing")
+    return value
+
+
+class Signed(Record):
+    """A statement's exact bytes, with its sender's signature on them."""
+
+    body: bytes
+    signature: Annotated[bytes, Field(min_length=SIGNATURE_BYTES, max_length=SIGNATURE_BYTES)]
+
+    @property
+    def digest(self) -> bytes:
+        return digest("statement", self.body)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The run and round that a statement belongs to. Enrolment is round 0."""
+
+    run: bytes
+    round: int = 0
+
+
+class Statement(Record):
+    """Something a party says. Its class name is the label under which it is signed."""
+
+    run: Annotated[bytes, Field(min_length=RUN_BYTES, max_length=RUN_BYTES)]
+    round: Count
+    sender: Name
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.run, self.round)
+
+    @property
+    def digest(self) -> bytes:
+        """For a party's own statements. A peer's goes by the bytes it signed: `Signed.digest`."""
+        return digest("statement", self.pack())
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return 96 * KIB + 256 * sites
+
+    @classmethod
+    def said(cls, scope: Scope, sender: str, **fields: Any) -> Self:
+        return cls(run=scope.run, round=scope.round, sender=sender, **fields)
+
+    def sign(self, key: SigningKey) -> Signed:
+        body = self.pack()
+        return Signed(body=body, signature=key.sign(type(self).__name__, body))
+
+    @classmethod
+    def peek(cls, signed: Signed, sites: int) -> Self:
+        """Parse without verifying, for statements that carry the token that verifies them."""
+        _require_size(signed.body, cls.max_bytes(sites))
+        return cls.unpack(signed.body)
+
+    @classmethod
+    def verify(
+        cls, signed: Signed, key: VerifyingKey, sender: str, scope: Scope, sites: int
+    ) -> Self:
+        _require_size(signed.body, cls.max_bytes(sites))
+        key.verify(signed.signature, cls.__name__, signed.body)
+        statement = cls.unpack(signed.body)
+        if statement.sender != sender:
+            raise VerificationError(f"it is in the name of {statement.sender}")
+        if statement.run != scope.run:
+            raise VerificationError("it belongs to another run")
+        if statement.round != scope.round:
+            raise VerificationError(f"it is for round {statement.round}, not {scope.round}")
+        return statement
+
+
+def _require_size(data: Bytes, limit: int) -> None:
+    if len(data) > limit:
+        raise VerificationError(f"it has {len(data)} bytes, above the limit of {limit}")
+
+
+@dataclass(frozen=True)
+class Packet:
+    """What travels. `step` and `round` are unsigned hints that say how to verify `message`."""
+
+    step: str
+    round: int
+    message: bytes = field(repr=False)
+    bulk: Bytes = field(default=b"", repr=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.message) + len(self.bulk)
+
+    def signed(self, kind: type[Statement], sites: int) -> Signed:
+        _require_size(self.message, kind.max_bytes(sites) + 4 * KIB)
+        return Signed.unpack(self.message)

@@ -1,0 +1,1 @@
+"""Named tensors as one fixed-point vector, and that vector's sketch."""

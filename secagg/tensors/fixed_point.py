@@ -1,0 +1,45 @@
+"""Real values as 32-bit words. Scales are powers of two, so scaling itself loses nothing."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from secagg.crypto.masks import CHUNK, WORD, Words
+from secagg.tensors.layout import Array, spans
+
+
+def fit_scale(total: float, room: float) -> float:
+    """The largest power of two that keeps `total` times it below `room`."""
+    return 2.0 ** -math.frexp(total / room)[1] if total else 1.0
+
+
+def encode(pieces: Iterable[tuple[Array, float]]) -> Iterator[Words]:
+    """Multiply each flat piece by its factor and round, CHUNK words at a time.
+
+    Every chunk is the same buffer: use it before asking for the next.
+    """
+    scaled = np.empty(CHUNK, np.float64)
+    words = np.empty(CHUNK, WORD)
+    filled = 0
+    for values, factor in pieces:
+        while len(values):
+            count = min(len(values), CHUNK - filled)
+            target = scaled[filled : filled + count]
+            target[:] = values[:count]
+            target *= factor
+            words[filled : filled + count] = np.rint(target, out=target)
+            values, filled = values[count:], filled + count
+            if filled == CHUNK:
+                yield words
+                filled = 0
+    if filled:
+        yield words[:filled]
+
+
+def decode(words: Words, divisor: float, dtype: str) -> Array:
+    values = np.empty(len(words), dtype)
+    with np.errstate(over="ignore"):
+        for span in spans(len(words), CHUNK):
+            values[span] = words[span] / divisor
+    return values

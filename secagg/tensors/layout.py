@@ -1,0 +1,72 @@
+"""Which tensors a round sums, and where each lies in the flat vector."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.errors import UpdateError
+
+Array = NDArray[Any]
+Tensors = Mapping[str, Array]
+Kind = Literal["float32", "float64", "integer"]
+
+
+def kind_of(name: str, dtype: np.dtype[Any]) -> Kind:
+    if dtype.kind in "iub":
+        return "integer"
+    if dtype.kind == "f":
+        return "float64" if dtype.itemsize > 4 else "float32"
+    raise UpdateError(f"tensor {name!r} has type {dtype.name}, which cannot be averaged")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor's place in the vector."""
+
+    name: str
+    shape: tuple[int, ...]
+    kind: Kind
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+
+class Layout:
+    """Floating-point tensors come first, since they alone are sketched. Integer ones follow."""
+
+    def __init__(self, tensors: Sequence[tuple[str, tuple[int, ...], Kind]]) -> None:
+        self.names = tuple(name for name, _, _ in tensors)
+        slots: list[Slot] = []
+        for name, shape, kind in sorted(tensors, key=lambda tensor: tensor[2] == "integer"):
+            slots.append(Slot(name, shape, kind, slots[-1].stop if slots else 0))
+        self.slots = tuple(slots)
+        self.floats = tuple(slot for slot in slots if slot.kind != "integer")
+        self.integers = self.slots[len(self.floats) :]
+        self.float_size = self.floats[-1].stop if self.floats else 0
+        self.size = slots[-1].stop if slots else 0
+        wide = any(slot.kind == "float64" for slot in self.floats)
+        self.float_dtype = np.dtype("<f8" if wide else "<f4")
+
+    def require_match(self, tensors: Tensors) -> None:
+        if missing := [name for name in self.names if name not in tensors]:
+            raise UpdateError(f"its update has no tensor named {missing[0]!r}")
+        if extra := sorted(tensors.keys() - set(self.names)):
+            raise UpdateError(f"its update has an unexpected tensor named {extra[0]!r}")
+        for slot in self.slots:
+            tensor = tensors[slot.name]
+            kind_of(slot.name, tensor.dtype)
+            if tensor.shape != slot.shape:
+                raise UpdateError(
+                    f"tensor {slot.name!r} has shape {tensor.shape}, not {slot.shape}"
+                )
+
+
+def spans(size: int, step: int) -> Iterator[slice]:
+    for start in range(0, size, step):
+        yield slice(start, min(start + step, size))

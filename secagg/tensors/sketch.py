@@ -1,0 +1,73 @@
+"""The sketch: a random linear map S from any number of words down to 512 integers.
+
+The vector is cut into blocks of 64. In each of 8 repetitions every block is rotated by its own
+random shift, multiplied by random entries, and added into 64 buckets. S is drawn from a key stream
+as the vector goes by, and is never held whole.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.crypto.masks import CHUNK, Words, key_stream
+from secagg.tensors.layout import spans
+
+BUCKETS = 64
+REPETITIONS = 8
+# Entries of ±1 miss an error of 2³¹ on an even number of coordinates, modulo 2³². So in the last
+# repetitions half the entries are zero, and those repetitions count double in a length.
+TERNARY_REPETITIONS = 2
+SIZE = REPETITIONS * BUCKETS
+
+Sketch = NDArray[np.int64]
+
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.int32)
+_SIGNS = 1 - 2 * _BITS  # a byte is eight entries of ±1
+_TERNARY = _BITS[:, :4] - _BITS[:, 4:]  # or four of −1, 0, 0, +1
+_TABLES = [_SIGNS] * (REPETITIONS - TERNARY_REPETITIONS) + [_TERNARY] * TERNARY_REPETITIONS
+_GAINS = np.repeat([2.0 if table is _TERNARY else 1.0 for table in _TABLES], BUCKETS) / REPETITIONS
+
+
+def chunks_of(words: Words) -> Iterator[Words]:
+    return (words[span] for span in spans(len(words), CHUNK))
+
+
+def sketch(seed: bytes, chunks: Iterable[Words]) -> Sketch:
+    """S·x, exactly, for a vector given in chunks of CHUNK words and a last, shorter one."""
+    stream = key_stream(seed)
+    total = np.zeros((REPETITIONS, BUCKETS), np.int64)
+    # Each block lies twice in a row, so that a rotation is one contiguous copy.
+    doubled = np.empty((CHUNK // BUCKETS, 2, BUCKETS), np.int32)
+    windows = np.ndarray(doubled.size - BUCKETS + 1, f"V{BUCKETS * 4}", doubled, strides=(4,))
+    scratch = np.empty(CHUNK, np.int32)
+    for chunk in chunks:
+        if remainder := -len(chunk) % BUCKETS:
+            chunk = np.pad(chunk, (0, remainder))
+        blocks = len(chunk) // BUCKETS
+        doubled[:blocks] = chunk.reshape(blocks, 1, BUCKETS)
+        starts = np.arange(blocks) * 2 * BUCKETS
+        # int32 is much faster, and is exact unless a bucket could pass 2³¹ within this chunk.
+        overflows = blocks * max(int(chunk.max()), -int(chunk.min())) >= 2**31
+        for row, table in zip(total, _TABLES, strict=True):
+            width = table.shape[1]
+            drawn = np.frombuffer(stream.update(bytes(blocks + len(chunk) // width)), np.uint8)
+            rotated = windows[starts + drawn[:blocks] % BUCKETS].view(np.int32)
+            entries = scratch[: len(chunk)]
+            table.take(drawn[blocks:], axis=0, out=entries.reshape(-1, width), mode="clip")
+            row += np.einsum(
+                "ij,ij->j",
+                rotated.reshape(blocks, BUCKETS),
+                entries.reshape(blocks, BUCKETS),
+                dtype=np.int64 if overflows else np.int32,
+            )
+    return total.reshape(SIZE)
+
+
+def inner_products(sketches: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Unbiased estimates of the inner products between the vectors that the rows sketch."""
+    return np.asarray((sketches * _GAINS) @ sketches.T)
+
+
+def length(sketch: Sketch) -> float:
+    return float(np.sqrt(_GAINS @ np.square(sketch, dtype=np.float64)))

@@ -1,0 +1,1 @@
+"""A training run: its config, task, round loop and results."""

@@ -1,0 +1,156 @@
+"""An experiment's config: its keys, and how a file and overrides become one."""
+
+import os
+import tomllib
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from secagg.errors import ConfigError, describe
+from secagg.federation.planning import draft_plan
+from secagg.protocol.plan import Plan
+from secagg.protocol.wire import MAX_SITES
+
+_Positive = Annotated[int, Field(gt=0)]
+_PositiveNumber = Annotated[float, Field(gt=0)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Data(_Table):
+    name: Literal["digits", "fashion-mnist"] = "digits"
+    path: str | None = None
+    split: Literal["iid", "dirichlet"] = "iid"
+    alpha: _PositiveNumber = 0.5
+
+
+class Model(_Table):
+    hidden: list[_Positive] = [64]
+
+
+class Training(_Table):
+    epochs: _Positive = 1
+    steps: _Positive | None = None
+    batch_size: _Positive = 32
+    learning_rate: _PositiveNumber = 0.05
+
+
+class Aggregation(_Table):
+    scheme: Literal["mask"] = "mask"
+    colluders: Annotated[int, Field(ge=0)] = 1
+    min_sites: _Positive | None = None
+    timeout: _PositiveNumber = 600.0
+
+
+class Filter(_Table):
+    rule: str = "auto"
+
+
+class Attack(_Table):
+    name: str = "scale"
+    count: Annotated[int, Field(ge=0)] = 0
+    options: dict[str, bool | int | float | str] = {}
+
+
+class Config(_Table):
+    format: Literal[1] = 1
+    engine: Literal["simulation", "inprocess"] = "simulation"
+    rounds: _Positive = 20
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    sites: Annotated[int, Field(gt=0, le=MAX_SITES)] = 10
+    data: Data = Data()
+    model: Model = Model()
+    training: Training = Training()
+    aggregation: Aggregation = Aggregation()
+    filter: Filter = Filter()
+    attack: Attack = Attack()
+
+    @model_validator(mode="after")
+    def _hangs_together(self) -> Self:
+        if self.attack.count >= self.sites:
+            raise ValueError(f"attack.count: must be less than sites, which is {self.sites}")
+        if self.data.name == "digits" and self.data.path is not None:
+            raise ValueError("data.path: digits reads no file; set data.name to fashion-mnist")
+        return self
+
+    def plan(self, weights: Sequence[float] | None = None) -> Plan:
+        return draft_plan(
+            self.sites,
+            scheme=self.aggregation.scheme,
+            rule=self.filter.rule,
+            colluders=self.aggregation.colluders,
+            min_sites=self.aggregation.min_sites,
+            weights=weights,
+        )
+
+
+# The plan's errors name the arguments of `provision`, which a config keeps inside its tables.
+_PLAN_KEYS = {
+    "filter": "filter.rule",
+    "min_sites": "aggregation.min_sites",
+    "colluders": "aggregation.colluders",
+}
+
+
+def find_config(name: str) -> Path:
+    """A file, or else a shipped config by its name."""
+    shipped = {
+        path.stem: path for path in Path(str(resources.files("secagg_configs"))).glob("*.toml")
+    }
+    if Path(name).is_file():
+        return Path(name)
+    if name.removesuffix(".toml") in shipped:
+        return shipped[name.removesuffix(".toml")]
+    raise ConfigError(
+        f"there is no file {name}; the shipped configs are {', '.join(sorted(shipped))}"
+    )
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    _anchor_data_path(tables, path.parent)
+    for override in overrides:
+        _override(tables, override)
+    _anchor_data_path(tables, Path.cwd())
+    try:
+        config = Config.model_validate(tables)
+        config.plan()
+    except ValidationError as error:
+        raise ConfigError(f"{path.name}: {describe(error)}") from None
+    except ConfigError as error:
+        key, _, cause = str(error).partition(":")
+        raise ConfigError(f"{path.name}: {_PLAN_KEYS.get(key, key)}:{cause}") from None
+    return config
+
+
+def _anchor_data_path(tables: dict[str, Any], base: Path) -> None:
+    data = tables.get("data")
+    if isinstance(data, dict) and isinstance(data.get("path"), str):
+        data["path"] = str((base / os.path.expanduser(data["path"])).absolute())  # noqa: PTH111
+
+
+def _override(tables: dict[str, Any], override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not key or not equals:
+        raise ConfigError(f"--set {override}: expected KEY=VALUE, such as filter.rule=none")
+    *parents, last = key.split(".")
+    for parent in parents:
+        tables = tables.setdefault(parent, {})
+        if not isinstance(tables, dict):
+            raise ConfigError(f"--set {key}: {parent} is not a table")
+    try:
+        tables[last] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        tables[last] = text  # a shell has usually taken the quotes away

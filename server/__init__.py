@@ -1,0 +1,1 @@
+"""What the coordinator's side runs. Installed as secagg_server."""
