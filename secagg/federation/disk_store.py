@@ -3,13 +3,15 @@
 import os
 import shutil
 import tempfile
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from secagg.crypto.hashing import Bytes
+from secagg.protocol.store import Write
 
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
@@ -23,12 +25,18 @@ def make_private_folder(path: Path) -> None:
 
 
 def write_private(path: Path, data: Bytes) -> None:
+    with _private_writer(path) as write:
+        write(data)
+
+
+@contextmanager
+def _private_writer(path: Path) -> Iterator[Write]:
     """Write with mode 0600, so that a crash leaves either the old file or the whole new one."""
     make_private_folder(path.parent)
     handle, partial = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     try:
         with os.fdopen(handle, "wb") as file:
-            file.write(data)
+            yield file.write
             file.flush()
             os.fsync(handle)
         Path(partial).replace(path)
@@ -58,6 +66,9 @@ class DiskStore:
 
     def put(self, key: str, value: Bytes) -> None:
         write_private(self._root / key, value)
+
+    def writer(self, key: str, size: int) -> AbstractContextManager[Write]:
+        return _private_writer(self._root / key)
 
     def erase(self, key: str) -> None:
         path = self._root / key

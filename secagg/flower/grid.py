@@ -132,7 +132,7 @@ class SecureGrid(Grid):
         if len(digests) > 1:
             raise ConfigError(
                 "the strategy sends sites different models or configs, which could expose one "
-                "site's update: send all the same, and keep a site's own settings in its node_config"
+                "site's update: send all the same, and put a site's own settings in node_config"
             )
         return digests.pop()
 

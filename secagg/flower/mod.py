@@ -75,7 +75,7 @@ class SecureMod:
         index = context.node_config.get("partition-id")
         if not isinstance(index, int) or index not in range(len(names)):
             raise ConfigError(
-                f"{self._folder} has {len(names)} sites, and this node's partition-id is {index!r}: "
+                f"{self._folder} has {len(names)} sites, and the partition-id here is {index!r}: "
                 "provision a site for each node, or give SecureMod the site's own folder"
             )
         return files.party_folder(self._folder, names[index])

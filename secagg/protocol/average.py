@@ -58,8 +58,7 @@ def average(terms: Terms, accepted: Collection[str], total: Words) -> Average:
 
     def mean(segment: Segment) -> Array:
         slot = segment.slot
-        dtype = "float32" if slot.kind == "float32" else "float64"
-        values = decode(total[slot.start : slot.stop], weight * terms.scale(segment), dtype)
+        values = decode(total[slot.start : slot.stop], weight * terms.scale(segment), slot.dtype)
         return values.reshape(slot.shape)
 
     change: dict[str, Array] = {}

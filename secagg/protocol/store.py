@@ -1,10 +1,15 @@
 """Where a state machine keeps everything that it must not forget."""
 
 import threading
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
+import numpy as np
+
 from secagg.crypto.hashing import Bytes
+
+Write = Callable[[Bytes], object]
 
 
 class Store(Protocol):
@@ -13,6 +18,9 @@ class Store(Protocol):
     def get(self, key: str) -> Bytes | None: ...
 
     def put(self, key: str, value: Bytes) -> None: ...
+
+    def writer(self, key: str, size: int) -> AbstractContextManager[Write]:
+        """Put a long value piece by piece. If the block raises, nothing is put."""
 
     def erase(self, key: str) -> None:
         """Remove `key` and every key below it."""
@@ -31,6 +39,19 @@ class MemoryStore:
 
     def put(self, key: str, value: Bytes) -> None:
         self._values[key] = value
+
+    @contextmanager
+    def writer(self, key: str, size: int) -> Iterator[Write]:
+        value = np.empty(size, np.uint8).data
+        filled = 0
+
+        def write(piece: Bytes) -> None:
+            nonlocal filled
+            value[filled : filled + len(piece)] = piece
+            filled += len(piece)
+
+        yield write
+        self._values[key] = value[:filled]
 
     def erase(self, key: str) -> None:
         for doomed in [k for k in self._values if k == key or k.startswith(f"{key}/")]:

@@ -1,14 +1,14 @@
 """The change that a site made to the model: flattened, checked, and coarsely measured."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from secagg.crypto.masks import CHUNK
 from secagg.errors import UpdateError
-from secagg.tensors.layout import Array, Layout, Slot, Tensors, spans
+from secagg.tensors.layout import Array, Layout, Slot, Tensors, raw, spans
 
 # Within these exponents, squares and products with a weight stay inside float64.
 MAX_MAGNITUDE = 400
@@ -34,33 +34,41 @@ def in_range(value: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Change:
-    floats: Array = field(repr=False)
-    integers: Array = field(repr=False)
-    magnitudes: tuple[int, ...]  # one for each slot of the layout
+class Extent:
+    """How large one tensor's change is."""
 
-    def length_magnitude(self) -> int:
-        wide = np.empty(CHUNK, np.float64)
-        total = 0.0
-        for span in spans(len(self.floats), CHUNK):
-            chunk = wide[: span.stop - span.start]
-            chunk[:] = self.floats[span]
-            total += float(np.einsum("i,i", chunk, chunk))
-        return magnitude(math.sqrt(total))
+    peak: float
+    squares: float
 
 
-def measure_change(layout: Layout, update: Tensors, model: Tensors | None) -> Change:
-    """Subtract `model` from `update`. With no model, the update is the change."""
-    layout.require_match(update)
-    floats = np.empty(layout.float_size, layout.float_dtype)
-    integers = np.empty(layout.size - layout.float_size, "<f8")
-    magnitudes = _fill(floats, layout.floats, update, model)
-    magnitudes += _fill(integers, layout.integers, update, model)
-    return Change(floats, integers, magnitudes)
+def stream_change(
+    slot: Slot, update: Tensors, model: Tensors | None, write: Callable[[memoryview], object]
+) -> Extent:
+    """Subtract `model` from `update` chunk by chunk. With no model, the update is the change."""
+    new = update[slot.name].reshape(-1)
+    old = None if model is None else _origin(slot, model).reshape(-1)
+    buffer = np.empty(min(len(new), CHUNK), slot.dtype)
+    largest = squares = 0.0
+    for span in spans(len(new), CHUNK):
+        chunk = buffer[: span.stop - span.start]
+        with np.errstate(over="ignore", invalid="ignore"):
+            if old is None:
+                chunk[:] = new[span]
+            else:
+                np.subtract(new[span], old[span], out=chunk, dtype=slot.dtype)
+        if not in_range(chunk_peak := peak(chunk)):
+            fault = "values too large to sum" if math.isfinite(chunk_peak) else "NaN or infinity"
+            raise UpdateError(f"tensor {slot.name!r} holds {fault}")
+        largest = max(largest, chunk_peak)
+        # Squares of float32 values far from 1 leave its range. Others are summed without a cast.
+        precision = slot.dtype if 2.0**-40 < chunk_peak < 2.0**40 else np.dtype(np.float64)
+        squares += float(np.einsum("i,i", chunk, chunk, dtype=precision))
+        write(raw(chunk))
+    return Extent(largest, squares)
 
 
 def apply_change(layout: Layout, change: Tensors, model: Tensors) -> dict[str, Array]:
-    """The inverse of `measure_change`. Means of integer tensors keep their fractions."""
+    """The inverse of `stream_change`. Means of integer tensors keep their fractions."""
     moved = {slot.name: _origin(slot, model) + change[slot.name] for slot in layout.slots}
     return {name: np.asarray(moved[name]) for name in layout.names}
 
@@ -69,29 +77,3 @@ def _origin(slot: Slot, model: Tensors) -> Array:
     # A strategy hands counters back as floats. Measuring from whole numbers keeps their mean exact.
     tensor = model[slot.name]
     return np.rint(tensor, dtype=np.float64) if slot.kind == "integer" else tensor
-
-
-def _fill(
-    flat: Array, slots: Sequence[Slot], update: Tensors, model: Tensors | None
-) -> tuple[int, ...]:
-    magnitudes = []
-    for slot in slots:
-        target = flat[slot.start - slots[0].start : slot.stop - slots[0].start]
-        new = update[slot.name].reshape(-1)
-        old = None if model is None else _origin(slot, model).reshape(-1)
-        largest = 0.0
-        for span in spans(len(target), CHUNK):
-            with np.errstate(over="ignore", invalid="ignore"):
-                if old is None:
-                    target[span] = new[span]
-                else:
-                    np.subtract(new[span], old[span], out=target[span], dtype=flat.dtype)
-            chunk_peak = peak(target[span])
-            if not in_range(chunk_peak):
-                fault = (
-                    "values too large to sum" if math.isfinite(chunk_peak) else "NaN or infinity"
-                )
-                raise UpdateError(f"tensor {slot.name!r} holds {fault}")
-            largest = max(largest, chunk_peak)
-        magnitudes.append(magnitude(largest))
-    return tuple(magnitudes)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from secagg.crypto.masks import CHUNK, WORD, Words
 from secagg.tensors.layout import Array, spans
@@ -37,7 +38,7 @@ def encode(pieces: Iterable[tuple[Array, float]]) -> Iterator[Words]:
         yield words[:filled]
 
 
-def decode(words: Words, divisor: float, dtype: str) -> Array:
+def decode(words: Words, divisor: float, dtype: DTypeLike) -> Array:
     values = np.empty(len(words), dtype)
     with np.errstate(over="ignore"):
         for span in spans(len(words), CHUNK):

@@ -34,7 +34,16 @@ class Slot:
 
     @property
     def stop(self) -> int:
-        return self.start + math.prod(self.shape)
+        return self.start + self.size
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type in which its change is held."""
+        return np.dtype("<f4" if self.kind == "float32" else "<f8")
 
 
 class Layout:
@@ -50,8 +59,6 @@ class Layout:
         self.integers = self.slots[len(self.floats) :]
         self.float_size = self.floats[-1].stop if self.floats else 0
         self.size = slots[-1].stop if slots else 0
-        wide = any(slot.kind == "float64" for slot in self.floats)
-        self.float_dtype = np.dtype("<f8" if wide else "<f4")
 
     def require_match(self, tensors: Tensors) -> None:
         if missing := [name for name in self.names if name not in tensors]:
@@ -65,6 +72,10 @@ class Layout:
                 raise UpdateError(
                     f"tensor {slot.name!r} has shape {tensor.shape}, not {slot.shape}"
                 )
+
+
+def raw(flat: Array) -> memoryview:
+    return flat.view(np.uint8).data
 
 
 def spans(size: int, step: int) -> Iterator[slice]:

@@ -15,6 +15,7 @@ from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.terms import Opening, Terms
 from secagg.protocol.wire import Record, Signed, Statement, stored
+from secagg.tensors.layout import raw
 
 _Statement = TypeVar("_Statement", bound=Statement)
 _STATE = f"{RUN}/state"
@@ -108,7 +109,7 @@ class Ledger:
         self._store.erase(f"{_ROUND}/hidden")
 
     def keep_sum(self, total: Words) -> None:
-        self._store.put(f"{_ROUND}/sum", total.view(np.uint8).data)
+        self._store.put(f"{_ROUND}/sum", raw(total))
 
     def opened_sum(self) -> Words:
         return np.frombuffer(stored(self._store, f"{_ROUND}/sum"), WORD)

@@ -1,12 +1,13 @@
 """A site's contribution to a round: announced, kept until it is hidden, and then erased."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from secagg.crypto.masks import Words
-from secagg.errors import UpdateError
+from secagg.errors import PeerError, UpdateError
 from secagg.protocol.messages import (
     MAX_METRIC_NAME,
     MAX_METRIC_VALUES,
@@ -16,13 +17,13 @@ from secagg.protocol.messages import (
     Train,
 )
 from secagg.protocol.party import Party
-from secagg.protocol.plan import MAX_WEIGHT, MIN_WEIGHT
+from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT
 from secagg.protocol.store import Store
 from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots
 from secagg.protocol.wire import Record, stored
-from secagg.tensors.change import ZERO_MAGNITUDE, in_range, magnitude, measure_change, peak
+from secagg.tensors.change import in_range, magnitude, peak, stream_change
 from secagg.tensors.fixed_point import encode
-from secagg.tensors.layout import Array, Tensors
+from secagg.tensors.layout import Array, Layout, Tensors
 
 KEY = "update"
 
@@ -62,10 +63,14 @@ def announce(
             f"its weight is {update.weight}, and must be a positive number up to 2^64"
         )
     layout = train.layout
-    change = measure_change(layout, update.tensors, update.model)
+    if update.model is not None:
+        _require_layout_of(update.model, layout)
+    layout.require_match(update.tensors)
     metrics = _finite_metrics(update)
-    store.put(f"{KEY}/floats", change.floats.view(np.uint8).data)
-    store.put(f"{KEY}/integers", change.integers.view(np.uint8).data)
+    with store.writer(f"{KEY}/change", _change_bytes(layout)) as write:
+        extents = [
+            stream_change(slot, update.tensors, update.model, write) for slot in layout.slots
+        ]
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     _Metrics(values=flat).save(store, f"{KEY}/metrics")
     shared = len(layout.slots) - len(own_scale_slots(party.plan, layout))
@@ -74,8 +79,8 @@ def announce(
         party.name,
         request=request,
         weight=float(update.weight),
-        length=change.length_magnitude() if party.plan.filtered else ZERO_MAGNITUDE,
-        magnitudes=change.magnitudes[shared:],
+        length=magnitude(math.sqrt(sum(extent.squares for extent in extents[:shared]))),
+        magnitudes=tuple(magnitude(extent.peak) for extent in extents[shared:]),
         metrics={
             name: Metric(
                 size=len(values) if values.ndim else None, magnitude=magnitude(peak(values))
@@ -90,18 +95,32 @@ def announce(
 def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False) -> Iterator[Words]:
     """The site's weighted change in fixed point, in chunks."""
     layout = terms.layout
-    floats = np.frombuffer(stored(store, f"{KEY}/floats"), layout.float_dtype)
-    pieces: list[Array] = [floats[slot.start : slot.stop] for slot in layout.floats]
+    change = stored(store, f"{KEY}/change")
+    if len(change) != _change_bytes(layout):
+        raise UpdateError("its stored update is damaged")
+    pieces: list[Array] = []
+    offset = 0
+    for slot in layout.floats if floats_only else layout.slots:
+        pieces.append(np.frombuffer(change, slot.dtype, slot.size, offset))
+        offset += pieces[-1].nbytes
     if not floats_only:
-        integers = np.frombuffer(stored(store, f"{KEY}/integers"), "<f8")
-        offset = layout.float_size
-        pieces += [integers[slot.start - offset : slot.stop - offset] for slot in layout.integers]
         metrics = _Metrics.load(store, f"{KEY}/metrics").values
         pieces += [np.array(metrics[segment.slot.name]) for segment in terms.metrics]
     segments = (*terms.tensors, *terms.metrics)[: len(pieces)]
     factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
     canary = np.zeros(0 if floats_only else CANARY_WORDS)
     return encode([*zip(pieces, factors, strict=True), (canary, 1.0)])
+
+
+def _change_bytes(layout: Layout) -> int:
+    return sum(slot.size * slot.dtype.itemsize for slot in layout.slots)
+
+
+def _require_layout_of(model: Tensors, layout: Layout) -> None:
+    try:
+        layout.require_match(model)
+    except UpdateError:
+        raise PeerError(COORDINATOR, "described a model other than the one that it sent") from None
 
 
 def _finite_metrics(update: Update) -> dict[str, Array]:

@@ -4,17 +4,16 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from secagg.crypto import shamir
-from secagg.crypto.masks import WORD, Mask, Masker, Words
+from secagg.crypto.masks import Mask, Masker, Words
 from secagg.crypto.sealing import decrypt, encrypt
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol.messages import SealedShares
 from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.store import Write
 from secagg.protocol.terms import Terms
-from secagg.tensors.layout import spans
+from secagg.tensors.layout import raw, spans
 
 
 @dataclass(frozen=True)
@@ -29,19 +28,16 @@ class Masking:
             return self.self_seed
         return derivations.pair_seed(self.pair_secrets[other], self.terms.context)
 
-    def hide(self, chunks: Iterable[Words]) -> tuple[memoryview, bytes]:
-        """Mask and hash each chunk while it is in the cache. Gives the upload and its digest."""
+    def hide(self, chunks: Iterable[Words], write: Write) -> bytes:
+        """Mask, hash and write each chunk while it is in the cache. Gives the digest."""
         others = self.terms.seeds_of(self.site)
         masker = Masker(Mask(self.seed(other), subtract=other < self.site) for other in others)
         hasher = derivations.upload_hasher(self.terms.context, self.site)
-        upload = np.empty(self.terms.size, WORD)
-        start = 0
         for chunk in chunks:
             masker.apply(chunk)
-            hasher.update(chunk.view(np.uint8).data)
-            upload[start : start + len(chunk)] = chunk
-            start += len(chunk)
-        return upload[:start].view(np.uint8).data, hasher.finalize()
+            hasher.update(raw(chunk))
+            write(raw(chunk))
+        return hasher.finalize()
 
     def commitments(self) -> dict[str, bytes]:
         context = self.terms.context

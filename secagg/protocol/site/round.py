@@ -4,7 +4,8 @@ import secrets
 from functools import cached_property
 
 from secagg.crypto.hashing import SEED_BYTES
-from secagg.errors import PeerError, UpdateError, VerificationError
+from secagg.crypto.masks import WORD
+from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
@@ -94,10 +95,8 @@ class Round:
             announced[site] = Announced(announcement=said, digest=signed.digest)
         self.state = self.state.replace(opening=opening.replace(announced=announced))
         masking = self._masking
-        hidden, digest = masking.hide(contribution.encoded(self._store, self._terms, self._site))
-        if len(hidden) != 4 * self._terms.size:
-            raise UpdateError("its stored update is damaged")
-        self._store.put(UPLOAD_KEY, hidden)
+        with self._store.writer(UPLOAD_KEY, self._terms.size * WORD.itemsize) as write:
+            digest = masking.hide(contribution.encoded(self._store, self._terms, self._site), write)
         self.state = self.state.replace(upload=digest)
         return say.Upload.said(
             self._scope,

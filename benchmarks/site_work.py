@@ -1,0 +1,178 @@
+"""One site's work in a round, beside Flower's SecAgg+ client code, in one run.
+
+    .venv/bin/python benchmarks/site_work.py [--parameters N] [--sites N] [--repeats N]
+
+Both sides are given a trained model and timed, in CPU seconds, until their last message of the
+round is made. Our enrolment, which happens once in a run, is left out. Our sites keep their state
+on disk, and the time inside that store is shown apart; Flower's state is never stored here.
+"""
+
+import argparse
+import logging
+import statistics
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.client.mod.secure_aggregation.secaggplus_mod import (
+    SecAggPlusState,
+    _collect_masked_vectors,
+    _setup,
+    _share_keys,
+    _unmask,
+)
+from flwr.common import ndarrays_to_parameters
+from flwr.common.secure_aggregation.secaggplus_constants import Key
+
+from secagg.federation.disk_store import DiskStore
+from secagg.federation.planning import draft_plan, parties_in_memory
+from secagg.flower import records
+from secagg.protocol.coordinator.run import Run
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site.contribution import Assignment, Update
+from secagg.protocol.site.machine import Site
+from secagg.protocol.steps import Step
+from secagg.protocol.store import MemoryStore
+
+TENSORS = 10
+WEIGHT = 100
+
+
+class TimedStore(DiskStore):
+    seconds = 0.0
+
+    def timed(self, function, *arguments):
+        started = time.process_time()
+        result = function(*arguments)
+        self.seconds += time.process_time() - started
+        return result
+
+    def get(self, key):
+        return self.timed(super().get, key)
+
+    def put(self, key, value):
+        self.timed(super().put, key, value)
+
+    def erase(self, key):
+        self.timed(super().erase, key)
+
+    @contextmanager
+    def writer(self, key, size):
+        with ExitStack() as stack:
+            yield partial(self.timed, stack.enter_context(super().writer(key, size)))
+            self.timed(stack.close)
+
+
+class TimedSites:
+    """A transport that does what SecureMod does with each request, and times it."""
+
+    def __init__(self, sites, content, trained):
+        self.sites = sites
+        self.content = content
+        self.trained = trained
+        self.seconds = Counter()
+        self.sent = Counter()
+
+    def exchange(self, requests):
+        for name, request in requests.items():
+            started = time.process_time()
+            assignment = self.assignment() if request.step == Step.TRAIN else None
+            reply = self.sites[name].handle(request, assignment)
+            records.packet_records(reply)
+            self.seconds[name] += time.process_time() - started
+            self.sent[name] += reply.size
+            yield name, reply
+
+    def assignment(self):
+        update = Update(self.trained, records.sole_tensors(self.content), WEIGHT)
+        return Assignment(records.instructions_digest("train", "", self.content), lambda: update)
+
+
+def secagg_round(sites, model, trained, rule, scratch):
+    plan = draft_plan(sites, scheme="mask", rule=rule, colluders=1, min_sites=None)
+    parties = parties_in_memory(plan, time.time())
+    stores = {name: TimedStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
+    machines = {name: Site(parties[name], stores[name]) for name in plan.sites}
+    content = RecordDict({"arrays": ArrayRecord({name: Array(v) for name, v in model.items()})})
+    run = Run(parties[COORDINATOR], MemoryStore())
+    run.enrol(TimedSites(machines, content, trained), plan.sites)
+    timed = TimedSites(machines, content, trained)
+    for store in stores.values():
+        store.seconds = 0.0
+    tensors = tuple((name, values.shape, "float32") for name, values in model.items())
+    outcome = run.aggregate(timed, plan.sites, tensors, timed.assignment().digest)
+    if len(outcome.weights) != sites:
+        raise SystemExit(f"the round did not accept every site: {outcome}")
+    work = statistics.median(timed.seconds[name] - stores[name].seconds for name in stores)
+    return work, statistics.median(timed.seconds.values()), max(timed.sent.values())
+
+
+def flower_round(sites, trained):
+    """Flower's defaults, with every site a neighbour, as in ours. Only the first site is timed."""
+    settings = {
+        Key.SAMPLE_NUMBER: sites,
+        Key.SHARE_NUMBER: sites,
+        Key.THRESHOLD: 2,
+        Key.CLIPPING_RANGE: 8.0,
+        Key.TARGET_RANGE: 2**22,
+        Key.MOD_RANGE: 2**32,
+        Key.MAX_WEIGHT: 1000.0,
+    }
+    states = [SecAggPlusState(nid=node) for node in range(sites)]
+    seconds = 0.0
+
+    def stage(function, state, config, *more):
+        nonlocal seconds
+        started = time.process_time()
+        result = function(state, ConfigRecord(config), *more)
+        seconds += (time.process_time() - started) * (state is states[0])
+        return result
+
+    keys = {str(state.nid): list(stage(_setup, state, settings).values()) for state in states}
+    dealt = [stage(_share_keys, state, keys) for state in states]
+    received = {
+        Key.SOURCE_LIST: list(range(1, sites)),
+        Key.CIPHERTEXT_LIST: [shares[Key.CIPHERTEXT_LIST][0] for shares in dealt[1:]],
+    }
+    parameters = ndarrays_to_parameters(list(trained.values()))
+    masked = stage(_collect_masked_vectors, states[0], received, WEIGHT, parameters)
+    alive = {Key.ACTIVE_NODE_ID_LIST: list(range(sites)), Key.DEAD_NODE_ID_LIST: []}
+    stage(_unmask, states[0], alive)
+    return seconds, seconds, sum(map(len, masked[Key.MASKED_PARAMETERS]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--parameters", type=int, default=10_000_000)
+    parser.add_argument("--sites", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+    rng, size = np.random.default_rng(0), options.parameters // TENSORS
+    model = {f"layer{index}": rng.standard_normal(size, np.float32) for index in range(TENSORS)}
+    trained = {name: v + rng.standard_normal(size, np.float32) / 100 for name, v in model.items()}
+    rounds = {
+        "Flower SecAgg+": lambda: flower_round(options.sites, trained),
+        "secagg, no filter": lambda: secagg_round(options.sites, model, trained, "none", scratch),
+        "secagg, filter auto": lambda: secagg_round(options.sites, model, trained, "auto", scratch),
+    }
+    # Taking turns spreads any other load on the machine over all of them.
+    with tempfile.TemporaryDirectory() as scratch:
+        samples = [[one() for one in rounds.values()] for _ in range(options.repeats)]
+    medians = np.median(samples, axis=0)
+    print(f"{size * TENSORS:,} parameters, {options.sites} sites, median of {options.repeats}")
+    for name, (seconds, with_storage, sent) in zip(rounds, medians, strict=True):
+        print(
+            f"{name:20} {seconds:6.3f} s  {medians[0][0] / seconds:4.1f}× as fast  "
+            f"({with_storage:.3f} s with storage)  "
+            f"{sent / (size * TENSORS):.3f} bytes per parameter"
+        )
+
+
+if __name__ == "__main__":
+    main()
