@@ -18,7 +18,7 @@ _SESSION = "session"
 _PROGRESS = "progress"
 
 
-class _Progress(Record):
+class Progress(Record):
     """The latest round that the site has begun. Once that round is closed it has no state."""
 
     run: bytes
@@ -83,13 +83,13 @@ class Site:
             self._close(self._progress(before))
         session.save(self._store, _SESSION)
 
-    def _progress(self, session: Session) -> _Progress:
-        progress = _Progress.find(self._store, _PROGRESS)
+    def _progress(self, session: Session) -> Progress:
+        progress = Progress.find(self._store, _PROGRESS)
         if progress and progress.run == session.run:
             return progress
-        return _Progress(run=session.run, round=0)
+        return Progress(run=session.run, round=0)
 
-    def _close(self, progress: _Progress) -> None:
+    def _close(self, progress: Progress) -> None:
         progress.replace(state=None).save(self._store, _PROGRESS)
         self._store.erase(contribution.KEY)
 
@@ -131,13 +131,13 @@ class Site:
         bulk = stored(self._store, UPLOAD_KEY) if step is Step.UPLOAD else b""
         return Packet(step, request.round, state.answers[step].reply, bulk)
 
-    def _begin(self, session: Session, train: say.Train, digest: bytes) -> _Progress:
+    def _begin(self, session: Session, train: say.Train, digest: bytes) -> Progress:
         if train.roster != session.roster:
             raise PeerError(COORDINATOR, "began a round on another roster")
         if self._party.name not in train.cohort:
             raise PeerError(COORDINATOR, "asked this site to train outside the cohort")
         session.require_current(self._party, train.cohort)
-        progress = _Progress(
+        progress = Progress(
             run=session.run, round=train.round, state=RoundState.begin(train, digest)
         )
         progress.save(self._store, _PROGRESS)

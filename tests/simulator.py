@@ -1,0 +1,164 @@
+"""The real machines wired together, so that a test can stop them anywhere and make a party lie."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from secagg.crypto.hashing import digest
+from secagg.errors import SecAggError
+from secagg.federation.planning import draft_plan, parties_in_memory
+from secagg.protocol.coordinator.enrolment import Enrolment, start_run
+from secagg.protocol.coordinator.exchange import Failure
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.round import Round
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site.contribution import Assignment, Update
+from secagg.protocol.site.machine import Progress, Site
+from secagg.protocol.steps import MOVES, ROUND_STEPS
+from secagg.protocol.store import MemoryStore
+from secagg.protocol.wire import Packet, Signed
+from secagg.tensors.layout import kind_of
+
+MODEL = digest("a model")
+
+
+def name(site):
+    return site if isinstance(site, str) else f"site-{site}"
+
+
+def names(*sites):
+    return tuple(map(name, sites))
+
+
+def read(kind, packet):
+    return kind.unpack(Signed.unpack(packet.message).body)
+
+
+class Simulator:
+    """Every machine is built anew from its store for every message."""
+
+    def __init__(self, sites=5, rule="none", store=lambda party: MemoryStore(), **plan):
+        plan = {"scheme": "mask", "colluders": 1, "min_sites": None, **plan}
+        self.plan = draft_plan(sites, rule=rule, **plan)
+        self.names = list(self.plan.sites)
+        self.now = time.time()
+        self.parties = {
+            who: replace(party, clock=lambda: self.now)
+            for who, party in parties_in_memory(self.plan, self.now).items()
+        }
+        self.stores = {who: store(who) for who in self.parties}
+        self.lies = {}
+        self.silent = {}
+        self.sent = []  # (site, request)
+        self.received = []  # (site, reply)
+        self.assignments = {}
+        self.machine = None
+        start_run(*self.coordinator)
+
+    @property
+    def coordinator(self):
+        return self.parties[COORDINATOR], self.stores[COORDINATOR]
+
+    @property
+    def ledger(self):
+        return Ledger(*self.coordinator)
+
+    def change(self, who, **changes):
+        self.parties[name(who)] = replace(self.parties[name(who)], **changes)
+
+    def begin_enrolment(self, addresses=None):
+        Enrolment.begin(*self.coordinator, addresses or self.names)
+        self.machine = lambda: Enrolment(*self.coordinator)
+        return self
+
+    def enrol(self, addresses=None):
+        return self.begin_enrolment(addresses).run_until(None).machine().directory
+
+    def begin(self, updates=None, weights=None, metrics=None):
+        """By default the sites hold 1, 2, 3 and so on."""
+        ready = self.enrol().ready
+        count = len(self.names)
+        if updates is None:
+            updates = [np.full(100, index + 1.0) for index in range(count)]
+        updates = [each if isinstance(each, dict) else {"x": each} for each in updates]
+        for index, site in enumerate(self.names):
+            weight = weights[index] if weights else 1
+            update = Update(updates[index], None, weight, metrics[index] if metrics else {})
+            self.assignments[site] = Assignment(MODEL, lambda update=update: update)
+        tensors = tuple((key, v.shape, kind_of(key, v.dtype)) for key, v in updates[0].items())
+        Round.begin(*self.coordinator, list(ready.values()), tensors, MODEL)
+        self.machine = lambda: Round(*self.coordinator)
+        return self
+
+    def run_until(self, step):
+        """Stop just before the requests of `step` go out."""
+        while self.machine().step not in (step, None):
+            for site, request in self.machine().requests().items():
+                self.machine().receive(site, self._reply(site, request))
+            self.machine().advance()
+        assert self.machine().step == step
+        return self
+
+    def finish(self):
+        return self.run_until(None).machine().outcome()
+
+    def ask(self, site, packet=None):
+        """Hand a site a request, by default the genuine one. The coordinator hears nothing."""
+        site = name(site)
+        machine = Site(self.parties[site], self.stores[site])
+        return machine.handle(packet or self.request(site), self.assignments.get(site))
+
+    def request(self, site=0):
+        return self.machine().requests()[name(site)]
+
+    def statement(self, site=0):
+        request = self.request(site)
+        return read(MOVES[request.step].request, request)
+
+    def forge(self, site=0, **changes):
+        """The current request, changed and signed by a dishonest coordinator."""
+        return self.packet(self.request(site).step, self.statement(site).replace(**changes))
+
+    def packet(self, step, statement, bulk=b""):
+        signed = statement.sign(self.parties[statement.sender].key)
+        return Packet(step, statement.round, signed.pack(), bulk)
+
+    def lie(self, site, step, change):
+        """`change` maps the site's statement to the one that it signs instead."""
+
+        def resign(reply):
+            return self.packet(step, change(read(MOVES[step].reply, reply)), reply.bulk)
+
+        return self.tamper(site, step, resign)
+
+    def tamper(self, site, step, change):
+        """`change` maps the site's packet to the one that arrives."""
+        self.lies[name(site), step] = change
+        return self
+
+    def remember_upload(self, site, hidden):
+        """Make a lying site's own machine go along with the upload that it really sent."""
+        store = self.stores[name(site)]
+        progress = Progress.load(store, "progress")
+        progress.replace(state=progress.state.replace(upload=hidden)).save(store, "progress")
+
+    def drop(self, site, step):
+        self.silent[name(site)] = ROUND_STEPS[ROUND_STEPS.index(step) :]
+        return self
+
+    def replies(self, step):
+        kind = MOVES[step].reply
+        return {site: read(kind, reply) for site, reply in self.received if reply.step == step}
+
+    def _reply(self, site, request):
+        if request.step in self.silent.get(site, ()):
+            return Failure("dropped out")
+        self.sent.append((site, request))
+        try:
+            reply = self.ask(site, request)
+        except SecAggError as error:
+            return Failure.refusal(error)
+        reply = self.lies.get((site, request.step), lambda same: same)(reply)
+        self.received.append((site, reply))
+        return reply
