@@ -90,7 +90,7 @@ class TimedSites:
 
     def assignment(self):
         update = Update(self.trained, records.sole_tensors(self.content), WEIGHT)
-        return Assignment(records.instructions_digest("train", "", self.content), lambda: update)
+        return Assignment(records.instructions_digest("train", self.content), lambda: update)
 
 
 def secagg_round(sites, model, trained, rule, scratch):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -33,15 +32,17 @@ def write_private(path: Path, data: Bytes) -> None:
 def _private_writer(path: Path) -> Iterator[Write]:
     """Write with mode 0600, so that a crash leaves either the old file or the whole new one."""
     make_private_folder(path.parent)
-    handle, partial = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
+    # A fixed name, so that the next write replaces whatever a crash left of a secret.
+    partial = path.with_name(f".{path.name}.partial")
+    handle = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE)
     try:
         with os.fdopen(handle, "wb") as file:
             yield file.write
             file.flush()
             os.fsync(handle)
-        Path(partial).replace(path)
+        partial.replace(path)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
     _flush_folder(path.parent)
 
 

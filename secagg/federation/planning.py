@@ -56,6 +56,8 @@ def draft_plan(
     if rule != NO_FILTER and rule not in RULES:
         known = ", ".join([NO_FILTER, *RULES])
         raise ConfigError(f"filter: there is no rule named {rule!r}; choose from {known}")
+    if not isinstance(colluders, int):
+        raise ConfigError("colluders: must be a whole number")
     declared = [None] * len(names) if weights is None else checked_weights(weights, len(names))
     fields = {
         "federation": secrets.token_hex(16),

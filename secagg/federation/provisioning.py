@@ -22,6 +22,7 @@ def provision(
     weights: Sequence[float] | None = None,
     colluders: int = 1,
     min_sites: int | None = None,
+    weight_key: str = "num-examples",
     max_scalars: int = 64,
 ) -> Path:
     """Write a signed plan and one folder for each party, and return `folder`.
@@ -36,6 +37,7 @@ def provision(
         weights: The weight that each site is known to have, usually its number of examples.
         colluders: How many sites may collude with the coordinator.
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
+        weight_key: The metric that holds a site's weight: the strategy's `weighted_by_key`.
         max_scalars: How many scalars a reply to `evaluate` or `query` may carry.
     """
     plan = draft_plan(
@@ -45,6 +47,7 @@ def provision(
         colluders=colluders,
         min_sites=min_sites,
         weights=weights,
+        weight_key=weight_key,
         max_scalars=max_scalars,
     )
     try:

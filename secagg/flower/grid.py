@@ -2,12 +2,12 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from flwr.app import Array, ArrayRecord, Error, Message, MessageType, MetricRecord, RecordDict
-from flwr.app.message.message import make_message
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
 
@@ -15,10 +15,11 @@ from secagg.errors import ConfigError, UpdateError, VerificationError, printable
 from secagg.federation import folder as files
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
-from secagg.flower.scalars import odd_scores, require_few_scalars
-from secagg.flower.transport import GridTransport
+from secagg.flower.scalars import excess, odd_scores
+from secagg.flower.transport import GridTransport, round_trips
 from secagg.identity.tokens import verify_token
 from secagg.protocol.coordinator.enrolment import Directory
+from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.messages import TensorSpecs
@@ -39,18 +40,29 @@ class SecureGrid(Grid):
         own = folder if (folder / files.KEY).exists() else files.party_folder(folder, COORDINATOR)
         self._party, store = files.open_party(own)
         _require_coordinator(self._party, own)
+        if weight_key != self._party.plan.weight_key:
+            raise ConfigError(
+                f"the strategy weighs sites by {weight_key!r}, and the plan lets them reveal only "
+                f"{self._party.plan.weight_key!r}: provision with weight_key={weight_key!r}"
+            )
         self._grid = grid
         self._weight_key = weight_key
         self._run = Run(self._party, store)
         self._directory: Directory | None = None
+        self._last_transport: GridTransport | None = None
         self._integer_tensors: set[str] = set()
         self.last_outcome: Outcome | None = None
 
-    def await_sites(self) -> None:
-        """Nodes connect while the ServerApp starts, and a strategy samples only those it sees."""
+    def __enter__(self) -> Self:
+        # Nodes connect while the ServerApp starts, and a strategy samples only those that it sees.
         deadline = time.monotonic() + _ARRIVAL_SECONDS
         while len(self.get_node_ids()) < self._party.site_count and time.monotonic() < deadline:
             time.sleep(0.05)
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._last_transport and error is None:
+            self._run.end(self._last_transport)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -89,9 +101,10 @@ class SecureGrid(Grid):
 
     def _transport(self, sample: Message, timeout: float | None) -> GridTransport:
         kind = sample.metadata.message_type
-        return GridTransport(self._grid, kind, timeout, sample.content, self._weight_key)
+        return GridTransport(self._grid, kind, timeout, sample.content)
 
     def _enrol(self, transport: GridTransport) -> Directory:
+        self._last_transport = transport
         self._directory = self._run.enrol(transport, [str(node) for node in self.get_node_ids()])
         return self._directory
 
@@ -126,7 +139,7 @@ class SecureGrid(Grid):
         # Strategies usually put one content in every message, so it is hashed only once.
         distinct = {(each.metadata.message_type, id(each.content)): each for each in messages}
         digests = {
-            records.instructions_digest(kind, self._weight_key, message.content)
+            records.instructions_digest(kind, message.content)
             for (kind, _), message in distinct.items()
         }
         if len(digests) > 1:
@@ -157,28 +170,24 @@ class SecureGrid(Grid):
         if directory is None or not nodes <= set(directory.connected):
             directory = self._enrol(self._transport(messages[0], timeout))
         # These may carry the model, so a node that has not proved who it is gets none.
-        refused = [_error(each, why) for each in messages if (why := _absence(directory, each))]
-        allowed = [each for each in messages if not _absence(directory, each)]
-        replies = list(self._grid.send_and_receive(allowed, timeout=timeout)) if allowed else []
-        faults = self._faults(dict(enumerate(replies)), records.category(messages[0]))
-        return refused + [
-            make_message(reply.metadata, error=Error(REFUSED, printable(faults[index])))
-            if index in faults
-            else reply
-            for index, reply in enumerate(replies)
+        replies = [_error(each, why) for each in messages if (why := _absence(directory, each))]
+        allowed = {id(each.metadata): each for each in messages if not _absence(directory, each)}
+        contents, faults = {}, {}
+        for request, reply in round_trips(self._grid, allowed.values(), timeout):
+            if isinstance(reply, Failure):
+                faults[id(request)] = reply.reason
+            elif fault := excess(reply, self._party.plan.max_scalars):
+                faults[id(request)] = fault
+            else:
+                contents[id(request)] = reply
+        if records.category(messages[0]) == MessageType.EVALUATE:
+            faults |= odd_scores(contents, self._weight_key)
+        return replies + [
+            _error(request, printable(faults[key]))
+            if key in faults
+            else Message(contents[key], reply_to=request)
+            for key, request in allowed.items()
         ]
-
-    def _faults(self, replies: Mapping[int, Message], category: str) -> dict[int, str]:
-        faults = {n: str(reply.error.reason) for n, reply in replies.items() if reply.has_error()}
-        for index in replies.keys() - faults.keys():
-            try:
-                require_few_scalars(replies[index].content, self._party.plan.max_scalars)
-            except UpdateError as error:
-                faults[index] = str(error)
-        if category == MessageType.EVALUATE:
-            sound = {n: reply.content for n, reply in replies.items() if n not in faults}
-            faults |= odd_scores(sound, self._weight_key)
-        return faults
 
 
 def _require_coordinator(party: Party, folder: Path) -> None:

@@ -12,7 +12,7 @@ from flwr.common.constant import ErrorCode
 from secagg.errors import ConfigError, PeerError, SecAggError, UpdateError, VerificationError
 from secagg.federation import folder as files
 from secagg.flower import records
-from secagg.flower.scalars import require_few_scalars
+from secagg.flower.scalars import excess
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.contribution import Assignment, Update
@@ -58,13 +58,21 @@ class SecureMod:
             if records.category(message) not in (MessageType.EVALUATE, MessageType.QUERY):
                 raise PeerError(COORDINATOR, "asked for a plain update: it must use SecureStrategy")
             content = _call(app, message, context)
-            require_few_scalars(content, party.plan.max_scalars)
+            if fault := excess(content, party.plan.max_scalars):
+                raise UpdateError(fault)
             return content
         try:
             packet = records.read_packet(message.content)
         except VerificationError as error:
             raise PeerError(COORDINATOR, f"sent a bad request: {error}") from None
-        assignment = _assignment(message, context, app) if packet.step == Step.TRAIN else None
+        assignment = None
+        if packet.step == Step.TRAIN:
+            message.content = records.without_packet(message.content)
+            assignment = Assignment(
+                records.instructions_digest(message.metadata.message_type, message.content),
+                partial(_train, app, message, context, party.plan.weight_key),
+                records.settings_digest(context.run_config),
+            )
         return records.packet_records(Site(party, store).handle(packet, assignment))
 
     def _site_folder(self, context: Context) -> Path:
@@ -79,13 +87,6 @@ class SecureMod:
                 "provision a site for each node, or give SecureMod the site's own folder"
             )
         return files.party_folder(self._folder, names[index])
-
-
-def _assignment(message: Message, context: Context, app: ClientAppCallable) -> Assignment:
-    weight_key = str(message.content.config_records[records.HEADER].get("weight"))
-    message.content = records.without_packet(message.content)
-    digest = records.instructions_digest(message.metadata.message_type, weight_key, message.content)
-    return Assignment(digest, partial(_train, app, message, context, weight_key))
 
 
 def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:

@@ -1,6 +1,6 @@
 """Packets and tensors in Flower's records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from io import BytesIO
 
 import msgpack
@@ -22,8 +22,8 @@ def category(message: Message) -> str:
     return message.metadata.message_type.partition(".")[0]
 
 
-def packet_records(packet: Packet, weight_key: str = "") -> RecordDict:
-    header = ConfigRecord({"step": str(packet.step), "round": packet.round, "weight": weight_key})
+def packet_records(packet: Packet) -> RecordDict:
+    header = ConfigRecord({"step": str(packet.step), "round": packet.round})
     parts = {"message": packet.message, "bulk": packet.bulk}
     arrays = {
         name: Array("uint8", (len(v),), _RAW, bytes(v)) for name, v in parts.items() if len(v)
@@ -47,9 +47,14 @@ def without_packet(content: RecordDict) -> RecordDict:
     )
 
 
-def instructions_digest(message_type: str, weight_key: str, content: RecordDict) -> bytes:
+def instructions_digest(message_type: str, content: RecordDict) -> bytes:
     """Covers the config too: a learning rate of zero at all sites but one would expose it."""
-    return digest("instructions", message_type, weight_key, *_parts(content))
+    return digest("instructions", message_type, *_parts(content))
+
+
+def settings_digest(run_config: Mapping[str, object]) -> bytes:
+    """The server sets each node's run config as well, and apps read their learning rate from it."""
+    return digest("run config", msgpack.packb(sorted(run_config.items())))
 
 
 def _parts(content: RecordDict) -> Iterator[Part]:

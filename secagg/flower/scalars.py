@@ -6,22 +6,22 @@ from collections.abc import Mapping
 
 from flwr.app import ArrayRecord, RecordDict
 
-from secagg.errors import UpdateError
-
 _SCALAR_BYTES = 8
 _MAX_NAME = 64
 
 
-def require_few_scalars(content: RecordDict, limit: int) -> None:
+def excess(content: RecordDict, limit: int) -> str | None:
+    """What makes a reply more than a few scalars, if anything does."""
     count = 0
     for key, record in content.items():
         if isinstance(record, ArrayRecord):
-            raise UpdateError("its reply holds arrays, which leave a site only through training")
+            return "its reply holds arrays, which leave a site only through training"
         if any(len(name) > _MAX_NAME for name in (key, *record)):
-            raise UpdateError(f"its reply has a name longer than {_MAX_NAME} characters")
+            return f"its reply has a name longer than {_MAX_NAME} characters"
         count += max(1, sum(map(_scalars, record.values())))
     if count > limit:
-        raise UpdateError(f"its reply holds {count} scalars, and the plan's max_scalars is {limit}")
+        return f"its reply holds {count} scalars, and the plan's max_scalars is {limit}"
+    return None
 
 
 def _scalars(value: object) -> int:

@@ -31,9 +31,8 @@ class SecureStrategy:
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
         """Takes the arguments of the strategy's own `start`, and returns its result."""
         weight_key = getattr(layers(self._strategy)[-1], "weighted_by_key", "num-examples")
-        secure = SecureGrid(grid, self._folder, weight_key)
-        secure.await_sites()
-        result = self._strategy.start(secure, initial_arrays, *args, **kwargs)
+        with SecureGrid(grid, self._folder, weight_key) as secure:
+            result = self._strategy.start(secure, initial_arrays, *args, **kwargs)
         if not result.arrays:  # as Flower leaves it when every round was void
             result.arrays = initial_arrays
         return result

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message, Metadata, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
+from google.protobuf.message import DecodeError
 
 from secagg.errors import VerificationError
 from secagg.flower import records
@@ -18,9 +19,7 @@ from secagg.protocol.wire import Packet
 
 _FIRST_PAUSE = 0.01
 _LONGEST_PAUSE = 0.5
-_CLOSE_TIMEOUT = (
-    5.0  # nothing depends on the answer, and a site that is late still gets the request
-)
+_FAREWELL_TIMEOUT = 5.0  # nothing depends on the answer, and a late site still gets the request
 
 
 @dataclass(frozen=True)
@@ -31,53 +30,70 @@ class GridTransport:
     message_type: str
     timeout: float | None
     instructions: RecordDict
-    weight_key: str
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
-        step = next(iter(requests.values())).step
-        timeout = math.inf if self.timeout is None else self.timeout
-        timeout = min(timeout, _CLOSE_TIMEOUT) if step == Step.CLOSE else timeout
-        waiting: dict[str, str] = {}
-        for address, packet in requests.items():
-            if ids := list(self.grid.push_messages([self._message(address, packet)])):
-                waiting[ids[0]] = address
-            else:
-                yield address, Failure("vanished")
-        started = time.monotonic()
-        while waiting:
-            elapsed = time.monotonic() - started
-            # Uploads are pulled singly, so that only one of them is in memory at a time.
-            batches = [[one] for one in waiting] if step == Step.UPLOAD else [list(waiting)]
-            for batch in batches:
-                yield from self._pull(batch, waiting)
-            if elapsed >= timeout:
-                break
-            if waiting:
-                time.sleep(min(max(elapsed / 20, _FIRST_PAUSE), _LONGEST_PAUSE))
-        for address in waiting.values():
-            yield address, Failure(f"late: no reply within {timeout:g} s")
+        timeout = self.timeout
+        if next(iter(requests.values())).step in (Step.CLOSE, Step.LEAVE):
+            timeout = min(timeout or math.inf, _FAREWELL_TIMEOUT)
+        messages = (self._message(address, packet) for address, packet in requests.items())
+        for request, reply in round_trips(self.grid, messages, timeout):
+            yield str(request.dst_node_id), reply if isinstance(reply, Failure) else _packet(reply)
+            del reply
 
     def _message(self, address: str, packet: Packet) -> Message:
-        content = records.packet_records(packet, self.weight_key)
+        content = records.packet_records(packet)
         if packet.step == Step.TRAIN:
             content.update(self.instructions)
         return Message(content, int(address), self.message_type)
 
-    def _pull(self, ids: list[str], waiting: dict[str, str]) -> Iterator[tuple[str, Reply]]:
-        for message in self.grid.pull_messages(ids):
-            # Flower does not verify `src_node_id`, so a reply goes by the request that it answers.
-            if address := waiting.pop(message.metadata.reply_to_message_id, None):
-                yield address, _reply(message)
+
+def round_trips(
+    grid: Grid, messages: Iterable[Message], timeout: float | None
+) -> Iterator[tuple[Metadata, RecordDict | Failure]]:
+    """Each reply with its request's metadata, since Flower does not verify a reply's own.
+
+    Replies are pulled singly, so that only one upload is in memory at a time, and so that a reply
+    that Flower cannot unpack is lost alone.
+    """
+    waiting: dict[str, Metadata] = {}
+    for message in messages:
+        if ids := list(grid.push_messages([message])):
+            waiting[ids[0]] = message.metadata
+        else:
+            yield message.metadata, Failure("vanished")
+    started = time.monotonic()
+    while waiting:
+        elapsed = time.monotonic() - started
+        for message_id in list(waiting):
+            if (reply := _pull(grid, message_id)) is not None:
+                yield waiting.pop(message_id), reply
+                del reply
+        if timeout is not None and elapsed >= timeout:
+            break
+        if waiting:
+            time.sleep(min(max(elapsed / 20, _FIRST_PAUSE), _LONGEST_PAUSE))
+    for request in waiting.values():
+        yield request, Failure(f"late: no reply within {timeout:g} s")
 
 
-def _reply(message: Message) -> Reply:
+def _pull(grid: Grid, message_id: str) -> RecordDict | Failure | None:
+    try:
+        message = next(iter(grid.pull_messages([message_id])), None)
+    except (ValueError, TypeError, LookupError, DecodeError):
+        return Failure("sent a reply that Flower could not unpack")
+    if message is None:
+        return None
     if not message.has_error():
-        try:
-            return records.read_packet(message.content)
-        except VerificationError:
-            return Failure("answered outside the protocol: its ClientApp needs SecureMod")
+        return message.content
     if message.error.code == ErrorCode.NODE_UNAVAILABLE:
         return Failure("vanished")
     if message.error.code == REFUSED:
         return Failure(str(message.error.reason))
     return Failure(f"failed outside SecureMod, which must be its first mod: {message.error.reason}")
+
+
+def _packet(content: RecordDict) -> Reply:
+    try:
+        return records.read_packet(content)
+    except VerificationError:
+        return Failure("answered outside the protocol: its ClientApp needs SecureMod")

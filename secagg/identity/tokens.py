@@ -17,7 +17,6 @@ from secagg.identity.evidence import Evidence
 
 MAX_TOKEN_BYTES = 16_384
 PROFILE = "urn:secagg:token:1"
-CLOCK_SKEW = 300  # seconds by which two parties' clocks may differ
 
 _ALGORITHMS = ("Ed25519", "ML-DSA-65")
 _TEXT_PLAIN = 0  # the CoAP content format of a measurement
@@ -132,8 +131,6 @@ def verify_token(
         raise VerificationError(f"its token names {printable(claims.sub)}, not {subject.uri}")
     if claims.aud != audience:
         raise VerificationError("its token is for another audience, not for this federation")
-    if claims.iat > now + CLOCK_SKEW:
-        raise VerificationError(f"its token is dated {_date(claims.iat)}: check the clocks")
     require_current(claims.exp, now)
     ed25519, mldsa = claims.cnf.keys
     try:

@@ -1,5 +1,6 @@
 """Which sets of sites may be opened. Sites check one; the coordinator looks for the largest."""
 
+import statistics
 from collections.abc import Collection
 
 from secagg.protocol.terms import Terms
@@ -33,6 +34,14 @@ def prune(terms: Terms, candidates: Collection[str]) -> dict[str, str]:
         site, left_out[site] = found
         remaining.remove(site)
     return left_out
+
+
+def odd_settings(terms: Terms) -> dict[str, str]:
+    given = {site: said.settings for site, said in terms.announcements.items()}
+    usual = statistics.mode(given.values())
+    return {
+        site: "its run config is not the other sites'" for site in given if given[site] != usual
+    }
 
 
 def _share(terms: Terms, site: str, members: Collection[str]) -> float:

@@ -8,6 +8,7 @@ from secagg.protocol.messages import Join
 from secagg.protocol.wire import RUN_BYTES, Record
 
 _TIME_BYTES = 8
+_EXPIRY_MARGIN = 600
 
 
 def new_run(now: float, previous: bytes | None) -> bytes:
@@ -29,3 +30,7 @@ class Member(Record):
     @classmethod
     def of(cls, join: Join, identity: Identity) -> Self:
         return cls(key=identity.key.raw, expires=identity.expires, sealing_key=join.sealing_key)
+
+    def lasts(self, now: float) -> bool:
+        # Peers check the token later, by their own clocks, and would refuse the whole request.
+        return self.expires > now + _EXPIRY_MARGIN

@@ -1,7 +1,7 @@
 """Every statement of the protocol, with the bounds on its fields."""
 
 import math
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -71,6 +71,8 @@ class Acknowledgement(Statement):
 
 
 class Introduction(Statement):
+    max_items: ClassVar[int] = 16  # it is parsed before it can be verified
+
     token: Annotated[str, Field(max_length=MAX_TOKEN_BYTES)]
     plan: Digest
     challenge: Digest
@@ -111,6 +113,10 @@ class Pair(Request):
     halves: BySite[Signed]  # by sender
 
 
+class Leave(Request):
+    pass
+
+
 # A round
 
 
@@ -145,6 +151,7 @@ class Metric(Record):
 
 class Announcement(Statement):
     request: Digest
+    settings: Digest
     weight: Weight
     length: Magnitude  # of all floating-point tensors together; used with a filter
     magnitudes: tuple[Magnitude, ...]  # of each tensor that has a scale of its own

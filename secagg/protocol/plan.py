@@ -35,6 +35,7 @@ class Plan(Record):
     colluders: Annotated[int, Field(ge=0, le=MAX_SITES)] = 1
     min_sites: int
     trust_weights: bool = False  # whatever weight a site announces counts as declared
+    weight_key: str = "num-examples"  # the one training metric that leaves a site in the clear
     max_scalars: Annotated[int, Field(ge=0)] = 64
 
     @model_validator(mode="after")

@@ -11,6 +11,7 @@ class Step(StrEnum):
     HELLO = "hello"
     ROSTER = "roster"
     PAIR = "pair"
+    LEAVE = "leave"
     TRAIN = "train"
     UPLOAD = "upload"
     SKETCH = "sketch"
@@ -31,6 +32,7 @@ MOVES = {
     Step.HELLO: Move(messages.Hello, messages.Join),
     Step.ROSTER: Move(messages.Roster, messages.Halves),
     Step.PAIR: Move(messages.Pair, messages.Acknowledgement),
+    Step.LEAVE: Move(messages.Leave, messages.Acknowledgement),
     Step.TRAIN: Move(messages.Train, messages.Announcement),
     Step.UPLOAD: Move(messages.Announcements, messages.Upload, after=Step.TRAIN),
     Step.SKETCH: Move(messages.Draw, messages.SketchReport, after=Step.UPLOAD),
@@ -40,5 +42,5 @@ MOVES = {
     Step.CLOSE: Move(messages.Close, messages.Acknowledgement),
 }
 
-ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR)
+ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR, Step.LEAVE)
 ROUND_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS)

@@ -1,7 +1,7 @@
 """Records as bytes, and the one gate through which a stranger's bytes become a statement."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -30,6 +30,7 @@ class Record(BaseModel):
     """An immutable value with a checked, versioned MessagePack form."""
 
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+    max_items: ClassVar[int] = MAX_ITEMS
 
     def __repr_args__(self) -> tuple[()]:
         return ()  # a record may hold secrets
@@ -42,7 +43,7 @@ class Record(BaseModel):
     def unpack(cls, data: Bytes) -> Self:
         try:
             version, fields = msgpack.unpackb(
-                data, use_list=False, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS
+                data, use_list=False, max_array_len=cls.max_items, max_map_len=cls.max_items
             )
         except (ValueError, TypeError, msgpack.UnpackException):
             raise VerificationError("it does not parse") from None
@@ -79,6 +80,8 @@ def stored(store: Store, key: str) -> Bytes:
 
 class Signed(Record):
     """A statement's exact bytes, with its sender's signature on them."""
+
+    max_items: ClassVar[int] = 2
 
     body: bytes
     signature: Annotated[bytes, Field(min_length=SIGNATURE_BYTES, max_length=SIGNATURE_BYTES)]

@@ -28,8 +28,12 @@ class Job:
 def run_rounds(job: Job, grid: Grid) -> None:
     config = job.config
     strategy = FedAvg(min_train_nodes=config.sites, min_available_nodes=config.sites)
-    secure = SecureGrid(grid, job.federation, strategy.weighted_by_key)
-    secure.await_sites()
+    with SecureGrid(grid, job.federation, strategy.weighted_by_key) as secure:
+        _loop(job, strategy, secure)
+
+
+def _loop(job: Job, strategy: FedAvg, secure: SecureGrid) -> None:
+    config = job.config
     arrays = ArrayRecord({name: Array(values) for name, values in job.task.initial_model().items()})
     for number in range(1, config.rounds + 1):
         messages = strategy.configure_train(number, arrays, ConfigRecord(), secure)

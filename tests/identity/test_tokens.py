@@ -60,7 +60,6 @@ def short_key():
 
 BAD_TOKENS = {
     "expired": (lambda: token(now=NOW - 3600), "has expired"),
-    "from the future": (lambda: token(now=NOW + 3600), "check the clocks"),
     "another audience": (lambda: token(audience="other"), "another audience"),
     "another root": (lambda: token(root=SigningKey.generate()), "no valid Ed25519 signature"),
     "another name": (lambda: token(subject=Subject("clinic", "site", "ward-2")), "names .*ward-2"),

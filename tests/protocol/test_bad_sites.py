@@ -45,6 +45,7 @@ LIES = [
     ("train", {"length": 10**6}, "length"),
     ("train", {"magnitudes": (1, 2)}, "wrong number of magnitudes"),
     ("train", {"request": bytes(32)}, "another train request"),
+    ("train", {"settings": b"\x01" * 32}, "run config is not the other sites'"),
     ("train", {"round": 2}, "for round 2"),
     ("train", {"run": bytes(24)}, "another run"),
     ("train", {"unpaired": names(0, 1, 2)}, "shares a secret with 1 sites"),
@@ -231,3 +232,9 @@ def test_only_a_declared_weight_buys_a_longer_update():
     updates, weights = [np.ones(100)] * 4 + [np.full(100, 6.0)], [10, 10, 10, 10, 90]
     assert list(Simulator(rule="auto").begin(updates, weights).finish().excluded) == ["site-4"]
     assert not Simulator(rule="auto", weights=weights).begin(updates, weights).finish().excluded
+
+
+def test_one_site_cannot_put_a_counter_out_of_range():
+    updates = [{"x": np.full(9, v), "count": np.array(0)} for v in (1.0, 2.0, 3.0, 4.0, 2.0)]
+    updates[4]["count"] = np.array(2**62)
+    assert_only_site_4_is_lost(Simulator(rule="auto").begin(updates).finish(), "to 'count'")

@@ -12,8 +12,9 @@ from secagg.federation.planning import TOKEN_LIFETIME, party_token
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.enrolment import start_run
 from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site.session import Session
 from secagg.protocol.store import MemoryStore
-from secagg.protocol.wire import Signed
+from secagg.protocol.wire import Scope, Signed
 from tests.simulator import Simulator, names, read
 
 
@@ -139,7 +140,7 @@ def test_a_site_does_not_join_a_coordinator_with_a_copied_token_or_another_plan(
 
 def test_a_site_answers_nothing_before_it_has_joined(at_roster):
     at_roster.stores["site-0"] = MemoryStore()
-    with pytest.raises(PeerError, match="before this site had joined"):
+    with pytest.raises(PeerError, match="in no run"):
         at_roster.ask(0)
 
 
@@ -150,7 +151,7 @@ def test_a_site_never_returns_to_an_earlier_run():
     start_run(*federation.coordinator)
     federation.enrol()
     for request in earlier:
-        with pytest.raises(PeerError, match=r"older than its current one|another run"):
+        with pytest.raises(PeerError, match=r"run that is over|another run"):
             federation.ask(0, request)
 
 
@@ -245,3 +246,41 @@ def test_a_site_stops_working_with_a_party_whose_token_has_run_out(who):
     federation.now += 2000
     with pytest.raises(PeerError, match="has expired"):
         federation.ask(0)
+
+
+def test_a_token_that_runs_out_during_enrolment_costs_only_its_site():
+    federation = Simulator()
+    reissue(federation, "site-4", now=federation.now - TOKEN_LIFETIME + 700)
+    federation.tamper(
+        4, "pair", lambda reply: setattr(federation, "now", time.time() + 800) or reply
+    )
+    outcome = federation.begin().finish()
+    assert outcome.excluded == {"site-4": "its token is about to expire"}
+    assert outcome.average.change["x"][0] == 2.5
+
+
+def test_a_site_that_returns_with_a_new_signing_key_cannot_lock_out_its_peers():
+    federation = Simulator()
+    federation.lie(4, "roster", spoiled_halves(federation, [0], sealed=bytes(1168)))
+    reissue(federation, "site-4", now=federation.now - TOKEN_LIFETIME + 700)
+    federation.enrol()
+    federation.now += 200
+    federation.change(4, key=SigningKey.generate())
+    reissue(federation, "site-4")
+    assert federation.enrol().refused == {}
+
+
+def test_a_site_that_has_left_a_run_keeps_none_of_its_secrets_and_does_not_return():
+    federation = Simulator()
+    federation.begin().finish()
+    store = federation.stores["site-0"]
+    session = Session.load(store, "session")
+    self_seed = federation.replies("unmask")["site-0"].seeds["site-0"]
+    secrets = [session.sealing_key, session.half_seed, session.links["site-1"].secret, self_seed]
+    leave = say.Leave.said(Scope(session.run), COORDINATOR)
+    federation.ask(0, federation.packet("leave", leave))
+    kept = store.get("session") + store.get("progress")
+    assert not any(secret in kept for secret in secrets)
+    for request in [request for site, request in federation.sent if site == "site-0"]:
+        with pytest.raises(PeerError, match=r"is over|in no run"):
+            federation.ask(0, request)

@@ -4,12 +4,13 @@ import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from secagg.crypto import shamir
-from secagg.errors import PeerError
+from secagg.errors import PeerError, UpdateError
 from secagg.federation.disk_store import DiskStore
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR, Policy
@@ -382,3 +383,20 @@ def test_a_site_obeys_only_the_coordinator():
         federation.ask(0, type(genuine)(Step.CONFIRM, genuine.round, by_a_peer.pack()))
     with pytest.raises(PeerError, match="step that does not exist"):
         federation.ask(0, type(genuine)("reveal", genuine.round, genuine.message))
+
+
+def test_a_sketch_cannot_be_narrowed_to_one_small_tensor():
+    updates = [{"body": np.full(5000, 0.5), "head": np.ones(300)}] * 5
+    federation = Simulator(rule="auto").begin(updates)
+    narrowed = (("body", (5000,), "integer"), ("head", (300,), "float64"))
+    with pytest.raises(UpdateError, match="'body' holds floats"):
+        federation.ask(0, federation.forge(tensors=narrowed))
+
+
+def test_sites_given_different_run_configs_do_not_upload():
+    federation = at("train")
+    federation.assignments["site-0"] = replace(federation.assignments["site-0"], settings=b"1" * 32)
+    replies = {site: Signed.unpack(federation.ask(site).message) for site in federation.names}
+    request = say.Announcements.said(federation.ledger.scope, COORDINATOR, announcements=replies)
+    with pytest.raises(PeerError, match="different run configs"):
+        federation.ask(0, federation.packet("upload", request))

@@ -4,11 +4,10 @@ import secrets
 from collections.abc import Collection
 from typing import Self
 
-from secagg.crypto.hashing import SEED_BYTES, derive
+from secagg.crypto.hashing import SEED_BYTES, derive, digest
 from secagg.crypto.sealing import seal
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import VerificationError, printable
-from secagg.identity.tokens import CLOCK_SKEW
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.exchange import Failure, Reply
@@ -86,7 +85,7 @@ class Enrolment:
     def begin(cls, party: Party, store: Store, addresses: Collection[str]) -> Self:
         self = cls(party, store)
         known = self.directory.sites
-        sites = {site: entry for site, entry in known.items() if self._lasts(entry.member)}
+        sites = {site: entry for site, entry in known.items() if entry.member.lasts(party.clock())}
         self._save(
             challenge=secrets.token_bytes(SEED_BYTES),
             connected=tuple(addresses),
@@ -182,7 +181,7 @@ class Enrolment:
             # A key that nobody can seal to would make every peer refuse the roster.
             seal(join.sealing_key, b"", b"")
             entry = Enrolled(member=Member.of(join, identity), address=address)
-            if not self._lasts(entry.member):
+            if not entry.member.lasts(self._party.clock()):
                 raise VerificationError("its token is about to expire")
         except VerificationError as error:
             raise VerificationError(f"it claims to be {site}, but {error}") from None
@@ -205,9 +204,9 @@ class Enrolment:
             expected = derivations.pair_keys(self._scope.run, sealing_keys)
             if (half.recipient, half.keys) != (peer, expected):
                 raise VerificationError(f"its half for {peer} is meant for another key")
-            # The first half for two given keys is the one that their secret rests on.
-            if keys.get(peer) != expected:
-                halves[peer], keys[peer] = signed, expected
+            # The first half is the one that the secret rests on, until any of the keys changes.
+            if keys.get(peer) != (current := digest("keys", expected, key.raw)):
+                halves[peer], keys[peer] = signed, current
         _DealtHalves(halves=halves, keys=keys).save(self._store, f"{RUN}/halves/{site}")
 
     def _hello(self, address: str) -> say.Hello:
@@ -232,10 +231,6 @@ class Enrolment:
 
     def _challenge(self, address: str) -> bytes:
         return derive(self.directory.challenge, "challenge", address)
-
-    def _lasts(self, member: Member) -> bool:
-        # Peers check the token later, by their own clocks, and would refuse the whole request.
-        return member.expires > self._party.clock() + 2 * CLOCK_SKEW
 
     def _packet(self, request: Statement) -> Packet:
         return Packet(str(self.step), 0, request.sign(self._party.key).pack())

@@ -12,7 +12,7 @@ from secagg.crypto.signing import VerifyingKey
 from secagg.errors import RoundAborted, VerificationError, printable
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.admission import prune
+from secagg.protocol.admission import odd_settings, prune
 from secagg.protocol.average import Average, average, is_imprecise, unfiltered_fault
 from secagg.protocol.coordinator import conversation, unmasking
 from secagg.protocol.coordinator.enrolment import Directory
@@ -25,9 +25,10 @@ from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.terms import Announced, Opening
 from secagg.protocol.wire import Packet, Scope
-from secagg.tensors.sketch import Sketch, chunks_of, sketch
+from secagg.tensors.sketch import SIZE, Sketch, chunks_of, sketch
 
 _Next = tuple[Step, Sequence[str]]
+_FEW_PARAMETERS = 4 * SIZE
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Round:
     ) -> Self:
         directory, last = Directory.read(store), Ledger.last_state(store)
         scope = Scope(directory.run, last.opening.train.round + 1 if last else 1)
+        expiring = [s for s in cohort if not directory.sites[s].member.lasts(party.clock())]
+        cohort = set(cohort).difference(expiring)
         nonce = secrets.token_bytes(SEED_BYTES)
         train = say.Train.said(
             scope,
@@ -71,6 +74,7 @@ class Round:
         opening = Opening(train=train, train_digest=train.digest, announced={})
         memory = last.memory if last else {}
         state = RoundState(nonce=nonce, opening=opening, memory=memory, asked=train.cohort)
+        state = state.replace(excluded=dict.fromkeys(expiring, "its token is about to expire"))
         if len(cohort) < party.plan.min_sites:
             failure = _too_few(len(cohort), party.plan.min_sites, "can take part")
             state = state.replace(step=None, asked=(), failure=failure)
@@ -185,7 +189,8 @@ class Round:
             self._require_minimum(announced, "can take part")
             ledger.change(opening=ledger.state.opening.replace(announced=announced))
             terms = ledger.terms
-            left_out = (outsized(terms) if self._plan.filtered else {}) or prune(terms, announced)
+            left_out = odd_settings(terms) | (outsized(terms) if self._plan.filtered else {})
+            left_out = left_out or prune(terms, announced)
             if not left_out:
                 break
             ledger.exclude(left_out)
@@ -196,6 +201,11 @@ class Round:
                     f"{site} claimed a weight of {claimed:g} and counts as {weight:g}; "
                     "only a weight that the plan declares counts in full"
                 )
+        if self._plan.filtered and terms.layout.float_size <= _FEW_PARAMETERS:
+            ledger.warn(
+                f"with only {terms.layout.float_size} parameters, a sketch shows the coordinator "
+                "much or all of a site's update"
+            )
         return terms.cohort
 
     def _reach_verdict(self, answered: Sequence[str]) -> None:

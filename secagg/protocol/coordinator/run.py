@@ -9,9 +9,12 @@ from secagg.errors import ConfigError, describe
 from secagg.protocol.coordinator.enrolment import Directory, Enrolment, start_run
 from secagg.protocol.coordinator.exchange import Transport, drive
 from secagg.protocol.coordinator.round import Outcome, Round
-from secagg.protocol.messages import TensorSpecs
+from secagg.protocol.messages import Leave, TensorSpecs
 from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
+from secagg.protocol.wire import Packet, Scope
 
 
 class Run:
@@ -24,6 +27,13 @@ class Run:
         enrolment = Enrolment.begin(self._party, self._store, addresses)
         drive(enrolment, transport)
         return enrolment.directory
+
+    def end(self, transport: Transport) -> None:
+        """Tell the sites to erase the run's secrets. Nothing depends on their answers."""
+        directory = Directory.read(self._store)
+        leave = Leave.said(Scope(directory.run), COORDINATOR).sign(self._party.key)
+        if requests := dict.fromkeys(directory.ready, Packet(Step.LEAVE, 0, leave.pack())):
+            list(transport.exchange(requests))
 
     def aggregate(
         self, transport: Transport, cohort: Collection[str], tensors: TensorSpecs, model: bytes

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from secagg.crypto.hashing import DIGEST_BYTES
 from secagg.crypto.masks import Words
 from secagg.errors import PeerError, UpdateError
 from secagg.protocol.messages import (
@@ -44,6 +45,7 @@ class Assignment:
 
     digest: bytes  # of the model received, and of all that came with it
     train: Callable[[], Update]
+    settings: bytes = bytes(DIGEST_BYTES)  # of whatever else the server gave it for the whole run
 
 
 class _Metrics(Record):
@@ -55,17 +57,18 @@ def announce(
     store: Store,
     train: Train,
     request: bytes,
-    update: Update,
+    assignment: Assignment,
     unpaired: Sequence[str],
 ) -> Announcement:
+    update = assignment.train()
     if not MIN_WEIGHT <= update.weight <= MAX_WEIGHT:
-        raise UpdateError(
-            f"its weight is {update.weight}, and must be a positive number up to 2^64"
-        )
+        raise UpdateError("its weight is not a positive number up to 2^64")
     layout = train.layout
     if update.model is not None:
         _require_layout_of(update.model, layout)
     layout.require_match(update.tensors)
+    if party.plan.filtered:
+        _require_floats_sketched(update.tensors, layout)
     metrics = _finite_metrics(update)
     with store.writer(f"{KEY}/change", _change_bytes(layout)) as write:
         extents = [
@@ -78,6 +81,7 @@ def announce(
         train.scope,
         party.name,
         request=request,
+        settings=assignment.settings,
         weight=float(update.weight),
         length=magnitude(math.sqrt(sum(extent.squares for extent in extents[:shared]))),
         magnitudes=tuple(magnitude(extent.peak) for extent in extents[shared:]),
@@ -121,6 +125,16 @@ def _require_layout_of(model: Tensors, layout: Layout) -> None:
         layout.require_match(model)
     except UpdateError:
         raise PeerError(COORDINATOR, "described a model other than the one that it sent") from None
+
+
+def _require_floats_sketched(tensors: Tensors, layout: Layout) -> None:
+    # A sketch of one small tensor gives that tensor away, so the coordinator must not narrow the
+    # sketch by calling the others integers. A few may be counters that averaging made fractional.
+    floats = [slot for slot in layout.integers if tensors[slot.name].dtype.kind == "f"]
+    if sum(slot.size for slot in floats) > max(16, layout.float_size // 100):
+        raise UpdateError(
+            f"tensor {floats[0].name!r} holds floats where the coordinator's model has integers"
+        )
 
 
 def _finite_metrics(update: Update) -> dict[str, Array]:

@@ -44,8 +44,8 @@ class Site:
                 if step is Step.HELLO:
                     return self._hello(signed)
                 session = Session.find(self._store, _SESSION)
-                if session is None:
-                    raise PeerError(COORDINATOR, f"sent {step} before this site had joined a run")
+                if session is None or session.has_ended:
+                    raise PeerError(COORDINATOR, f"sent {step} while this site is in no run")
                 scope = Scope(session.run, 0 if step in ENROLMENT_STEPS else packet.round)
                 require_current(session.coordinator_expires, self._party.clock())
                 key = VerifyingKey(session.coordinator_key)
@@ -72,6 +72,8 @@ class Site:
                 session, reply = deal_halves(self._party, before, request, digest)
             case say.Pair():
                 session = pair_up(self._party, before, request)
+            case say.Leave():
+                session = before.ended()
         self._keep(before, session)
         return self._packet(step, reply)
 

@@ -71,9 +71,8 @@ class Round:
             raise PeerError(COORDINATOR, "sent a model other than the one that it signed")
         peers = set(opening.train.cohort) - {self._site}
         unpaired = sorted(peers - self._session.links.keys())
-        update = assignment.train()
         return contribution.announce(
-            self._party, self._store, opening.train, opening.train_digest, update, unpaired
+            self._party, self._store, opening.train, opening.train_digest, assignment, unpaired
         )
 
     def upload(self, request: say.Announcements) -> say.Upload:
@@ -93,6 +92,8 @@ class Round:
                     COORDINATOR, f"relayed {site}'s announcement, but {error}"
                 ) from None
             announced[site] = Announced(announcement=said, digest=signed.digest)
+        if len({entry.announcement.settings for entry in announced.values()}) > 1:
+            raise PeerError(COORDINATOR, "gave the sites of one cohort different run configs")
         self.state = self.state.replace(opening=opening.replace(announced=announced))
         masking = self._masking
         with self._store.writer(UPLOAD_KEY, self._terms.size * WORD.itemsize) as write:

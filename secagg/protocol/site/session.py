@@ -38,6 +38,14 @@ class Session(Record):
     members: dict[str, Member] = {}
     links: dict[str, Link] = {}
 
+    @property
+    def has_ended(self) -> bool:
+        return not self.sealing_key
+
+    def ended(self) -> "Session":
+        """Without its secrets, a folder stolen later opens nothing that was recorded in the run."""
+        return self.replace(sealing_key=b"", half_seed=b"", members={}, links={})
+
     def verify_peer(
         self, party: Party, kind: type[_Statement], signed: Signed, sender: str, scope: Scope
     ) -> _Statement:
@@ -64,8 +72,8 @@ def join(party: Party, session: Session | None, signed: Signed) -> tuple[Session
     scope = Scope(Hello.peek(signed, party.site_count).run)
     hello, coordinator = party.identify(Hello, signed, COORDINATOR, scope)
     # A site is in one run at a time and never returns to one, so no old round can be replayed.
-    if session and hello.run < session.run:
-        raise PeerError(COORDINATOR, "invited this site to a run older than its current one")
+    if session and (hello.run < session.run or (hello.run == session.run and session.has_ended)):
+        raise PeerError(COORDINATOR, "invited this site to a run that is over")
     if run_started(hello.run) > party.clock() + _DAY:
         raise PeerError(COORDINATOR, "dated its run in the future: check the clocks")
     known = {"coordinator_key": coordinator.key.raw, "coordinator_expires": coordinator.expires}

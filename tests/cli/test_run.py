@@ -1,0 +1,141 @@
+"""`secagg run`, as a user starts it."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from secagg.experiments.environment import SWITCHES
+
+SECAGG = Path(sys.executable).with_name("secagg")
+SMALL = ("--set", "rounds=2", "--set", "sites=4")
+
+
+def secagg(*arguments, cwd):
+    return subprocess.run([SECAGG, "run", *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def test_the_quickstart_learns_and_excludes_only_its_attacker(tmp_path):
+    done = secagg("quickstart", "--engine", "inprocess", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    (out,) = (tmp_path / "runs").iterdir()
+    result, model = summary(out), out / "model.safetensors"
+    assert (result["format"], result["status"], len(result["rounds"])) == (1, "completed", 20)
+    assert all(list(round_["excluded"]) == ["site-9"] for round_ in result["rounds"])
+    assert result["rounds"][-1]["metrics"]["accuracy"] >= 0.90
+    assert result["model_sha256"] == hashlib.sha256(model.read_bytes()).hexdigest()
+    assert load_file(model)["1.weight"].shape == (64, 64)
+    assert done.stdout.count("excluded site-9: update") == 20
+
+
+def test_with_no_filter_the_same_attack_wins(tmp_path):
+    secagg("quickstart", "--engine=inprocess", "--set=filter.rule=none", "--out=.", cwd=tmp_path)
+    assert summary(tmp_path)["rounds"][-1]["metrics"]["accuracy"] < 0.30
+
+
+def test_fashion_mnist(tmp_path, fashion_mnist):
+    path = f"--set=data.path={fashion_mnist}"
+    secagg("fashion-mnist", "--engine=inprocess", *SMALL, path, "--out=.", cwd=tmp_path)
+    assert summary(tmp_path)["rounds"][-1]["metrics"]["accuracy"] > 0.25
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing.toml"], "there is no file missing.toml"),
+        (["quickstart", "--engine", "cloud"], "engine: Input should be"),
+        (["quickstart", "--set", "filter.[bold]=1"], "filter.[bold]: unknown key"),
+        (["quickstart", "--set", "attack.name=x", "--engine=inprocess"], "no attack named 'x'"),
+        (["fashion-mnist", "--set", "data.path=nowhere"], "data.path: there is no folder"),
+        (["quickstart", "--out", "taken"], "already holds a summary.json"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(tmp_path, arguments, cause):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken/summary.json").write_text("earlier")
+    done = secagg(*arguments, cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, line.startswith("error: "), cause in line) == (1, True, True)
+    assert (tmp_path / "taken/summary.json").read_text() == "earlier"
+
+
+def test_a_run_in_which_every_round_is_void_fails(tmp_path):
+    options = ("--engine=inprocess", "--set=aggregation.min_sites=4", "--out=.")
+    done = secagg("quickstart", *SMALL, *options, cwd=tmp_path)
+    assert (done.returncode, summary(tmp_path)["status"]) == (1, "failed")
+    assert "void: too few sites: 3 were accepted" in done.stdout
+
+
+def test_both_engines_give_the_same_model(tmp_path):
+    for engine in ("simulation", "inprocess"):
+        options = ("--set=filter.rule=none", "--engine", engine, "--out", engine)
+        assert secagg("quickstart", *SMALL, *options, cwd=tmp_path).returncode == 0
+    assert summary(tmp_path / "simulation") == summary(tmp_path / "inprocess")
+
+
+def processes_marked(mark):
+    """Each live process that inherited `mark`, with its environment."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        try:
+            entries = path.read_text(errors="replace").split("\0")
+        except OSError:
+            continue
+        if f"SECAGG_TEST_MARK={mark}" in entries:
+            found[int(path.parent.name)] = dict(entry.partition("=")[::2] for entry in entries)
+    return found
+
+
+def listening_addresses(pids):
+    sockets = set()
+    for pid in pids:
+        for descriptor in Path(f"/proc/{pid}/fd").glob("*"):
+            sockets.add(os.path.realpath(descriptor).rpartition("socket:")[2].strip("[]"))
+    rows = [
+        line.split()
+        for table in Path("/proc/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+    ]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in sockets}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_simulation_stays_on_loopback_and_leaves_nothing_behind(tmp_path, ending):
+    # The product must set the switches itself, so the test's own are taken away.
+    environment = {name: value for name, value in os.environ.items() if name not in SWITCHES}
+    command = [SECAGG, "run", "quickstart", "--set=sites=4", "--set=rounds=999", "--out=."]
+    environment |= {"SECAGG_TEST_MARK": str(tmp_path), "SPT_NOENV": "1", "https_proxy": "unused"}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as run:
+        try:
+            next(line for line in run.stdout if line.startswith(b"round"))
+            children = processes_marked(tmp_path)
+            del children[run.pid]
+            assert len(children) > 3
+            for child in children.values():
+                home = Path(child["HOME"])
+                assert child.items() >= SWITCHES.items()
+                assert (home / "ray_bootstrap_config.yaml").exists()
+                assert home != Path.home()
+                assert "https_proxy" not in child
+            loopback = {"0100007F", "0000000000000000FFFF00000100007F", f"{1 << 24:032X}"}
+            assert set() < listening_addresses(children) <= loopback
+        finally:
+            run.send_signal(ending)
+    deadline = time.monotonic() + 60
+    while processes_marked(tmp_path) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert processes_marked(tmp_path) == {}
+    assert not home.parent.exists()
+    assert summary(tmp_path)["status"] == ("interrupted" if ending == signal.SIGINT else "running")

@@ -1,0 +1,155 @@
+"""A site never lets a plain update out, whatever the server asks."""
+
+from io import BytesIO
+
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
+
+from secagg import SecureMod, SecureStrategy, provision
+from secagg.errors import VerificationError
+from secagg.experiments.local_grid import LocalGrid
+from secagg.flower import records
+from secagg.protocol.wire import Packet
+from tests.flower.apps import SITES, client_app, initial_arrays
+
+
+@pytest.fixture(scope="module")
+def fed(tmp_path_factory):
+    return provision(tmp_path_factory.mktemp("fed"), sites=SITES, max_scalars=8)
+
+
+def ask(folder, kind, answer, content=None):
+    """Send one message to an app that answers every kind of message with `answer(message)`."""
+    app = ClientApp(mods=[SecureMod(folder)])
+    for register in (app.train(), app.train("more"), app.evaluate(), app.query("stats")):
+        register(lambda message, context: Message(answer(message), reply_to=message))
+    grid = LocalGrid(app, SITES)
+    return grid.send_and_receive([Message(content or RecordDict(), grid.get_node_ids()[0], kind)])[
+        0
+    ]
+
+
+@pytest.mark.parametrize("kind", ["train", "train.more"])
+@pytest.mark.parametrize(
+    "header",
+    [
+        RecordDict(),
+        RecordDict({"secagg": ConfigRecord({"step": "train"})}),
+        records.packet_records(Packet("train", 1, b"unsigned")),
+        records.packet_records(Packet("off", 1, b"unsigned")),
+    ],
+)
+def test_a_train_message_outside_the_protocol_never_reaches_the_app(fed, kind, header):
+    calls = []
+    reply = ask(fed, kind, calls.append, RecordDict({"arrays": initial_arrays(), **header}))
+    assert reply.error.reason.startswith("refused: coordinator")
+    assert calls == []
+
+
+def test_a_server_without_secure_strategy_gets_no_update(fed):
+    result = FedAvg().start(LocalGrid(client_app([SecureMod(fed)]), SITES), initial_arrays(), 1)
+    assert not result.arrays
+
+
+@pytest.mark.parametrize("kind", ["evaluate", "query.stats"])
+def test_a_few_scalars_may_leave(fed, kind):
+    content = RecordDict(
+        {"m": MetricRecord({"a": 1, "b": [0.5] * 6}), "c": ConfigRecord({"x": "ward"})}
+    )
+    assert ask(fed, kind, lambda _: content).content == content
+
+
+@pytest.mark.parametrize("kind", ["evaluate", "query.stats"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"arrays": ArrayRecord([np.ones(1)])},
+        {"m": MetricRecord({"update": [0.5] * 9})},
+        {"m": MetricRecord({f"w{index}": 0.5 for index in range(9)})},
+        {"m": MetricRecord({"huge": 1 << 1000})},
+        {"m": MetricRecord({"w" * 65: 1})},
+        {"c": ConfigRecord({"update": bytes(65)})},
+        {"c": ConfigRecord({"update": ["0.123456789"] * 5})},
+        {f"w{index}": ConfigRecord() for index in range(9)},
+    ],
+)
+def test_anything_larger_may_not(fed, kind, content):
+    reply = ask(fed, kind, lambda _: RecordDict(content))
+    assert reply.error.reason.startswith("its reply")
+
+
+@pytest.mark.parametrize(
+    "answer", [lambda _: int("patient 4711"), lambda _: Error(0, "patient 4711")]
+)
+def test_the_text_of_an_apps_error_stays_on_the_site(fed, answer, caplog):
+    reason = ask(fed, "evaluate", answer).error.reason
+    assert "4711" not in reason
+    assert "site's own log" in reason
+    assert "4711" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda content: content.pop("arrays"), "holds 0 ArrayRecords"),
+        (lambda content: content.pop("metrics"), "exactly one MetricRecord"),
+        (lambda content: content["metrics"].pop("num-examples"), "no number named 'num-examples'"),
+        (lambda content: content["arrays"].pop("3.bias"), "no tensor named '3.bias'"),
+    ],
+)
+def test_an_app_that_returns_no_update_is_excluded_with_the_cause(fed, spoil, cause, caplog):
+    def on_one_site(site, content):
+        if site == 0:
+            spoil(content)
+        return content
+
+    grid = LocalGrid(client_app([SecureMod(fed)], on_one_site), SITES)
+    result = SecureStrategy(FedAvg(fraction_evaluate=0), fed).start(grid, initial_arrays(), 1)
+    assert result.train_metrics_clientapp
+    assert any("excluded site-0" in line and cause in line for line in caplog.messages)
+
+
+def test_a_config_changed_on_the_way_is_refused(fed, caplog):
+    def change_config(message, context, call_next):
+        if "config" in message.content and context.node_config["partition-id"] == 0:
+            message.content["config"]["learning-rate"] = 0
+        return call_next(message, context)
+
+    grid = LocalGrid(client_app([change_config, SecureMod(fed)]), SITES)
+    SecureStrategy(FedAvg(fraction_evaluate=0), fed).start(grid, initial_arrays(), 1)
+    assert "excluded site-0: refused: coordinator sent a model other than" in caplog.text
+
+
+def test_a_site_given_another_run_config_is_left_out(fed, caplog):
+    def change_run_config(message, context, call_next):
+        context.run_config["epochs"] = int(context.node_config["partition-id"] == 0)
+        return call_next(message, context)
+
+    grid = LocalGrid(client_app([change_run_config, SecureMod(fed)]), SITES)
+    SecureStrategy(FedAvg(fraction_evaluate=0), fed).start(grid, initial_arrays(), 1)
+    assert "excluded site-0: its run config is not the other sites'" in caplog.text
+
+
+@pytest.mark.parametrize("folder", ["nowhere", "coordinator"])
+def test_a_site_without_its_folder_answers_nothing(fed, folder):
+    assert (
+        "folder is missing or damaged"
+        in ask(fed / folder, "evaluate", lambda _: RecordDict()).error.reason
+    )
+
+
+def test_a_site_can_be_given_its_own_folder_alone(fed):
+    assert ask(fed / "sites/site-2", "evaluate", lambda _: RecordDict()).has_content()
+
+
+def test_a_tensors_header_cannot_make_a_site_allocate():
+    header = BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": "<f8", "fortran_order": False, "shape": (2**40,)}
+    )
+    lying = Array("float64", (1,), "numpy.ndarray", header.getvalue() + bytes(8))
+    with pytest.raises(VerificationError, match="not a NumPy array"):
+        records.sole_tensors(RecordDict({"arrays": ArrayRecord({"w": lying})}))

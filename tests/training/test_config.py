@@ -1,0 +1,80 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from secagg import SecAggError
+from secagg.training.config import Config, find_config, load_config
+
+QUICKSTART = find_config("quickstart")
+
+
+def test_a_file_saved_on_windows_gives_the_same_config(tmp_path):
+    saved = tmp_path / "saved.toml"
+    saved.write_bytes(b"\xef\xbb\xbf" + QUICKSTART.read_bytes().replace(b"\n", b"\r\n"))
+    assert load_config(saved) == load_config(QUICKSTART)
+
+
+def test_overrides_take_toml_values_or_bare_words():
+    config = load_config(QUICKSTART, ["filter.rule=none", "model.hidden=[8, 4]", "rounds = 3"])
+    assert (config.filter.rule, config.model.hidden, config.rounds) == ("none", [8, 4], 3)
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("rounds=0", "rounds: Input should be greater than 0"),
+        ("rounds=2.5", "rounds: Input should be a valid integer"),
+        ("rounds=true", "rounds: Input should be a valid integer"),
+        ("training.learning_rate=-1", "training.learning_rate: Input should be greater than 0"),
+        ("aggregation.timeout=nan", "aggregation.timeout: Input should be a finite number"),
+        ("filter.rul=none", "filter.rul: unknown key"),
+        ("filter.rule=nope", "filter.rule: there is no rule named 'nope'"),
+        ("aggregation.scheme=plain", "aggregation.scheme"),
+        ("aggregation.min_sites=11", "aggregation.min_sites: must be from 3"),
+        ("sites=2", "sites: 2 cannot hide an update"),
+        ("attack.count=10", "attack.count: must be less than sites"),
+        ("data.path=somewhere", "data.path: digits reads no file"),
+        ("rounds.x=1", "rounds is not a table"),
+        ("rounds", "expected KEY=VALUE"),
+    ],
+)
+def test_a_wrong_value_is_refused_naming_its_key(override, cause):
+    with pytest.raises(SecAggError, match=re.escape(cause)):
+        load_config(QUICKSTART, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(b"rounds = 1\nseed = ", "not valid TOML"), ("a=1".encode("utf-16"), "UTF-8")],
+)
+def test_a_file_that_is_not_toml_is_refused(tmp_path, text, cause):
+    (tmp_path / "bad.toml").write_bytes(text)
+    with pytest.raises(SecAggError, match=cause):
+        load_config(tmp_path / "bad.toml")
+
+
+def test_a_path_is_relative_to_where_it_was_written(tmp_path):
+    file = tmp_path / "own.toml"
+    file.write_text('data = { name = "fashion-mnist", path = "images" }')
+    assert load_config(file).data.path == str(tmp_path / "images")
+    assert load_config(file, ["data.path=here"]).data.path == str(Path.cwd() / "here")
+
+
+def test_an_unknown_name_lists_the_shipped_configs():
+    with pytest.raises(SecAggError, match=r"shipped configs are .*quickstart"):
+        find_config("quikstart")
+
+
+def keys(model, prefix=""):
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            yield from keys(type(field.default), f"{name}.")
+        else:
+            yield prefix + name
+
+
+def test_the_reference_lists_every_key():
+    reference = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    assert [key for key in keys(Config) if f"| `{key}` |" not in reference] == []
