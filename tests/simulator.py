@@ -12,10 +12,11 @@ from secagg.protocol.coordinator.enrolment import Enrolment, start_run
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.round import Round
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.referee.machine import Referee
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Progress, Site
-from secagg.protocol.steps import MOVES, ROUND_STEPS
+from secagg.protocol.steps import MOVES
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet, Signed
 from secagg.tensors.layout import kind_of
@@ -68,7 +69,7 @@ class Simulator:
         self.parties[name(who)] = replace(self.parties[name(who)], **changes)
 
     def begin_enrolment(self, addresses=None):
-        Enrolment.begin(*self.coordinator, addresses or self.names)
+        Enrolment.begin(*self.coordinator, addresses or self.plan.members)
         self.machine = lambda: Enrolment(*self.coordinator)
         return self
 
@@ -87,7 +88,7 @@ class Simulator:
             update = Update(updates[index], None, weight, metrics[index] if metrics else {})
             self.assignments[site] = Assignment(MODEL, lambda update=update: update)
         tensors = tuple((key, v.shape, kind_of(key, v.dtype)) for key, v in updates[0].items())
-        Round.begin(*self.coordinator, list(ready.values()), tensors, MODEL)
+        Round.begin(*self.coordinator, set(ready.values()) - {REFEREE}, tensors, MODEL)
         self.machine = lambda: Round(*self.coordinator)
         return self
 
@@ -106,6 +107,10 @@ class Simulator:
     def ask(self, site, packet=None):
         """Hand a site a request, by default the genuine one. The coordinator hears nothing."""
         site = name(site)
+        if site == REFEREE:
+            return Referee(self.parties[site], self.stores[site]).handle(
+                packet or self.request(site)
+            )
         machine = Site(self.parties[site], self.stores[site])
         return machine.handle(packet or self.request(site), self.assignments.get(site))
 
@@ -118,7 +123,8 @@ class Simulator:
 
     def forge(self, site=0, **changes):
         """The current request, changed and signed by a dishonest coordinator."""
-        return self.packet(self.request(site).step, self.statement(site).replace(**changes))
+        request = self.request(site)
+        return self.packet(request.step, self.statement(site).replace(**changes), request.bulk)
 
     def packet(self, step, statement, bulk=b""):
         signed = statement.sign(self.parties[statement.sender].key)
@@ -144,7 +150,8 @@ class Simulator:
         progress.replace(state=progress.state.replace(upload=hidden)).save(store, "progress")
 
     def drop(self, site, step):
-        self.silent[name(site)] = ROUND_STEPS[ROUND_STEPS.index(step) :]
+        steps = list(MOVES)
+        self.silent[name(site)] = steps[steps.index(step) :]
         return self
 
     def replies(self, step):

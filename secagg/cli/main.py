@@ -1,9 +1,13 @@
 """The commands and their options."""
 
+import logging
 import signal
 import sys
+import threading
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
@@ -14,6 +18,8 @@ from secagg.experiments.runner import run_config
 from secagg.training.config import find_config, load_config
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+referee_app = typer.Typer(no_args_is_help=True, help="Run a federation's referee.")
+app.add_typer(referee_app, name="referee")
 
 
 @app.callback()
@@ -48,9 +54,29 @@ def run(
     display.show_end(summary, out)
 
 
+@referee_app.command()
+def serve(
+    folder: Annotated[Path, typer.Argument(help="The referee's folder, as provision wrote it.")],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")
+    ] = "127.0.0.1:9460",
+    until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Judge sketches and open CKKS sums for one plan's coordinator, until stopped."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    with resolve_name("secagg_server.referee:serving")(folder, listen) as address:
+        print(f"referee listening on {address}", flush=True)
+        with suppress(KeyboardInterrupt):
+            sys.stdin.read() if until_stdin_closes else threading.Event().wait()
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()
     except (SecAggError, OSError) as error:
         sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

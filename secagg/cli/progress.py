@@ -34,10 +34,12 @@ class RunDisplay:
 
     def __enter__(self) -> Self:
         config = self._config
+        referee = "a referee, " if config.plan().referee else ""
         self._print(
             Text(
                 f"{self._name}: {config.sites} sites on {config.data.name}, scheme "
-                f"{config.aggregation.scheme}, filter {config.filter.rule}, engine {config.engine}",
+                f"{config.aggregation.scheme}, {referee}filter {config.filter.rule}, "
+                f"engine {config.engine}",
                 "bold",
             )
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flwr.app import Context, RecordDict
 
-from secagg.experiments.apps import build_apps
+from secagg.experiments.apps import prepared_apps
 from secagg.experiments.environment import LOG
 from secagg.experiments.local_grid import LocalGrid
 from secagg.training.config import Config
@@ -14,13 +14,13 @@ from secagg.training.results import RoundReport
 
 
 def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]) -> None:
-    server_app, client_app = build_apps(config, scratch, out, report)
-    grid = LocalGrid(client_app, config.sites)
     logger = logging.getLogger("flwr")
     to_file = logging.FileHandler(out / LOG, encoding="utf-8")
     console, logger.handlers = logger.handlers, [to_file]
     try:
-        server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+        with prepared_apps(config, scratch, out, report) as (server_app, client_app):
+            grid = LocalGrid(client_app, config.sites)
+            server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
     finally:
         logger.handlers = console
         to_file.close()

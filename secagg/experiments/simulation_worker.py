@@ -6,9 +6,16 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from secagg.errors import SecAggError
 from secagg.experiments.simulation import Event, Order
+from secagg.training.results import RoundReport
+
+_BACKEND: dict[str, dict[str, Any]] = {
+    "init_args": {"address": "local"},  # never a cluster that happens to be running
+    "client_resources": {"num_cpus": 1, "num_gpus": 0},
+}
 
 
 def main() -> None:
@@ -20,23 +27,17 @@ def main() -> None:
     def send(event: Event) -> None:
         print(event.model_dump_json(), file=events)
 
+    def report(round_: RoundReport) -> None:
+        send(Event(report=round_))
+
     # Imported only now, so that nothing they print can be mistaken for an event.
     from flwr.simulation import run_simulation
 
-    from secagg.experiments.apps import build_apps
+    from secagg.experiments.apps import prepared_apps
 
     try:
-        apps = build_apps(
-            order.config, order.scratch, order.out, lambda report: send(Event(report=report))
-        )
-        run_simulation(
-            *apps,
-            num_supernodes=order.config.sites,
-            backend_config={
-                "init_args": {"address": "local"},
-                "client_resources": {"num_cpus": 1, "num_gpus": 0},
-            },
-        )
+        with prepared_apps(order.config, order.scratch, order.out, report) as apps:
+            run_simulation(*apps, num_supernodes=order.config.sites, backend_config=_BACKEND)
     except SecAggError as error:
         send(Event(error=str(error)))
     else:

@@ -11,8 +11,9 @@ from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import ConfigError, VerificationError, describe
 from secagg.federation.disk_store import DiskStore, write_private
 from secagg.federation.planning import plan_digest
+from secagg.identity.tokens import verify_token
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, Plan, Policy
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, Policy
 
 KEY = "key.json"
 TOKEN = "token.json"
@@ -60,7 +61,7 @@ class ByOrganisation(_File):
 
 
 def party_folder(federation: Path, name: str) -> Path:
-    return federation / name if name == COORDINATOR else federation / "sites" / name
+    return federation / name if name in (COORDINATOR, REFEREE) else federation / "sites" / name
 
 
 def read_file(path: Path) -> bytes:
@@ -79,6 +80,21 @@ def parse_plan(path: Path, text: bytes) -> Plan:
         ) from None
 
 
+def open_role(folder: Path, role: str) -> tuple[Path, Party, DiskStore]:
+    """The coordinator or the referee, from its own folder or from all that `provision` wrote."""
+    own = folder if (folder / KEY).exists() else party_folder(folder, role)
+    party, store = open_party(own)
+    if party.name != role:
+        raise ConfigError(f"{own} is the folder of {party.name}, not of the {role}")
+    subject = party.plan.subject(role)
+    try:
+        root = party.roots[subject.organisation]
+        verify_token(party.token, root, subject, party.plan.audience, party.clock())
+    except VerificationError as error:
+        raise ConfigError(f"{own}: {error}; run secagg.provision again to renew it") from None
+    return own, party, store
+
+
 def open_party(folder: Path) -> tuple[Party, DiskStore]:
     if not (folder / KEY).exists():
         raise ConfigError(f"{folder} holds no party's key: make one with secagg.provision")
@@ -87,7 +103,7 @@ def open_party(folder: Path) -> tuple[Party, DiskStore]:
     plan, roots = _verified_plan(
         folder, text, read_file(folder / SIGNATURES), read_file(folder / ROOTS)
     )
-    if name != COORDINATOR and name not in plan.sites:
+    if name not in (COORDINATOR, *plan.members):
         raise ConfigError(f"{folder / KEY} belongs to {name!r}, who is not in the plan")
     token = read_file(folder / TOKEN).decode(errors="replace")
     party = Party(name, key, token, plan, plan_digest(text), roots, _policy(folder / POLICY))

@@ -10,16 +10,17 @@ from functools import partial
 from typing import Any
 
 from secagg.crypto.hashing import digest
-from secagg.errors import ConfigError, RoundAborted, SecAggError, UpdateError
+from secagg.errors import ConfigError, RoundAborted, UpdateError
 from secagg.federation.planning import checked_weights, draft_plan, parties_in_memory
 from secagg.federation.updates import shaped_like, to_tensors, type_names
-from secagg.protocol.coordinator.exchange import Failure, Reply
+from secagg.protocol.coordinator.exchange import Failure, Reply, calling
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.messages import TensorSpecs
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.referee.machine import Referee
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
-from secagg.protocol.steps import ROUND_STEPS, Step
+from secagg.protocol.steps import SITE_STEPS, Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet
 from secagg.tensors.layout import kind_of
@@ -55,13 +56,12 @@ class DirectTransport:
 
     def _reply(self, site: str, request: Packet) -> Reply:
         last = self._silent_from.get(site)
-        if last and request.step in ROUND_STEPS[ROUND_STEPS.index(last) :]:
+        if last and request.step in SITE_STEPS[SITE_STEPS.index(last) :]:
             return Failure("dropped out")
-        try:
-            reply = self._sites[site].handle(request, self._assignments.get(site))
-        except SecAggError as error:
-            return Failure.refusal(error)
-        self.sent[site] += reply.size
+        assignment = self._assignments.get(site)
+        reply = calling(partial(self._sites[site].handle, assignment=assignment), request)
+        if isinstance(reply, Packet):
+            self.sent[site] += reply.size
         return reply
 
 
@@ -70,8 +70,9 @@ class InMemoryFederation:
 
     Args:
         sites: How many sites there are.
-        scheme: How updates are hidden.
+        scheme: How updates are hidden: "mask" or "ckks".
         filter: The rule that judges sketches, or "none".
+        referee: Whether a referee judges the sketches. CKKS always has one.
         colluders: How many sites may collude with the coordinator.
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
     """
@@ -82,6 +83,7 @@ class InMemoryFederation:
         scheme: str = "mask",
         filter: str = "auto",
         *,
+        referee: bool = False,
         colluders: int = 1,
         min_sites: int | None = None,
     ) -> None:
@@ -91,12 +93,16 @@ class InMemoryFederation:
             rule=filter,
             colluders=colluders,
             min_sites=min_sites,
+            referee=referee,
             trust_weights=True,
         )
         parties = parties_in_memory(plan, time.time())
         self._names = list(plan.sites)
         self._sites = {name: Site(parties[name], MemoryStore()) for name in self._names}
-        self._run = Run(parties[COORDINATOR], MemoryStore())
+        link = None
+        if plan.referee:
+            link = partial(calling, Referee(parties[REFEREE], MemoryStore()).handle)
+        self._run = Run(parties[COORDINATOR], MemoryStore(), link)
 
     def aggregate(
         self,
@@ -143,7 +149,7 @@ class InMemoryFederation:
         )
 
     def _silenced(self, drop: Mapping[int, str]) -> dict[str, Step]:
-        steps = [step for step in ROUND_STEPS if step is not Step.CLOSE]
+        steps = [step for step in SITE_STEPS if step is not Step.CLOSE]
         for index, step in drop.items():
             if index not in range(len(self._names)):
                 raise ConfigError(f"drop: there is no site {index!r}")

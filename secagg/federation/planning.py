@@ -13,7 +13,7 @@ from secagg.filters.rules import NO_FILTER, RULES
 from secagg.identity.evidence import software_evidence
 from secagg.identity.tokens import issue_token
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.wire import MAX_SITES
 
 TOKEN_LIFETIME = 30 * 86_400
@@ -48,10 +48,11 @@ def draft_plan(
     rule: str,
     colluders: int,
     min_sites: int | None,
+    referee: bool = False,
     weights: Sequence[float] | None = None,
     **more: object,
 ) -> Plan:
-    """Each site, and the coordinator, is an organisation of its own."""
+    """Each party is an organisation of its own. CKKS implies a referee."""
     names = site_names(sites)
     if rule != NO_FILTER and rule not in RULES:
         known = ", ".join([NO_FILTER, *RULES])
@@ -62,6 +63,7 @@ def draft_plan(
     fields = {
         "federation": secrets.token_hex(16),
         "coordinator": COORDINATOR,
+        "referee": REFEREE if referee or scheme == "ckks" else None,
         "sites": {
             name: {"organisation": name, "weight": weight}
             for name, weight in zip(names, declared, strict=True)
@@ -103,7 +105,7 @@ def parties_in_memory(plan: Plan, now: float) -> dict[str, Party]:
     trusted = {organisation: root.public for organisation, root in roots.items()}
     signed = plan_digest(plan_text(plan))
     parties = {}
-    for name in (COORDINATOR, *plan.sites):
+    for name in (COORDINATOR, *plan.members):
         key = SigningKey.generate()
         token = party_token(plan, name, roots[plan.subject(name).organisation], key, now)
         parties[name] = Party(name, key, token, plan, signed, trusted)

@@ -8,9 +8,10 @@ from pathlib import Path
 from secagg.crypto.signing import SigningKey
 from secagg.errors import ConfigError
 from secagg.federation import folder as files
+from secagg.federation import tls
 from secagg.federation.disk_store import write_private
 from secagg.federation.planning import draft_plan, party_token, plan_text
-from secagg.protocol.plan import COORDINATOR, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 
 
 def provision(
@@ -19,6 +20,7 @@ def provision(
     scheme: str = "mask",
     filter: str = "auto",
     *,
+    referee: bool = False,
     weights: Sequence[float] | None = None,
     colluders: int = 1,
     min_sites: int | None = None,
@@ -32,8 +34,9 @@ def provision(
     Args:
         folder: Where to write.
         sites: How many sites there are, or their names.
-        scheme: How updates are hidden.
+        scheme: How updates are hidden: "mask" or "ckks".
         filter: The rule that judges sketches, or "none".
+        referee: Whether a referee judges the sketches. CKKS always has one.
         weights: The weight that each site is known to have, usually its number of examples.
         colluders: How many sites may collude with the coordinator.
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
@@ -46,6 +49,7 @@ def provision(
         rule=filter,
         colluders=colluders,
         min_sites=min_sites,
+        referee=referee,
         weights=weights,
         weight_key=weight_key,
         max_scalars=max_scalars,
@@ -59,7 +63,7 @@ def provision(
 
 def write_federation(federation: Path, wanted: Plan) -> None:
     plan, text = _settle_plan(federation / files.PLAN, wanted)
-    folders = {name: files.party_folder(federation, name) for name in (COORDINATOR, *plan.sites)}
+    folders = {name: files.party_folder(federation, name) for name in (COORDINATOR, *plan.members)}
     root_files = {name: federation / "roots" / f"{name}.json" for name in plan.organisations}
     # Keys are written before any token. So once a token exists, a missing key was taken away.
     if any((folder / files.TOKEN).exists() for folder in folders.values()):
@@ -68,6 +72,8 @@ def write_federation(federation: Path, wanted: Plan) -> None:
                 raise ConfigError(f"{path} is missing: put it back, or provision a new folder")
     roots = {name: _key(path, name) for name, path in root_files.items()}
     keys = {name: _key(folder / files.KEY, name) for name, folder in folders.items()}
+    if plan.referee:
+        tls.introduce(folders[COORDINATOR], folders[REFEREE])
     trusted = {name: root.public.raw for name, root in roots.items()}
     signatures = {name: root.sign(files.PLAN_LABEL, text) for name, root in roots.items()}
     for name, folder in folders.items():

@@ -15,15 +15,14 @@ from secagg.errors import ConfigError, UpdateError, VerificationError, printable
 from secagg.federation import folder as files
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
+from secagg.flower.referee_link import referee_link
 from secagg.flower.scalars import excess, odd_scores
 from secagg.flower.transport import GridTransport, round_trips
-from secagg.identity.tokens import verify_token
 from secagg.protocol.coordinator.enrolment import Directory
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.messages import TensorSpecs
-from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, kind_of
@@ -36,10 +35,8 @@ _log = logging.getLogger("flwr.secagg")
 class SecureGrid(Grid):
     """The strategy gets one reply for each accepted site, and each holds the same mean."""
 
-    def __init__(self, grid: Grid, folder: Path, weight_key: str) -> None:
-        own = folder if (folder / files.KEY).exists() else files.party_folder(folder, COORDINATOR)
-        self._party, store = files.open_party(own)
-        _require_coordinator(self._party, own)
+    def __init__(self, grid: Grid, folder: Path, weight_key: str, referee: str | None) -> None:
+        own, self._party, store = files.open_role(folder, COORDINATOR)
         if weight_key != self._party.plan.weight_key:
             raise ConfigError(
                 f"the strategy weighs sites by {weight_key!r}, and the plan lets them reveal only "
@@ -47,7 +44,9 @@ class SecureGrid(Grid):
             )
         self._grid = grid
         self._weight_key = weight_key
-        self._run = Run(self._party, store)
+        self._timeout: float | None = None
+        link = referee_link(self._party.plan, folder, own, referee, lambda: self._timeout)
+        self._run = Run(self._party, store, link)
         self._directory: Directory | None = None
         self._last_transport: GridTransport | None = None
         self._integer_tensors: set[str] = set()
@@ -67,7 +66,7 @@ class SecureGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        batch = list(messages)
+        batch, self._timeout = list(messages), timeout
         training = [each for each in batch if records.category(each) == MessageType.TRAIN]
         others = [each for each in batch if records.category(each) != MessageType.TRAIN]
         replies = self._train(training, timeout) if training else []
@@ -188,17 +187,6 @@ class SecureGrid(Grid):
             else Message(contents[key], reply_to=request)
             for key, request in allowed.items()
         ]
-
-
-def _require_coordinator(party: Party, folder: Path) -> None:
-    subject = party.plan.subject(COORDINATOR)
-    if party.name != COORDINATOR:
-        raise ConfigError(f"{folder} is the folder of {party.name}, not of the coordinator")
-    try:
-        root = party.roots[subject.organisation]
-        verify_token(party.token, root, subject, party.plan.audience, party.clock())
-    except VerificationError as error:
-        raise ConfigError(f"{folder}: {error}; run secagg.provision again to renew it") from None
 
 
 def _name(directory: Directory, message: Message) -> str:

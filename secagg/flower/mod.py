@@ -52,8 +52,8 @@ class SecureMod:
 
     def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
         party, store = files.open_party(self._site_folder(context))
-        if party.name == COORDINATOR:
-            raise ConfigError(f"{self._folder} is the coordinator's folder, not a site's")
+        if party.name not in party.plan.sites:
+            raise ConfigError(f"{self._folder} is the {party.name}'s folder, not a site's")
         if records.HEADER not in message.content:
             if records.category(message) not in (MessageType.EVALUATE, MessageType.QUERY):
                 raise PeerError(COORDINATOR, "asked for a plain update: it must use SecureStrategy")

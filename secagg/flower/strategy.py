@@ -19,19 +19,26 @@ class SecureStrategy:
         strategy: One that needs only the weighted mean, such as FedAvg or FedAdam.
         folder: What `provision` wrote, or the coordinator's own folder.
         mean_only: Vouch that a strategy with its own aggregation needs only that mean.
+        referee: The `HOST:PORT` of `secagg referee serve`, if the plan has a referee.
     """
 
     def __init__(
-        self, strategy: Strategy, folder: str | os.PathLike[str], *, mean_only: bool = False
+        self,
+        strategy: Strategy,
+        folder: str | os.PathLike[str],
+        *,
+        mean_only: bool = False,
+        referee: str | None = None,
     ) -> None:
         require_mean_only(strategy, vouched=mean_only)
         self._strategy = strategy
+        self._referee = referee
         self._folder = Path(folder).absolute()
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
         """Takes the arguments of the strategy's own `start`, and returns its result."""
         weight_key = getattr(layers(self._strategy)[-1], "weighted_by_key", "num-examples")
-        with SecureGrid(grid, self._folder, weight_key) as secure:
+        with SecureGrid(grid, self._folder, weight_key, self._referee) as secure:
             result = self._strategy.start(secure, initial_arrays, *args, **kwargs)
         if not result.arrays:  # as Flower leaves it when every round was void
             result.arrays = initial_arrays

@@ -26,7 +26,7 @@ _Time = Annotated[int, Field(ge=0, lt=2**37)]
 @dataclass(frozen=True)
 class Subject:
     organisation: str
-    role: Literal["site", "coordinator"]
+    role: Literal["site", "coordinator", "referee"]
     name: str
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from cryptography.hazmat.primitives.hashes import Hash
 
-from secagg.crypto.hashing import derive, digest, frame, hasher
+from secagg.crypto.hashing import Bytes, derive, digest, frame, hasher
 from secagg.protocol.wire import Scope
 
 
@@ -32,9 +32,9 @@ def nonce_commitment(scope: Scope, nonce: bytes) -> bytes:
     return digest("nonce commitment", scope.run, scope.round, nonce)
 
 
-def context(plan: bytes, train: bytes, announcements: Mapping[str, bytes]) -> bytes:
+def context(plan: bytes, train: bytes, key: bytes, announcements: Mapping[str, bytes]) -> bytes:
     """`train` is the digest of the request that names the run, round, roster, cohort and model."""
-    return digest("context", plan, train, *_flat(announcements))
+    return digest("context", plan, train, key, *_flat(announcements))
 
 
 def pair_seed(secret: bytes, context: bytes) -> bytes:
@@ -57,8 +57,22 @@ def shares_digest(hashes: Iterable[bytes]) -> bytes:
     return digest("shares", *hashes)
 
 
-def upload_hasher(context: bytes, site: str) -> Hash:
-    return hasher("upload", context, site)
+def bulk_hasher(context: bytes, sender: str) -> Hash:
+    return hasher("bulk", context, sender)
+
+
+def bulk_digest(context: bytes, sender: str, bulk: Bytes) -> bytes:
+    state = bulk_hasher(context, sender)
+    state.update(bulk)
+    return state.finalize()
+
+
+def checksum_seed(context: bytes) -> bytes:
+    return digest("checksum seed", context)
+
+
+def referee_binding(what: str, context: bytes, site: str) -> bytes:
+    return frame("for the referee", what, context, site)
 
 
 def sketch_seed(context: bytes, nonce: bytes, uploads: Mapping[str, bytes]) -> bytes:

@@ -1,13 +1,18 @@
-"""From sketches to a ruling: the caps that keep the sum from wrapping, then the plan's rule."""
+"""From sketches to a verdict: the caps that keep the sum from wrapping, then the plan's rule."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from secagg.filters.observation import Observation, Ruling
 from secagg.filters.rules import RULES, typical
+from secagg.protocol.admission import prune
+from secagg.protocol.average import is_imprecise
+from secagg.protocol.messages import Verdict
 from secagg.protocol.terms import Terms
+from secagg.protocol.wire import Scope
 from secagg.tensors import sketch
 from secagg.tensors.change import bound
 
@@ -36,7 +41,53 @@ def outsized(terms: Terms) -> dict[str, str]:
     return found
 
 
-def judge(
+@dataclass(frozen=True)
+class Decision:
+    accepted: tuple[str, ...]
+    rejected: dict[str, str]
+    can_open: bool
+    sketch_sum: bytes | None
+    memory: dict[str, float]
+
+    def verdict(
+        self,
+        scope: Scope,
+        judge: str,
+        terms: Terms,
+        uploads: dict[str, bytes],
+        faulty: Mapping[str, str],
+    ) -> Verdict:
+        return Verdict.said(
+            scope,
+            judge,
+            context=terms.context,
+            uploads=uploads,
+            accepted=self.accepted,
+            rejected={**faulty, **self.rejected},
+            sketch_sum=self.sketch_sum,
+        )
+
+
+def decide(
+    terms: Terms,
+    candidates: Collection[str],
+    sketches: Mapping[str, sketch.Sketch],
+    memory: Mapping[str, float],
+) -> Decision:
+    """The same for the coordinator and the referee. A set that stays shut leaves no trace."""
+    ruling = _rule(terms, sketches, memory) if terms.plan.filtered else Ruling({}, memory)
+    rejected = dict(ruling.rejected)
+    rejected |= prune(terms, set(candidates) - rejected.keys())
+    accepted = terms.plan.ordered(set(candidates) - rejected.keys())
+    if len(accepted) < terms.plan.min_sites or is_imprecise(terms, accepted):
+        return Decision(accepted, rejected, False, None, dict(memory))
+    total = (
+        sketch.to_bytes(np.sum([sketches[site] for site in accepted], axis=0)) if sketches else None
+    )
+    return Decision(accepted, rejected, True, total, dict(ruling.memory))
+
+
+def _rule(
     terms: Terms, sketches: Mapping[str, sketch.Sketch], memory: Mapping[str, float]
 ) -> Ruling:
     too_long = {

@@ -30,9 +30,11 @@ from secagg.tensors.change import MAX_MAGNITUDE, ZERO_MAGNITUDE
 from secagg.tensors.layout import Kind, Layout
 
 MAX_VALUES = 2**32
+MAX_ENCRYPTED_VALUES = 2**28
 MAX_METRICS = 128
 MAX_METRIC_VALUES = 4096
 MAX_METRIC_NAME = 64
+_MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
 
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
 Reason = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
@@ -48,7 +50,7 @@ def _exactly(size: int) -> object:
 
 
 class Request(Statement):
-    """From the coordinator. It may enclose one statement from each site."""
+    """To a site or the referee. It may enclose one statement from each site."""
 
     @classmethod
     def max_bytes(cls, sites: int) -> int:
@@ -120,6 +122,14 @@ class Leave(Request):
 # A round
 
 
+class KeyRequest(Request):
+    pass
+
+
+class RoundKey(Statement):
+    key: bytes
+
+
 class Train(Request):
     roster: Digest
     cohort: Names
@@ -162,6 +172,7 @@ class Announcement(Statement):
 
 class Announcements(Request):
     announcements: BySite[Signed]
+    key: Signed | None = None  # the referee's, under CKKS
 
 
 class SealedShares(Record):
@@ -172,8 +183,13 @@ class SealedShares(Record):
 class Upload(Dealing):
     context: Digest
     hidden: Digest  # of the hidden update, which travels beside this statement
-    commitments: BySite[Digest]  # to each pair seed, and under its own name to its self seed
-    shares: BySite[SealedShares]  # by holder
+    commitments: BySite[Digest] = {}  # to each pair seed, and under its own name to its self seed
+    shares: BySite[SealedShares] = {}  # by holder
+    checksums: bytes = b""  # in place of those two under CKKS, sealed to the referee
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return super().max_bytes(sites) + _MAX_CHECKSUM_BYTES
 
 
 class Draw(Request):
@@ -182,15 +198,33 @@ class Draw(Request):
 
 
 class SketchReport(Statement):
+    context: Digest
     draw: Digest
-    sketch: Annotated[bytes, _exactly(8 * sketch.SIZE)]
+    sketch: bytes  # sealed to the referee, if there is one
+
+
+class Hearing(Request):
+    """All that the referee needs for a verdict. It holds the nonce's commitment, not the nonce."""
+
+    train: Signed
+    announcements: BySite[Signed]
+    uploads: BySite[Digest]
+    statements: BySite[Signed]  # on the uploads, under CKKS
+    reports: BySite[Signed]
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return 2 * Request.max_bytes(sites) + sites * (Upload.max_bytes(sites) + 4 * KIB)
 
 
 class Verdict(Request):
+    """Signed by the referee if there is one, and otherwise by the coordinator."""
+
     context: Digest
     uploads: BySite[Digest]
     accepted: Names
     rejected: BySite[Reason]
+    sketch_sum: Annotated[bytes, _exactly(sketch.BYTES)] | None  # only if the set may be opened
 
 
 class Confirmation(Statement):
@@ -215,6 +249,14 @@ class Shares(Dealing):
     shares: BySite[
         tuple[Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=SHARE_BYTES)], ...]
     ]
+
+
+class Open(Request):
+    ciphertexts: Digest  # of the encrypted sum, which travels beside this statement
+
+
+class Opened(Statement):
+    sum: Digest | None  # likewise; None if the ciphertexts were not the accepted sites' sum
 
 
 class Close(Request):

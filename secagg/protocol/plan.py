@@ -10,6 +10,7 @@ from secagg.identity.tokens import Subject
 from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
 
 COORDINATOR = "coordinator"
+REFEREE = "referee"
 MIN_WEIGHT = 2.0**-64
 MAX_WEIGHT = 2.0**64
 
@@ -29,8 +30,9 @@ class Plan(Record):
     format: Literal[1] = 1
     federation: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
     coordinator: Name  # its organisation
+    referee: Name | None = None  # likewise
     sites: BySite[PlannedSite]
-    scheme: Literal["mask"] = "mask"
+    scheme: Literal["mask", "ckks"] = "mask"
     filter: Filter = Filter()
     colluders: Annotated[int, Field(ge=0, le=MAX_SITES)] = 1
     min_sites: int
@@ -50,8 +52,12 @@ class Plan(Record):
             raise ValueError(
                 f"min_sites: must be from {fewest} (colluders + 2) to {len(self.sites)} (all sites)"
             )
-        if COORDINATOR in self.sites:
-            raise ValueError(f"sites: the name {COORDINATOR!r} is reserved")
+        if self.sites.keys() & {COORDINATOR, REFEREE}:
+            raise ValueError(f"sites: the names {COORDINATOR!r} and {REFEREE!r} are reserved")
+        if self.encrypted and not self.referee:
+            raise ValueError("referee: CKKS needs one, to hold the key")
+        if self.referee in (self.coordinator, *(site.organisation for site in self.sites.values())):
+            raise ValueError("referee: its organisation may run neither a site nor the coordinator")
         return self
 
     @property
@@ -63,12 +69,28 @@ class Plan(Record):
         return self.filter.rule != NO_FILTER
 
     @property
+    def encrypted(self) -> bool:
+        return self.scheme == "ckks"
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """Everyone who can be on the roster."""
+        return (*self.sites, REFEREE) if self.referee else tuple(self.sites)
+
+    @property
     def organisations(self) -> list[str]:
-        return sorted({self.coordinator, *(site.organisation for site in self.sites.values())})
+        return sorted({self.subject(name).organisation for name in (COORDINATOR, *self.members)})
+
+    def partners(self, name: str, roster: Container[str]) -> set[str]:
+        """Those with whom `name` needs a pair secret."""
+        paired = name in self.sites and not self.encrypted
+        return set(self.ordered(roster)) - {name} if paired else set()
 
     def subject(self, name: str) -> Subject:
         if name == COORDINATOR:
             return Subject(self.coordinator, "coordinator", name)
+        if name == REFEREE and self.referee:
+            return Subject(self.referee, "referee", name)
         return Subject(self.sites[name].organisation, "site", name)
 
     def ordered(self, names: Container[str]) -> tuple[str, ...]:

@@ -12,12 +12,15 @@ class Step(StrEnum):
     ROSTER = "roster"
     PAIR = "pair"
     LEAVE = "leave"
+    KEY = "key"
     TRAIN = "train"
     UPLOAD = "upload"
     SKETCH = "sketch"
+    JUDGE = "judge"
     CONFIRM = "confirm"
     UNMASK = "unmask"
     RECOVER = "recover"
+    OPEN = "open"
     CLOSE = "close"
 
 
@@ -33,14 +36,18 @@ MOVES = {
     Step.ROSTER: Move(messages.Roster, messages.Halves),
     Step.PAIR: Move(messages.Pair, messages.Acknowledgement),
     Step.LEAVE: Move(messages.Leave, messages.Acknowledgement),
+    Step.KEY: Move(messages.KeyRequest, messages.RoundKey),
     Step.TRAIN: Move(messages.Train, messages.Announcement),
     Step.UPLOAD: Move(messages.Announcements, messages.Upload, after=Step.TRAIN),
     Step.SKETCH: Move(messages.Draw, messages.SketchReport, after=Step.UPLOAD),
+    Step.JUDGE: Move(messages.Hearing, messages.Verdict),
     Step.CONFIRM: Move(messages.Verdict, messages.Confirmation, after=Step.UPLOAD),
     Step.UNMASK: Move(messages.Quorum, messages.Seeds, after=Step.CONFIRM),
     Step.RECOVER: Move(messages.Vanished, messages.Shares, after=Step.UNMASK),
+    Step.OPEN: Move(messages.Open, messages.Opened),
     Step.CLOSE: Move(messages.Close, messages.Acknowledgement),
 }
 
 ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR, Step.LEAVE)
-ROUND_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS)
+REFEREE_STEPS = (Step.KEY, Step.JUDGE, Step.OPEN)
+SITE_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS + REFEREE_STEPS)

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from secagg.crypto.checksum import PAD_SLOTS
+from secagg.crypto.ckks import SLOTS
 from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train
@@ -34,6 +36,7 @@ class Opening(Record):
     train: Train
     train_digest: bytes
     announced: dict[str, Announced]
+    key: bytes = b""  # under CKKS, the digest of the referee's statement of its public key
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Terms:
         self.cohort = plan.ordered(opening.announced)
         self.announcements = {site: opening.announced[site].announcement for site in self.cohort}
         digests = {site: entry.digest for site, entry in opening.announced.items()}
-        self.context = derivations.context(plan_digest, opening.train_digest, digests)
+        self.context = derivations.context(plan_digest, opening.train_digest, opening.key, digests)
 
     @cached_property
     def weights(self) -> dict[str, float]:
@@ -120,6 +123,10 @@ class Terms:
     def size(self) -> int:
         """The number of words in a site's vector."""
         return (self.metrics[-1].slot.stop if self.metrics else self.layout.size) + CANARY_WORDS
+
+    @property
+    def ciphertexts(self) -> int:
+        return math.ceil(self.size / (SLOTS - PAD_SLOTS))
 
     def scale(self, segment: Segment) -> float:
         return fit_scale(segment.total(self.weights, self.cohort), segment.room)

@@ -22,7 +22,7 @@ Seed = Annotated[bytes, Field(min_length=SEED_BYTES, max_length=SEED_BYTES)]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,62}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Value = TypeVar("_Value")
-BySite = Annotated[dict[Name, _Value], Field(max_length=MAX_SITES)]
+BySite = Annotated[dict[Name, _Value], Field(max_length=MAX_SITES + 1)]  # and the referee
 Names = Annotated[tuple[Name, ...], Field(max_length=MAX_SITES)]
 
 
@@ -120,6 +120,10 @@ class Statement(Record):
         return 96 * KIB + 256 * sites
 
     @classmethod
+    def max_packet_bytes(cls, sites: int) -> int:
+        return cls.max_bytes(sites) + 4 * KIB  # with its signature
+
+    @classmethod
     def said(cls, scope: Scope, sender: str, **fields: Any) -> Self:
         return cls(run=scope.run, round=scope.round, sender=sender, **fields)
 
@@ -168,5 +172,5 @@ class Packet:
         return len(self.message) + len(self.bulk)
 
     def signed(self, kind: type[Statement], sites: int) -> Signed:
-        _require_size(self.message, kind.max_bytes(sites) + 4 * KIB)
+        _require_size(self.message, kind.max_packet_bytes(sites))
         return Signed.unpack(self.message)

@@ -19,6 +19,7 @@ REPETITIONS = 8
 # repetitions half the entries are zero, and those repetitions count double in a length.
 TERNARY_REPETITIONS = 2
 SIZE = REPETITIONS * BUCKETS
+BYTES = 8 * SIZE
 
 Sketch = NDArray[np.int64]
 
@@ -62,6 +63,14 @@ def sketch(seed: bytes, chunks: Iterable[Words]) -> Sketch:
                 dtype=np.int64 if overflows else np.int32,
             )
     return total.reshape(SIZE)
+
+
+def to_bytes(sketch: Sketch) -> bytes:
+    return sketch.astype("<i8").tobytes()
+
+
+def from_bytes(data: bytes) -> Sketch:
+    return np.frombuffer(data, "<i8")
 
 
 def inner_products(sketches: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -41,7 +41,8 @@ class Training(_Table):
 
 
 class Aggregation(_Table):
-    scheme: Literal["mask"] = "mask"
+    scheme: Literal["mask", "ckks"] = "mask"
+    referee: bool | None = None
     colluders: Annotated[int, Field(ge=0)] = 1
     min_sites: _Positive | None = None
     timeout: _PositiveNumber = 600.0
@@ -76,12 +77,15 @@ class Config(_Table):
             raise ValueError(f"attack.count: must be less than sites, which is {self.sites}")
         if self.data.name == "digits" and self.data.path is not None:
             raise ValueError("data.path: digits reads no file; set data.name to fashion-mnist")
+        if self.aggregation.scheme == "ckks" and self.aggregation.referee is False:
+            raise ValueError("aggregation.referee: CKKS needs one, to hold the key")
         return self
 
     def plan(self, weights: Sequence[float] | None = None) -> Plan:
         return draft_plan(
             self.sites,
             scheme=self.aggregation.scheme,
+            referee=bool(self.aggregation.referee),
             rule=self.filter.rule,
             colluders=self.aggregation.colluders,
             min_sites=self.aggregation.min_sites,

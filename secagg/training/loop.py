@@ -21,6 +21,7 @@ class Job:
     config: Config
     task: Task
     federation: Path
+    referee: str | None  # its address
     out: Path
     report: Callable[[RoundReport], None]
 
@@ -28,7 +29,7 @@ class Job:
 def run_rounds(job: Job, grid: Grid) -> None:
     config = job.config
     strategy = FedAvg(min_train_nodes=config.sites, min_available_nodes=config.sites)
-    with SecureGrid(grid, job.federation, strategy.weighted_by_key) as secure:
+    with SecureGrid(grid, job.federation, strategy.weighted_by_key, job.referee) as secure:
         _loop(job, strategy, secure)
 
 

@@ -26,8 +26,9 @@ def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
-def test_the_quickstart_learns_and_excludes_only_its_attacker(tmp_path):
-    done = secagg("quickstart", "--engine", "inprocess", cwd=tmp_path)
+@pytest.mark.parametrize("config", ["quickstart", "ckks"])
+def test_the_quickstart_learns_and_excludes_only_its_attacker(tmp_path, config):
+    done = secagg(config, "--engine", "inprocess", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     (out,) = (tmp_path / "runs").iterdir()
     result, model = summary(out), out / "model.safetensors"
@@ -77,9 +78,10 @@ def test_a_run_in_which_every_round_is_void_fails(tmp_path):
     assert "void: too few sites: 3 were accepted" in done.stdout
 
 
-def test_both_engines_give_the_same_model(tmp_path):
-    for engine in ("simulation", "inprocess"):
-        options = ("--set=filter.rule=none", "--engine", engine, "--out", engine)
+def test_both_engines_and_both_schemes_give_the_same_model(tmp_path):
+    for engine, scheme in [("simulation", "ckks"), ("inprocess", "mask")]:
+        options = ("--set=filter.rule=none", f"--set=aggregation.scheme={scheme}")
+        options += ("--engine", engine, "--out", engine)
         assert secagg("quickstart", *SMALL, *options, cwd=tmp_path).returncode == 0
     assert summary(tmp_path / "simulation") == summary(tmp_path / "inprocess")
 
@@ -116,6 +118,7 @@ def test_the_simulation_stays_on_loopback_and_leaves_nothing_behind(tmp_path, en
     # The product must set the switches itself, so the test's own are taken away.
     environment = {name: value for name, value in os.environ.items() if name not in SWITCHES}
     command = [SECAGG, "run", "quickstart", "--set=sites=4", "--set=rounds=999", "--out=."]
+    command.append("--set=aggregation.referee=true")
     environment |= {"SECAGG_TEST_MARK": str(tmp_path), "SPT_NOENV": "1", "https_proxy": "unused"}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as run:
         try:

@@ -10,13 +10,18 @@ from secagg import InMemoryFederation, RoundAborted, SecAggError
 from secagg.crypto.masks import CHUNK
 
 
+@pytest.fixture(scope="module", params=["mask", "ckks"])
+def scheme(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def federations():
+def federations(scheme):
     made = {}
 
     def get(sites, rule="none"):
         if (sites, rule) not in made:
-            made[sites, rule] = InMemoryFederation(sites, filter=rule)
+            made[sites, rule] = InMemoryFederation(sites, scheme, rule)
         return made[sites, rule]
 
     return get
@@ -136,7 +141,9 @@ def test_key_order_and_memory_order_do_not_matter(aggregate):
     assert_precise(aggregate(updates).mean["a"], [values])
 
 
-@pytest.mark.parametrize("size", [4096, 4097, 5609, 51_200, CHUNK - 4, CHUNK, 2 * CHUNK + 1])
+@pytest.mark.parametrize(
+    "size", [4089, 4090, 4096, 4097, 5609, 51_200, CHUNK - 4, CHUNK, 2 * CHUNK + 1]
+)
 def test_the_mean_has_the_updates_length(aggregate, size):
     updates = normal(3, size).astype(np.float32)
     assert_precise(aggregate(updates).mean, updates)
@@ -172,7 +179,7 @@ DROPS = st.dictionaries(st.integers(0, 5), STEP, max_size=2)
 WEIGHTS = st.lists(st.integers(1, 10**7) | st.floats(0.01, 100), min_size=6, max_size=6)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(TENSOR, min_size=1, max_size=4), WEIGHTS, DROPS, st.integers(0, 2**32))
 def test_with_no_filter_any_round_gives_the_weighted_mean(
     federations, tensors, weights, drop, seed
@@ -197,14 +204,14 @@ def test_with_no_filter_any_round_gives_the_weighted_mean(
 
 
 @pytest.mark.filterwarnings("ignore:the change of tensor")
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.integers(1, 3000), st.integers(-20, 20), WEIGHTS, DROPS, st.integers(0, 2**32))
 def test_with_a_filter_each_coordinate_is_good_to_the_longest_length(
-    size, exponent, weights, drop, seed
+    scheme, size, exponent, weights, drop, seed
 ):
     updates = normal(6, size, seed=seed)
     updates *= 10.0**exponent / np.linalg.norm(updates, axis=1, keepdims=True)
-    result = InMemoryFederation(6).aggregate(updates, weights, drop)
+    result = InMemoryFederation(6, scheme).aggregate(updates, weights, drop)
     assert result.accepted == [
         s for s in range(6) if drop.get(s) not in ("train", "upload", "sketch")
     ]

@@ -11,7 +11,7 @@ from flwr.serverapp import strategy as flower
 from secagg import SecAggError, SecureMod, SecureStrategy, provision
 from secagg.experiments.local_grid import LocalGrid
 from secagg.federation.folder import open_party
-from secagg.protocol.site.session import Session
+from secagg.protocol.session import Session
 from tests.flower.apps import SITES, client_app, initial_arrays
 
 
@@ -58,6 +58,20 @@ def test_a_plain_flower_app_gives_the_same_model_with_and_without_us(tmp_path, m
     assert_same_model(secure, plain)
     for kind in ("train_metrics_clientapp", "evaluate_metrics_clientapp"):
         assert dict(getattr(secure, kind)[3]) == pytest.approx(dict(getattr(plain, kind)[3]), 1e-4)
+
+
+@pytest.mark.parametrize("settings", [{"referee": True}, {"scheme": "ckks"}])
+def test_a_referee_or_ckks_gives_the_same_model_too(tmp_path, settings, caplog):
+    plain = flower.FedAvg().start(LocalGrid(client_app(), SITES), initial_arrays(), num_rounds=2)
+    assert_same_model(secure_run(provision(tmp_path, SITES, **settings), rounds=2), plain)
+    assert "fit for a simulation only" in caplog.text
+    with pytest.raises(SecAggError, match="pass its address"):
+        secure_run(tmp_path / "coordinator")
+
+
+def test_an_address_for_a_referee_that_the_plan_lacks_is_refused(fed):
+    with pytest.raises(SecAggError, match="plan has no referee"):
+        SecureStrategy(flower.FedAvg(), fed, referee="127.0.0.1:1").start(None, initial_arrays())
 
 
 def test_client_side_clipping_gives_the_same_model(tmp_path):

@@ -30,7 +30,7 @@ def add_to_upload(federation, site, error):
         for index, value in error.items():
             words[index] = np.int64(int(words[index]) + value).astype(np.int32)
         upload = read(say.Upload, packet)
-        hasher = derivations.upload_hasher(upload.context, upload.sender)
+        hasher = derivations.bulk_hasher(upload.context, upload.sender)
         hasher.update(words.tobytes())
         upload = upload.replace(hidden=hasher.finalize())
         federation.remember_upload(site, upload.hidden)
@@ -60,6 +60,7 @@ LIES = [
     ("upload", {"hidden": bytes(32)}, "not the one that it signed"),
     ("upload", {"commitments": {}}, "commit to each of its seeds"),
     ("upload", {"shares": {}}, "deal shares to each"),
+    ("sketch", {"context": bytes(32)}, "another model"),
     ("sketch", {"draw": bytes(32)}, "another draw"),
     ("sketch", {"sketch": bytes(8)}, "sketch"),
     (
@@ -81,7 +82,7 @@ DAMAGE = [
     (lambda p: replace(p, message=p.message[:-1]), "does not parse"),
     (lambda p: replace(p, message=b"\xdd\xff\xff\xff\xff"), "does not parse"),
     (lambda p: replace(p, message=b"\x91" * 5000), "does not parse"),
-    (lambda p: replace(p, message=bytes(200_000)), "above the limit"),
+    (lambda p: replace(p, message=bytes(800_000)), "above the limit"),
     (lambda p: replace(p, message=msgpack.packb([2, {}])), "not in format 1"),
     (lambda p: replace(p, message=p.message[:-1] + bytes([p.message[-1] ^ 1])), "signature"),
     (lambda p: replace(p, bulk=p.bulk[:-4]), "has 412 bytes, not 416"),
@@ -144,7 +145,7 @@ def test_a_refusal_cannot_steer_a_terminal_or_flood_a_log():
 def test_an_accepted_site_that_then_lies_is_recovered_from_its_shares(step, changes, cause):
     outcome = Simulator().lie(4, step, lambda said: said.replace(**changes)).begin().finish()
     assert outcome.average.change["x"][0] == 3
-    assert cause in outcome.warnings[0]
+    assert any(cause in warning for warning in outcome.warnings)
 
 
 @pytest.mark.parametrize(

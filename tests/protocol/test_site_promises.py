@@ -335,6 +335,12 @@ FORGERIES = [
     ("train", "tensors", lambda _: (("x", (2**20, 2**20), "float32"),), "more than 4294967296"),
     ("upload", "announcements", without("site-0"), "left this site's announcement out"),
     ("upload", "announcements", lambda a: dict(list(a.items())[:2]), "cohort of 2 sites"),
+    (
+        "upload",
+        "announcements",
+        lambda a: {**a, "site-9": a["site-1"]},
+        "site-9, who is not enrolled",
+    ),
     ("sketch", "nonce", lambda _: bytes(32), "nonce other than"),
     ("sketch", "uploads", without("site-0"), "upload other than this site's own"),
     ("confirm", "uploads", without("site-4"), "uploads other than those sketched"),

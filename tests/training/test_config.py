@@ -33,6 +33,7 @@ def test_overrides_take_toml_values_or_bare_words():
         ("filter.rule=nope", "filter.rule: there is no rule named 'nope'"),
         ("aggregation.scheme=plain", "aggregation.scheme"),
         ("aggregation.min_sites=11", "aggregation.min_sites: must be from 3"),
+        ("aggregation={scheme='ckks', referee=false}", "aggregation.referee: CKKS needs one"),
         ("sites=2", "sites: 2 cannot hide an update"),
         ("attack.count=10", "attack.count: must be less than sites"),
         ("data.path=somewhere", "data.path: digits reads no file"),

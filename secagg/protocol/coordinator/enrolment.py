@@ -13,7 +13,7 @@ from secagg.protocol import messages as say
 from secagg.protocol.coordinator.exchange import Failure, Reply
 from secagg.protocol.members import Member, new_run
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Record, Scope, Signed, Statement
@@ -47,7 +47,7 @@ class Directory(Record):
 
     @property
     def ready(self) -> dict[str, str]:
-        """The sites that can take part in a round, by address."""
+        """The members that can take part in a round, by address."""
         return {
             entry.address: site
             for site, entry in self.sites.items()
@@ -149,6 +149,7 @@ class Enrolment:
                 address
                 for address, site in directory.ready.items()
                 if directory.sites[site].paired != directory.halves_version
+                and self._party.plan.partners(site, directory.sites)
             )
             self._save(step=Step.PAIR.value, waiting=waiting)
         else:
@@ -172,8 +173,10 @@ class Enrolment:
 
     def _accept_join(self, address: str, signed: Signed) -> None:
         site = say.Join.peek(signed, self._party.site_count).sender
-        if site not in self._party.plan.sites:
+        if site not in self._party.plan.members:
             raise VerificationError(f"it claims to be {site}, who is not in the plan")
+        if (site == REFEREE) != (address == REFEREE):
+            raise VerificationError(f"it claims to be {site}, on a connection for another role")
         try:
             join, identity = self._party.identify(say.Join, signed, site, self._scope)
             if join.challenge != self._challenge(address):
@@ -193,7 +196,7 @@ class Enrolment:
 
     def _accept_halves(self, reply: say.Halves, key: VerifyingKey) -> None:
         site, members = reply.sender, self.directory.sites
-        if reply.halves.keys() != members.keys() - {site}:
+        if reply.halves.keys() != self._party.plan.partners(site, members):
             raise VerificationError("it does not hold one half for each peer")
         earlier = _DealtHalves.find(self._store, f"{RUN}/halves/{site}")
         halves = dict(earlier.halves) if earlier else {}
@@ -219,14 +222,14 @@ class Enrolment:
         )
 
     def _roster(self) -> say.Roster:
-        sites = self._party.plan.ordered(self.directory.sites)
+        sites = [name for name in self._party.plan.members if name in self.directory.sites]
         joins = {site: Signed.load(self._store, f"{RUN}/joins/{site}") for site in sites}
         version = self.directory.roster_version
         return say.Roster.said(self._scope, COORDINATOR, version=version, joins=joins)
 
     def _pair(self, address: str, dealt: dict[str, dict[str, Signed]]) -> say.Pair:
         site = self.directory.ready[address]
-        halves = {peer: theirs[site] for peer, theirs in dealt.items() if peer != site}
+        halves = {peer: theirs[site] for peer, theirs in dealt.items() if site in theirs}
         return say.Pair.said(self._scope, COORDINATOR, roster=self.directory.roster, halves=halves)
 
     def _challenge(self, address: str) -> bytes:

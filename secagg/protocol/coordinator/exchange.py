@@ -1,10 +1,11 @@
 """How an engine carries a coordinator's requests to the sites and brings back their replies."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from secagg.errors import PeerError, SecAggError, UpdateError, printable
+from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet
 
@@ -33,6 +34,31 @@ class Transport(Protocol):
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
         """Send the requests, then give exactly one reply for each address, one at a time."""
+
+
+RefereeLink = Callable[[Packet], Reply]
+
+
+def calling(handle: Callable[[Packet], Packet], packet: Packet) -> Reply:
+    """Call a machine in this process."""
+    try:
+        return handle(packet)
+    except SecAggError as error:
+        return Failure.refusal(error)
+
+
+@dataclass(frozen=True)
+class Routed:
+    """The referee is reached by a link of its own, whatever carries the sites' messages."""
+
+    sites: Transport
+    referee: RefereeLink | None
+
+    def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
+        if self.referee and REFEREE in requests:
+            yield REFEREE, self.referee(requests[REFEREE])
+        if others := {address: each for address, each in requests.items() if address != REFEREE}:
+            yield from self.sites.exchange(others)
 
 
 class Machine(Protocol):

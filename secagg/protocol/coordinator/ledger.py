@@ -1,5 +1,6 @@
 """What the coordinator has stored of the current round: its state, and each verified reply."""
 
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import TypeVar
 
@@ -7,10 +8,12 @@ import numpy as np
 
 from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Words
+from secagg.errors import RoundAborted, SecAggError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.enrolment import RUN
 from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.terms import Opening, Terms
@@ -27,12 +30,14 @@ class RoundState(Record):
     nonce: bytes
     opening: Opening
     memory: dict[str, float]  # the filter's, which each round hands to the next
-    step: str | None = Step.TRAIN.value
+    train: Signed
+    step: str | None
     asked: tuple[str, ...]
     lost: dict[str, str] = {}  # those asked in this step whose reply was missing or bad
     excluded: dict[str, str] = {}
     uploads: dict[str, bytes] = {}
-    verdict: say.Verdict | None = None
+    verdict: Signed | None = None
+    accepted: tuple[str, ...] = ()
     failure: str | None = None
     repeat_with: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -60,7 +65,7 @@ class Ledger:
 
     @property
     def accepted(self) -> tuple[str, ...]:
-        return self.state.verdict.accepted if self.state.verdict else ()
+        return self.state.accepted
 
     @property
     def sketch_seed(self) -> bytes:
@@ -82,7 +87,7 @@ class Ledger:
         self.state.save(self._store, _STATE)
 
     def keep(self, step: Step, site: str, signed: Signed, bulk: Bytes) -> None:
-        if step is Step.UPLOAD:
+        if step in (Step.UPLOAD, Step.OPEN):
             self._store.put(f"{_ROUND}/hidden/{site}", bulk)
         signed.save(self._store, f"{_ROUND}/{step}/{site}")
 
@@ -96,6 +101,27 @@ class Ledger:
     def signed(self, step: Step, site: str) -> Signed:
         return Signed.load(self._store, f"{_ROUND}/{step}/{site}")
 
+    def all_signed(self, step: Step, sites: Iterable[str]) -> dict[str, Signed]:
+        return {site: self.signed(step, site) for site in sites}
+
+    def present(self) -> tuple[str, ...]:
+        """The sites that did all that a verdict needs."""
+        return self.answered(Step.SKETCH if self.party.plan.filtered else Step.UPLOAD)
+
+    def signed_verdict(self) -> Signed:
+        if self.state.verdict is None:
+            raise SecAggError("the round has no verdict yet")
+        return self.state.verdict
+
+    def vanished_uploads(self) -> dict[str, say.Upload]:
+        """The uploads of accepted sites that did not reveal their seeds."""
+        silent = (site for site in self.accepted if not self.has_answered(Step.UNMASK, site))
+        return {site: self.reply(say.Upload, site) for site in silent}
+
+    def require_minimum(self, sites: Collection[str], what: str) -> None:
+        if len(sites) < (fewest := self.party.plan.min_sites):
+            raise RoundAborted(f"too few sites: {len(sites)} {what}, and the plan needs {fewest}")
+
     def reply(self, kind: type[_Statement], site: str) -> _Statement:
         return kind.unpack(self.signed(_STEP_OF[kind], site).body)
 
@@ -104,6 +130,14 @@ class Ledger:
 
     def hidden(self, site: str) -> Bytes:
         return stored(self._store, f"{_ROUND}/hidden/{site}")
+
+    def keep_encrypted_sum(self, ciphertexts: Iterable[bytes], size: int) -> None:
+        with self._store.writer(f"{_ROUND}/hidden/{COORDINATOR}", size) as write:
+            for ciphertext in ciphertexts:
+                write(ciphertext)
+
+    def encrypted_sum(self) -> Bytes:
+        return self.hidden(COORDINATOR)
 
     def erase_hidden(self) -> None:
         self._store.erase(f"{_ROUND}/hidden")

@@ -1,34 +1,31 @@
 """The coordinator as a state machine for one round: what it decides when each step ends."""
 
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
-
-import numpy as np
 
 from secagg.crypto.hashing import SEED_BYTES
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import RoundAborted, VerificationError, printable
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.admission import odd_settings, prune
 from secagg.protocol.average import Average, average, is_imprecise, unfiltered_fault
-from secagg.protocol.coordinator import conversation, unmasking
+from secagg.protocol.coordinator import conversation
+from secagg.protocol.coordinator.cohort import settle_cohort
 from secagg.protocol.coordinator.enrolment import Directory
 from secagg.protocol.coordinator.exchange import Failure, Reply
 from secagg.protocol.coordinator.ledger import Ledger, RoundState
-from secagg.protocol.judging import judge, outsized
+from secagg.protocol.coordinator.schemes import CheckFailed, Next, scheme_of
+from secagg.protocol.judging import decide
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
-from secagg.protocol.terms import Announced, Opening
-from secagg.protocol.wire import Packet, Scope
-from secagg.tensors.sketch import SIZE, Sketch, chunks_of, sketch
-
-_Next = tuple[Step, Sequence[str]]
-_FEW_PARAMETERS = 4 * SIZE
+from secagg.protocol.terms import Opening
+from secagg.protocol.wire import Packet, Scope, Signed
+from secagg.tensors import sketch
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class Round:
     def __init__(self, party: Party, store: Store) -> None:
         self._plan = party.plan
         self._ledger = Ledger(party, store)
+        self._scheme = scheme_of(self._ledger)
         self._members = Directory.read(store).sites
         self._sites = {entry.address: site for site, entry in self._members.items()}
 
@@ -73,13 +71,21 @@ class Round:
         )
         opening = Opening(train=train, train_digest=train.digest, announced={})
         memory = last.memory if last else {}
-        state = RoundState(nonce=nonce, opening=opening, memory=memory, asked=train.cohort)
-        state = state.replace(excluded=dict.fromkeys(expiring, "its token is about to expire"))
-        if len(cohort) < party.plan.min_sites:
-            failure = _too_few(len(cohort), party.plan.min_sites, "can take part")
-            state = state.replace(step=None, asked=(), failure=failure)
+        excluded = dict.fromkeys(expiring, "its token is about to expire")
+        signed = train.sign(party.key)
+        state = RoundState(
+            nonce=nonce,
+            opening=opening,
+            memory=memory,
+            train=signed,
+            step=None,
+            asked=(),
+            excluded=excluded,
+        )
         Ledger.reset(store, state)
-        return cls(party, store)
+        self = cls(party, store)
+        self._move(partial(self._first_step, directory))
+        return self
 
     @property
     def step(self) -> Step | None:
@@ -118,14 +124,7 @@ class Round:
             ledger.save()
             ledger.erase_hidden()
             return
-        self._account_for_losses(step)
-        try:
-            following, asked = self._decide(step)
-        except RoundAborted as error:
-            ledger.change(failure=str(error))
-            following, asked = self._close()
-        ledger.change(step=following.value, asked=tuple(asked), lost={})
-        ledger.save()
+        self._move(partial(self._decide, step))
 
     def outcome(self) -> Outcome:
         ledger, state = self._ledger, self._ledger.state
@@ -146,132 +145,108 @@ class Round:
         self._ledger.change(lost={**self._ledger.state.lost, site: reason})
         self._ledger.save()
 
+    def _move(self, decide: Callable[[], Next]) -> None:
+        try:
+            step, asked = decide()
+        except RoundAborted as error:
+            self._ledger.change(failure=str(error))
+            step, asked = self._close()
+        self._ledger.change(step=step.value, asked=tuple(asked), lost={})
+        self._ledger.save()
+
+    def _first_step(self, directory: Directory) -> Next:
+        cohort = self._ledger.state.opening.train.cohort
+        if self._plan.referee and REFEREE not in directory.ready:
+            raise _no_referee(directory.refused.get(REFEREE, "it is not connected"))
+        self._ledger.require_minimum(cohort, "can take part")
+        return (Step.KEY, [REFEREE]) if self._plan.encrypted else (Step.TRAIN, cohort)
+
+    def _decide(self, step: Step) -> Next:
+        ledger = self._ledger
+        self._account_for_losses(step)
+        answered = ledger.answered(step)
+        match step:
+            case Step.KEY:
+                key = ledger.signed(step, REFEREE).digest
+                ledger.change(opening=ledger.state.opening.replace(key=key))
+                return Step.TRAIN, ledger.state.opening.train.cohort
+            case Step.TRAIN:
+                return Step.UPLOAD, settle_cohort(ledger)
+            case Step.UPLOAD:
+                self._scheme.require_enough(step, answered)
+                uploads = ledger.replies(say.Upload)
+                ledger.change(uploads={site: upload.hidden for site, upload in uploads.items()})
+                return (Step.SKETCH, answered) if self._plan.filtered else self._seek_verdict()
+            case Step.SKETCH:
+                self._scheme.require_enough(step, answered)
+                return self._seek_verdict()
+            case Step.JUDGE:
+                return self._follow(ledger.signed(step, REFEREE))
+            case _:
+                return self._scheme.go_on(step, answered) or self._check()
+
     def _account_for_losses(self, step: Step) -> None:
         ledger = self._ledger
         late = [site for site in ledger.state.asked if self._awaits(site)]
         lost = {**ledger.state.lost, **dict.fromkeys(late, f"did not answer (at {step})")}
+        if REFEREE in lost:
+            raise _no_referee(lost[REFEREE])
         for site in self._plan.ordered(lost):
             if site in ledger.accepted:
                 ledger.warn(f"{site} was lost after it was accepted: {lost[site]}")
             elif site not in ledger.state.excluded:
                 ledger.exclude({site: lost[site]})
 
-    def _decide(self, step: Step) -> _Next:
+    def _seek_verdict(self) -> Next:
+        if self._plan.referee:
+            return Step.JUDGE, [REFEREE]
         ledger = self._ledger
-        answered = ledger.answered(step)
-        if step is Step.TRAIN:
-            return Step.UPLOAD, self._settle_cohort()
-        if step in (Step.UPLOAD, Step.SKETCH, Step.CONFIRM):
-            self._require_quorum(step, answered)
-        if step is Step.UPLOAD:
-            uploads = ledger.replies(say.Upload)
-            ledger.change(uploads={site: upload.hidden for site, upload in uploads.items()})
-            if self._plan.filtered:
-                return Step.SKETCH, answered
-        if step in (Step.UPLOAD, Step.SKETCH):
-            self._reach_verdict(answered)
-            return Step.CONFIRM, answered
-        if step is Step.CONFIRM:
-            return Step.UNMASK, answered
-        if step is Step.UNMASK and not set(ledger.accepted) <= set(answered):
-            return Step.RECOVER, answered
-        self._open()
-        return self._close()
-
-    def _settle_cohort(self) -> Sequence[str]:
-        ledger = self._ledger
-        announced = {
-            site: Announced(announcement=said, digest=ledger.signed(Step.TRAIN, site).digest)
-            for site, said in ledger.replies(say.Announcement).items()
-        }
-        # Leaving a site out moves the medians and shares, so look again until nobody else goes.
-        while True:
-            self._require_minimum(announced, "can take part")
-            ledger.change(opening=ledger.state.opening.replace(announced=announced))
-            terms = ledger.terms
-            left_out = odd_settings(terms) | (outsized(terms) if self._plan.filtered else {})
-            left_out = left_out or prune(terms, announced)
-            if not left_out:
-                break
-            ledger.exclude(left_out)
-            announced = {site: entry for site, entry in announced.items() if site not in left_out}
-        for site, weight in terms.weights.items():
-            if weight != (claimed := terms.announcements[site].weight):
-                ledger.warn(
-                    f"{site} claimed a weight of {claimed:g} and counts as {weight:g}; "
-                    "only a weight that the plan declares counts in full"
-                )
-        if self._plan.filtered and terms.layout.float_size <= _FEW_PARAMETERS:
-            ledger.warn(
-                f"with only {terms.layout.float_size} parameters, a sketch shows the coordinator "
-                "much or all of a site's update"
-            )
-        return terms.cohort
-
-    def _reach_verdict(self, answered: Sequence[str]) -> None:
-        ledger, terms = self._ledger, self._ledger.terms
-        rejected: dict[str, str] = {}
-        memory = ledger.state.memory
-        if self._plan.filtered:
-            ruling = judge(terms, self._sketches(), memory)
-            rejected, memory = dict(ruling.rejected), dict(ruling.memory)
-        rejected |= prune(terms, set(answered) - rejected.keys())
-        accepted = tuple(site for site in answered if site not in rejected)
-        ledger.exclude(rejected)
-        self._require_minimum(accepted, "were accepted")
-        if is_imprecise(terms, accepted):
-            ledger.change(repeat_with=accepted)
-            raise RoundAborted("the sites that were left out took up most of the scale's range")
-        verdict = say.Verdict.said(
-            ledger.scope,
-            COORDINATOR,
-            context=terms.context,
-            uploads=ledger.state.uploads,
-            accepted=accepted,
-            rejected=rejected,
+        reports = ledger.replies(say.SketchReport)
+        sketches = {site: sketch.from_bytes(report.sketch) for site, report in reports.items()}
+        decision = decide(ledger.terms, ledger.present(), sketches, ledger.state.memory)
+        ledger.change(memory=decision.memory)
+        verdict = decision.verdict(
+            ledger.scope, COORDINATOR, ledger.terms, ledger.state.uploads, {}
         )
-        ledger.change(verdict=verdict, memory=memory)
+        return self._follow(verdict.sign(ledger.party.key))
 
-    def _open(self) -> None:
-        ledger, terms, accepted = self._ledger, self._ledger.terms, self._ledger.accepted
-        seeds = {site: reply.seeds for site, reply in ledger.replies(say.Seeds).items()}
-        shares = ledger.replies(say.Shares)
-        for site, upload in conversation.vanished_uploads(ledger).items():
-            seeds[site] = unmasking.recover_seeds(terms, accepted, upload, shares)
-        total = unmasking.open_sum(terms, map(ledger.hidden, accepted), seeds)
+    def _follow(self, signed: Signed) -> Next:
+        ledger, verdict = self._ledger, say.Verdict.unpack(signed.body)
+        ledger.exclude(verdict.rejected)
+        ledger.require_minimum(verdict.accepted, "were accepted")
+        if is_imprecise(ledger.terms, verdict.accepted):
+            ledger.change(repeat_with=verdict.accepted)
+            raise RoundAborted("the sites that were left out took up most of the scale's range")
+        ledger.change(verdict=signed, accepted=verdict.accepted)
+        return self._scheme.begin_opening(ledger.present())
+
+    def _check(self) -> Next:
+        ledger, terms = self._ledger, self._ledger.terms
+        total = self._scheme.total()
         if self._plan.filtered:
-            sketches = self._sketches()
-            opened = sketch(ledger.sketch_seed, chunks_of(total[: terms.layout.float_size]))
-            if not np.array_equal(opened, sum(sketches[site] for site in accepted)):
-                raise RoundAborted(
+            opened = sketch.sketch(
+                ledger.sketch_seed, sketch.chunks_of(total[: terms.layout.float_size])
+            )
+            if (
+                sketch.to_bytes(opened)
+                != say.Verdict.unpack(ledger.signed_verdict().body).sketch_sum
+            ):
+                raise CheckFailed(
                     "the opened sum does not match the accepted sketches: a site lied"
                 )
-        elif fault := unfiltered_fault(terms, accepted, total):
-            raise RoundAborted(fault)
+        elif fault := unfiltered_fault(terms, ledger.accepted, total):
+            raise CheckFailed(fault)
         ledger.keep_sum(total)
+        return self._close()
 
-    def _close(self) -> _Next:
-        """A site erases its update when it confirms. The others must be told to."""
-        confirmed = self._ledger.answered(Step.CONFIRM)
-        cohort = self._ledger.state.opening.train.cohort
-        return Step.CLOSE, [site for site in cohort if site not in confirmed]
-
-    def _sketches(self) -> dict[str, Sketch]:
-        reports = self._ledger.replies(say.SketchReport)
-        return {site: np.frombuffer(report.sketch, "<i8") for site, report in reports.items()}
-
-    def _require_minimum(self, sites: Collection[str], what: str) -> None:
-        if len(sites) < self._plan.min_sites:
-            raise RoundAborted(_too_few(len(sites), self._plan.min_sites, what))
-
-    def _require_quorum(self, step: Step, answered: Collection[str]) -> None:
-        cohort = len(self._ledger.terms.cohort)
-        if len(answered) < (needed := self._plan.quorum(cohort)):
-            raise RoundAborted(
-                f"too few sites are left: {len(answered)} of {cohort} answered {step}, "
-                f"and it takes {needed} to confirm a verdict"
-            )
+    def _close(self) -> Next:
+        """A site erases its update when it confirms. The others that were asked must be told to."""
+        ledger = self._ledger
+        if ledger.state.step in (None, Step.KEY):
+            return Step.CLOSE, ()
+        confirmed = ledger.answered(Step.CONFIRM)
+        return Step.CLOSE, [s for s in ledger.state.opening.train.cohort if s not in confirmed]
 
 
-def _too_few(sites: int, fewest: int, what: str) -> str:
-    return f"too few sites: {sites} {what}, and the plan needs {fewest}"
+def _no_referee(reason: str) -> RoundAborted:
+    return RoundAborted(f"the referee did not take part: {reason}")

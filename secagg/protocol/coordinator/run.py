@@ -7,25 +7,28 @@ from pydantic import ValidationError
 
 from secagg.errors import ConfigError, describe
 from secagg.protocol.coordinator.enrolment import Directory, Enrolment, start_run
-from secagg.protocol.coordinator.exchange import Transport, drive
+from secagg.protocol.coordinator.exchange import RefereeLink, Routed, Transport, drive
 from secagg.protocol.coordinator.round import Outcome, Round
-from secagg.protocol.messages import Leave, TensorSpecs
+from secagg.protocol.messages import MAX_ENCRYPTED_VALUES, Leave, TensorSpecs
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Scope
+from secagg.tensors.layout import Layout
 
 
 class Run:
-    def __init__(self, party: Party, store: Store) -> None:
+    def __init__(self, party: Party, store: Store, referee: RefereeLink | None = None) -> None:
+        self._referee = referee
         self._party = party
         self._store = store
         start_run(party, store)
 
     def enrol(self, transport: Transport, addresses: Collection[str]) -> Directory:
-        enrolment = Enrolment.begin(self._party, self._store, addresses)
-        drive(enrolment, transport)
+        everyone = [*addresses, REFEREE] if self._referee else addresses
+        enrolment = Enrolment.begin(self._party, self._store, everyone)
+        drive(enrolment, Routed(transport, self._referee))
         return enrolment.directory
 
     def end(self, transport: Transport) -> None:
@@ -33,16 +36,18 @@ class Run:
         directory = Directory.read(self._store)
         leave = Leave.said(Scope(directory.run), COORDINATOR).sign(self._party.key)
         if requests := dict.fromkeys(directory.ready, Packet(Step.LEAVE, 0, leave.pack())):
-            list(transport.exchange(requests))
+            list(Routed(transport, self._referee).exchange(requests))
 
     def aggregate(
         self, transport: Transport, cohort: Collection[str], tensors: TensorSpecs, model: bytes
     ) -> Outcome:
+        if self._party.plan.encrypted and Layout(tensors).size > MAX_ENCRYPTED_VALUES:
+            raise ConfigError(f"CKKS takes at most {MAX_ENCRYPTED_VALUES:,} parameters: use masks")
         try:
             round_ = Round.begin(self._party, self._store, cohort, tensors, model)
         except ValidationError as error:
             raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None
-        drive(round_, transport)
+        drive(round_, Routed(transport, self._referee))
         first = round_.outcome()
         if not first.repeat_with:
             return first

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from secagg.crypto import shamir
-from secagg.crypto.masks import Mask, Masker, Words
+from secagg.crypto.masks import WORD, Mask, Masker, Words
 from secagg.crypto.sealing import decrypt, encrypt
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
@@ -28,25 +28,26 @@ class Masking:
             return self.self_seed
         return derivations.pair_seed(self.pair_secrets[other], self.terms.context)
 
-    def hide(self, chunks: Iterable[Words], write: Write) -> bytes:
-        """Mask, hash and write each chunk while it is in the cache. Gives the digest."""
+    @property
+    def size(self) -> int:
+        return self.terms.size * WORD.itemsize
+
+    def hide(self, chunks: Iterable[Words], write: Write) -> dict[str, object]:
         others = self.terms.seeds_of(self.site)
         masker = Masker(Mask(self.seed(other), subtract=other < self.site) for other in others)
-        hasher = derivations.upload_hasher(self.terms.context, self.site)
         for chunk in chunks:
             masker.apply(chunk)
-            hasher.update(raw(chunk))
             write(raw(chunk))
-        return hasher.finalize()
+        return {"commitments": self._commitments(), "shares": self._deal()}
 
-    def commitments(self) -> dict[str, bytes]:
+    def _commitments(self) -> dict[str, bytes]:
         context = self.terms.context
         return {
             other: derivations.seed_commitment(context, self.site, other, self.seed(other))
             for other in self.terms.seeds_of(self.site)
         }
 
-    def deal(self) -> dict[str, SealedShares]:
+    def _deal(self) -> dict[str, SealedShares]:
         holders = self.terms.neighbours(self.site)
         threshold = self.terms.plan.colluders + 1
         by_seed = [

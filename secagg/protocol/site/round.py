@@ -1,32 +1,43 @@
 """A site's part in one round: what it checks at each step, and what it answers."""
 
 import secrets
+from collections.abc import Iterable
 from functools import cached_property
+from typing import Protocol
 
-from secagg.crypto.hashing import SEED_BYTES
-from secagg.crypto.masks import WORD
-from secagg.errors import PeerError, VerificationError
+from secagg.crypto.hashing import SEED_BYTES, Bytes
+from secagg.crypto.masks import Words
+from secagg.crypto.sealing import seal
+from secagg.errors import PeerError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.responder import Answer
+from secagg.protocol.session import Session, require_minimum
 from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import Assignment
+from secagg.protocol.site.encrypting import Encrypting
 from secagg.protocol.site.masking import Masking
-from secagg.protocol.site.session import Session
-from secagg.protocol.store import Store
-from secagg.protocol.terms import Announced, Opening, Terms, require_fitting
-from secagg.protocol.wire import Record
-from secagg.tensors.sketch import sketch
+from secagg.protocol.store import Store, Write
+from secagg.protocol.terms import Opening, Terms
+from secagg.protocol.wire import Record, Signed
+from secagg.tensors import sketch
 
 # The upload and the seeds together are the update, so it is kept and erased along with it.
 UPLOAD_KEY = f"{contribution.KEY}/upload"
 
 
-class Answer(Record):
-    request: bytes
-    reply: bytes
+class Hiding(Protocol):
+    """What masks and CKKS each do for a site."""
+
+    @property
+    def size(self) -> int:
+        """Of the hidden update, in bytes."""
+
+    def hide(self, chunks: Iterable[Words], write: Write) -> dict[str, object]:
+        """Write the hidden update, and return this scheme's fields of the upload statement."""
 
 
 class RoundState(Record):
@@ -69,7 +80,7 @@ class Round:
         opening = self.state.opening
         if assignment is None or assignment.digest != opening.train.model:
             raise PeerError(COORDINATOR, "sent a model other than the one that it signed")
-        peers = set(opening.train.cohort) - {self._site}
+        peers = self._party.plan.partners(self._site, opening.train.cohort)
         unpaired = sorted(peers - self._session.links.keys())
         return contribution.announce(
             self._party, self._store, opening.train, opening.train_digest, assignment, unpaired
@@ -79,34 +90,34 @@ class Round:
         own = request.announcements.get(self._site)
         if own is None or own.digest != self.state.announcement:
             raise PeerError(COORDINATOR, "left this site's announcement out of the cohort")
-        self._require_minimum(len(request.announcements), "a cohort")
-        opening, announced = self.state.opening, {}
-        for site, signed in request.announcements.items():
-            said = self._session.verify_peer(
-                self._party, say.Announcement, signed, site, self._scope
-            )
-            try:
-                require_fitting(self._party.plan, opening, said)
-            except VerificationError as error:
-                raise PeerError(
-                    COORDINATOR, f"relayed {site}'s announcement, but {error}"
-                ) from None
-            announced[site] = Announced(announcement=said, digest=signed.digest)
-        if len({entry.announcement.settings for entry in announced.values()}) > 1:
-            raise PeerError(COORDINATOR, "gave the sites of one cohort different run configs")
-        self.state = self.state.replace(opening=opening.replace(announced=announced))
-        masking = self._masking
-        with self._store.writer(UPLOAD_KEY, self._terms.size * WORD.itemsize) as write:
-            digest = masking.hide(contribution.encoded(self._store, self._terms, self._site), write)
-        self.state = self.state.replace(upload=digest)
+        opening = self._session.settle(self._party, self.state.opening, request.announcements)
+        self.state = self.state.replace(opening=opening)
+        hiding = self._encrypting(request.key) if self._party.plan.encrypted else self._masking
+        hasher = derivations.bulk_hasher(self._terms.context, self._site)
+        with self._store.writer(UPLOAD_KEY, hiding.size) as keep:
+
+            def write(piece: Bytes) -> None:
+                hasher.update(piece)
+                keep(piece)
+
+            fields = hiding.hide(contribution.encoded(self._store, self._terms, self._site), write)
+        self.state = self.state.replace(upload=hasher.finalize())
         return say.Upload.said(
-            self._scope,
-            self._site,
-            context=self._terms.context,
-            hidden=digest,
-            commitments=masking.commitments(),
-            shares=masking.deal(),
+            self._scope, self._site, context=self._terms.context, hidden=self.state.upload, **fields
         )
+
+    def _encrypting(self, signed: Signed | None) -> Hiding:
+        if signed is None:
+            raise PeerError(COORDINATOR, "sent no key of the referee's to encrypt to")
+        key = self._session.verify_peer(self._party, say.RoundKey, signed, REFEREE, self._scope).key
+        self.state = self.state.replace(opening=self.state.opening.replace(key=signed.digest))
+        return Encrypting(self._terms, self._site, key, self._session.members[REFEREE].sealing_key)
+
+    def _for_the_judge(self, what: str, data: bytes) -> bytes:
+        if not self._party.plan.referee:
+            return data
+        binding = derivations.referee_binding(what, self._terms.context, self._site)
+        return seal(self._session.members[REFEREE].sealing_key, data, binding)
 
     def sketch(self, draw: say.Draw, digest: bytes) -> say.SketchReport:
         if not self._party.plan.filtered:
@@ -117,9 +128,11 @@ class Round:
         self._require_own_upload(draw.uploads)
         seed = derivations.sketch_seed(self._terms.context, draw.nonce, draw.uploads)
         chunks = contribution.encoded(self._store, self._terms, self._site, floats_only=True)
-        values = sketch(seed, chunks).astype("<i8")
+        values = self._for_the_judge("sketch", sketch.to_bytes(sketch.sketch(seed, chunks)))
         self.state = self.state.replace(drawn_uploads=draw.uploads)
-        return say.SketchReport.said(self._scope, self._site, draw=digest, sketch=values.tobytes())
+        return say.SketchReport.said(
+            self._scope, self._site, context=self._terms.context, draw=digest, sketch=values
+        )
 
     def confirm(self, verdict: say.Verdict, digest: bytes) -> say.Confirmation:
         terms, accepted = self._terms, set(verdict.accepted)
@@ -130,7 +143,7 @@ class Round:
         self._require_own_upload(verdict.uploads)
         if not accepted <= verdict.uploads.keys() <= set(terms.cohort):
             raise PeerError(COORDINATOR, "accepted a site that has no upload in this cohort")
-        self._require_minimum(len(accepted), "an accepted set")
+        require_minimum(terms.plan, len(accepted), "an accepted set")
         # One site's refusal would not protect it: the others could recover its seeds without it.
         if found := objection(terms, accepted):
             raise PeerError(COORDINATOR, f"accepted {found[0]}, but {found[1]}")
@@ -154,10 +167,6 @@ class Round:
     def recover(self, vanished: say.Vanished) -> say.Shares:
         shares = self._masking.release_shares(vanished.shares, self.state.accepted)
         return say.Shares.said(self._scope, self._site, shares=shares)
-
-    def _require_minimum(self, sites: int, what: str) -> None:
-        if sites < (fewest := self._party.plan.min_sites):
-            raise PeerError(COORDINATOR, f"sent {what} of {sites} sites; the plan needs {fewest}")
 
     def _require_own_upload(self, uploads: dict[str, bytes]) -> None:
         if uploads.get(self._site) != self.state.upload:

@@ -1,19 +1,19 @@
-"""A site's part in enrolment: it joins a run, verifies its peers, and agrees a secret with each."""
+"""What a site or the referee knows of its run: whom it has verified, and the secrets it shares."""
 
 import secrets
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import TypeVar
 
-from secagg.crypto.hashing import SEED_BYTES, derive
-from secagg.crypto.sealing import SealingKey, seal
+from secagg.crypto.hashing import SEED_BYTES
+from secagg.crypto.sealing import SealingKey
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import PeerError, VerificationError
 from secagg.identity.tokens import require_current
-from secagg.protocol import derivations
 from secagg.protocol.members import Member, run_started
-from secagg.protocol.messages import Half, Halves, Hello, Join, Pair, Roster
+from secagg.protocol.messages import Announcement, Hello, Join, Roster, Train
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.terms import Announced, Opening, require_fitting
 from secagg.protocol.wire import Record, Scope, Signed, Statement
 
 _Statement = TypeVar("_Statement", bound=Statement)
@@ -58,22 +58,59 @@ class Session(Record):
         except VerificationError as error:
             raise PeerError(COORDINATOR, f"relayed a bad message from {sender}: {error}") from None
 
-    def require_current(self, party: Party, cohort: tuple[str, ...]) -> None:
-        for site in cohort:
+    def verify_coordinator(
+        self, party: Party, kind: type[_Statement], signed: Signed, scope: Scope
+    ) -> _Statement:
+        require_current(self.coordinator_expires, party.clock())
+        key = VerifyingKey(self.coordinator_key)
+        return kind.verify(signed, key, COORDINATOR, scope, party.site_count)
+
+    def settle(
+        self, party: Party, opening: Opening, announcements: Mapping[str, Signed]
+    ) -> Opening:
+        """Verify a cohort's announcements, and add them to the opening."""
+        require_minimum(party.plan, len(announcements), "a cohort")
+        announced = {}
+        for site, signed in announcements.items():
+            said = self.verify_peer(party, Announcement, signed, site, opening.train.scope)
+            try:
+                require_fitting(party.plan, opening, said)
+            except VerificationError as error:
+                raise PeerError(
+                    COORDINATOR, f"relayed {site}'s announcement, but {error}"
+                ) from None
+            announced[site] = Announced(announcement=said, digest=signed.digest)
+        if len({entry.announcement.settings for entry in announced.values()}) > 1:
+            raise PeerError(COORDINATOR, "gave the sites of one cohort different run configs")
+        return opening.replace(announced=announced)
+
+    def require_cohort(self, party: Party, train: Train) -> None:
+        if train.roster != self.roster:
+            raise PeerError(COORDINATOR, "began a round on another roster")
+        if REFEREE in train.cohort:
+            raise PeerError(COORDINATOR, "put the referee in the cohort")
+        for site in (*train.cohort, REFEREE) if party.plan.referee else train.cohort:
             if site not in self.members:
-                raise PeerError(COORDINATOR, f"put {site}, who is not enrolled, in the cohort")
+                raise PeerError(COORDINATOR, f"put {site}, who is not enrolled, in a round")
             try:
                 require_current(self.members[site].expires, party.clock())
             except VerificationError as error:
-                raise PeerError(COORDINATOR, f"put {site} in the cohort, but {error}") from None
+                raise PeerError(COORDINATOR, f"put {site} in a round, but {error}") from None
+
+
+def require_minimum(plan: Plan, sites: int, what: str) -> None:
+    if sites < plan.min_sites:
+        raise PeerError(
+            COORDINATOR, f"sent {what} of {sites} sites; the plan needs {plan.min_sites}"
+        )
 
 
 def join(party: Party, session: Session | None, signed: Signed) -> tuple[Session, Join]:
     scope = Scope(Hello.peek(signed, party.site_count).run)
     hello, coordinator = party.identify(Hello, signed, COORDINATOR, scope)
-    # A site is in one run at a time and never returns to one, so no old round can be replayed.
+    # A party is in one run at a time and never returns to one, so no old round can be replayed.
     if session and (hello.run < session.run or (hello.run == session.run and session.has_ended)):
-        raise PeerError(COORDINATOR, "invited this site to a run that is over")
+        raise PeerError(COORDINATOR, "sent an invitation to a run that is over")
     if run_started(hello.run) > party.clock() + _DAY:
         raise PeerError(COORDINATOR, "dated its run in the future: check the clocks")
     known = {"coordinator_key": coordinator.key.raw, "coordinator_expires": coordinator.expires}
@@ -94,9 +131,7 @@ def join(party: Party, session: Session | None, signed: Signed) -> tuple[Session
     )
 
 
-def deal_halves(
-    party: Party, session: Session, roster: Roster, digest: bytes
-) -> tuple[Session, Halves]:
+def accept_roster(party: Party, session: Session, roster: Roster, digest: bytes) -> Session:
     if roster.version <= session.roster_version and digest != session.roster:
         raise PeerError(
             COORDINATOR, f"sent roster {roster.version} after roster {session.roster_version}"
@@ -104,59 +139,14 @@ def deal_halves(
     members = {site: _member(party, roster, site) for site in roster.joins}
     own = members.get(party.name)
     if own is None or own.sealing_key != SealingKey(session.sealing_key).public:
-        raise PeerError(COORDINATOR, "sent a roster that lacks this site's own key")
-    session = session.replace(roster_version=roster.version, roster=digest, members=members)
-    halves, links = {}, {}
-    for peer in members.keys() - {party.name}:
-        keys = _pair_keys(session, party.name, peer)
-        if peer in session.links and session.links[peer].keys == keys:
-            links[peer] = session.links[peer]
-        half = _own_half(session, keys)
-        binding = derivations.half_binding(keys, party.name, peer)
-        halves[peer] = Half.said(
-            roster.scope,
-            party.name,
-            recipient=peer,
-            keys=keys,
-            sealed=seal(members[peer].sealing_key, half, binding),
-            commitment=derivations.half_commitment(keys, party.name, half),
-        ).sign(party.key)
-    return session.replace(links=links), Halves.said(roster.scope, party.name, halves=halves)
-
-
-def pair_up(party: Party, session: Session, pair: Pair) -> Session:
-    if pair.roster != session.roster:
-        raise PeerError(COORDINATOR, "sent halves for another roster")
-    sealing_key = SealingKey(session.sealing_key)
-    links = dict(session.links)
-    for peer in pair.halves.keys() - links.keys():
-        half = session.verify_peer(party, Half, pair.halves[peer], peer, pair.scope)
-        keys = _pair_keys(session, party.name, peer)
-        if (half.recipient, half.keys) != (party.name, keys):
-            raise PeerError(COORDINATOR, f"relayed a half that {peer} meant for another key")
-        # Nobody else can tell whether a half opens. One that does not costs only this pair's mask.
-        with suppress(VerificationError):
-            binding = derivations.half_binding(keys, peer, party.name)
-            theirs = sealing_key.unseal(half.sealed, binding)
-            if derivations.half_commitment(keys, peer, theirs) == half.commitment:
-                halves = {party.name: _own_half(session, keys), peer: theirs}
-                links[peer] = Link(keys=keys, secret=derivations.pair_secret(keys, halves))
-    return session.replace(links=links)
+        raise PeerError(COORDINATOR, "sent a roster that lacks its recipient's own key")
+    return session.replace(roster_version=roster.version, roster=digest, members=members)
 
 
 def _member(party: Party, roster: Roster, site: str) -> Member:
-    if site not in party.plan.sites:
+    if site not in party.plan.members:
         raise PeerError(COORDINATOR, f"listed {site}, who is not in the plan")
     try:
         return Member.of(*party.identify(Join, roster.joins[site], site, roster.scope))
     except VerificationError as error:
         raise PeerError(COORDINATOR, f"listed {site}, but {error}") from None
-
-
-def _pair_keys(session: Session, *pair: str) -> bytes:
-    keys = {site: session.members[site].sealing_key for site in pair}
-    return derivations.pair_keys(session.run, keys)
-
-
-def _own_half(session: Session, keys: bytes) -> bytes:
-    return derive(session.half_seed, "half", keys)

@@ -1,0 +1,41 @@
+"""Which of the sites that announced an update go on to upload it."""
+
+from secagg.protocol import messages as say
+from secagg.protocol.admission import odd_settings, prune
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.judging import outsized
+from secagg.protocol.steps import Step
+from secagg.protocol.terms import Announced
+from secagg.tensors import sketch
+
+_FEW_PARAMETERS = 4 * sketch.SIZE
+
+
+def settle_cohort(ledger: Ledger) -> tuple[str, ...]:
+    plan = ledger.party.plan
+    announced = {
+        site: Announced(announcement=said, digest=ledger.signed(Step.TRAIN, site).digest)
+        for site, said in ledger.replies(say.Announcement).items()
+    }
+    # Leaving a site out moves the medians and shares, so look again until nobody else goes.
+    while True:
+        ledger.require_minimum(announced, "can take part")
+        ledger.change(opening=ledger.state.opening.replace(announced=announced))
+        terms = ledger.terms
+        left_out = odd_settings(terms) | (outsized(terms) if plan.filtered else {})
+        if not (left_out := left_out or prune(terms, announced)):
+            break
+        ledger.exclude(left_out)
+        announced = {site: entry for site, entry in announced.items() if site not in left_out}
+    for site, weight in terms.weights.items():
+        if weight != (claimed := terms.announcements[site].weight):
+            ledger.warn(
+                f"{site} claimed a weight of {claimed:g} and counts as {weight:g}; "
+                "only a weight that the plan declares counts in full"
+            )
+    if plan.filtered and not plan.referee and terms.layout.float_size <= _FEW_PARAMETERS:
+        ledger.warn(
+            f"with only {terms.layout.float_size} parameters, a sketch shows the coordinator much "
+            "or all of a site's update: use a referee"
+        )
+    return terms.cohort

@@ -1,0 +1,106 @@
+"""What a site and the referee have in common: the gate for requests, and enrolment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+from secagg.errors import PeerError, VerificationError
+from secagg.protocol import messages as say
+from secagg.protocol.pairing import deal_halves, pair_up
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.session import Session, accept_roster, join
+from secagg.protocol.steps import ENROLMENT_STEPS, MOVES, Step
+from secagg.protocol.store import Store
+from secagg.protocol.wire import Packet, Record, Scope, Signed, Statement
+
+SESSION = "session"
+
+
+class Answer(Record):
+    request: bytes
+    reply: bytes
+
+    def repeat(self, request: bytes, step: Step) -> bytes:
+        if request != self.request:
+            raise PeerError(COORDINATOR, f"sent a second, different {step} request in one round")
+        return self.reply
+
+
+class Responder(ABC):
+    """Holds nothing between messages, so any process with the same store can take the next one."""
+
+    STEPS: ClassVar[tuple[Step, ...]]
+
+    def __init__(self, party: Party, store: Store) -> None:
+        self._party = party
+        self._store = store
+
+    @abstractmethod
+    def _end_round(self, session: Session) -> None:
+        """Erase the open round's secrets, and answer nothing more in it."""
+
+    def _respond(
+        self, packet: Packet, act: Callable[[Session, Statement, bytes], Packet]
+    ) -> Packet:
+        """`act` is given each verified request of a round, and its digest."""
+        if packet.step not in (*ENROLMENT_STEPS, *self.STEPS):
+            raise PeerError(
+                COORDINATOR, f"asked for a step that does not exist for {self._party.name}"
+            )
+        step = Step(packet.step)
+        # Two requests handled at once could otherwise both find their step unanswered.
+        with self._store.lock():
+            try:
+                signed = packet.signed(MOVES[step].request, self._party.site_count)
+                session = Session.find(self._store, SESSION)
+                if step is Step.HELLO:
+                    return self._enrolled(step, session, *join(self._party, session, signed))
+                if session is None or session.has_ended:
+                    raise PeerError(
+                        COORDINATOR, f"sent {step} while {self._party.name} is in no run"
+                    )
+                request = self._verify(step, session, signed, packet.round)
+                if step in ENROLMENT_STEPS:
+                    return self._enrolled(
+                        step, session, *self._enrol(session, request, signed.digest)
+                    )
+                return act(session, request, signed.digest)
+            except VerificationError as error:
+                raise PeerError(COORDINATOR, f"sent a bad {step} request: {error}") from None
+
+    def _verify(self, step: Step, session: Session, signed: Signed, round_: int) -> Statement:
+        kind, scope = (
+            MOVES[step].request,
+            Scope(session.run, 0 if step in ENROLMENT_STEPS else round_),
+        )
+        if kind is say.Verdict and self._party.plan.referee:
+            return session.verify_peer(self._party, kind, signed, REFEREE, scope)
+        return session.verify_coordinator(self._party, kind, signed, scope)
+
+    def _enrol(
+        self, session: Session, request: Statement, digest: bytes
+    ) -> tuple[Session, Statement]:
+        match request:
+            case say.Roster():
+                return deal_halves(
+                    self._party, accept_roster(self._party, session, request, digest)
+                )
+            case say.Pair():
+                session = pair_up(self._party, session, request)
+            case _:
+                session = session.ended()
+        return session, say.Acknowledgement.said(request.scope, self._party.name, request=digest)
+
+    def _enrolled(
+        self, step: Step, before: Session | None, session: Session, reply: Statement
+    ) -> Packet:
+        if session != before:
+            # A round rests on the keys that it began with, so it ends when they change.
+            if before:
+                self._end_round(before)
+            session.save(self._store, SESSION)
+        return self._packet(step, reply)
+
+    def _packet(self, step: Step, reply: Statement) -> Packet:
+        return Packet(step, reply.round, reply.sign(self._party.key).pack())

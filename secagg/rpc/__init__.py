@@ -1,0 +1,1 @@
+"""The protocol between the coordinator and the referee, carried over gRPC."""

@@ -1,0 +1,54 @@
+"""The coordinator's calls to a referee that runs elsewhere."""
+
+from dataclasses import dataclass
+
+import grpc
+
+from secagg.errors import VerificationError
+from secagg.federation.tls import Credentials
+from secagg.protocol.coordinator.exchange import Failure, Reply
+from secagg.protocol.plan import REFEREE
+from secagg.protocol.steps import MOVES, Step
+from secagg.protocol.wire import Packet
+from secagg.rpc.frames import METHOD, SERVICE, from_frames, to_frames
+from secagg.rpc.referee_pb2 import Frame
+
+_OPTIONS = (
+    ("grpc.ssl_target_name_override", REFEREE),  # its certificate is pinned, so any host will do
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's back-off
+)
+
+
+@dataclass(frozen=True)
+class RefereeClient:
+    address: str
+    credentials: Credentials
+    sites: int
+
+    def channel(self) -> grpc.Channel:
+        own = self.credentials
+        tls = grpc.ssl_channel_credentials(own.peer, own.key, own.certificate)
+        return grpc.secure_channel(self.address, tls, _OPTIONS)
+
+    def call(self, request: Packet, timeout: float) -> Reply:
+        limit = MOVES[Step(request.step)].reply.max_packet_bytes(self.sites)
+        with self.channel() as channel:
+            exchange = channel.stream_stream(
+                f"/{SERVICE}/{METHOD}", Frame.SerializeToString, Frame.FromString
+            )
+            try:
+                # An opened sum is smaller than its ciphertexts, and no other reply has any bulk.
+                frames = exchange(to_frames(request), timeout=timeout)
+                return from_frames(frames, limit, len(request.bulk))
+            except VerificationError as error:
+                return Failure(f"its reply was refused: {error}")
+            except grpc.RpcError as error:
+                return self._failure(error, timeout)
+
+    def _failure(self, error: grpc.RpcError, timeout: float) -> Failure:
+        if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            return Failure(f"late: no reply from {self.address} within {timeout:g} s")
+        if error.code() is grpc.StatusCode.UNAVAILABLE:
+            return Failure(f"{self.address} is down, or is not this federation's referee")
+        return Failure(error.details() or error.code().name)

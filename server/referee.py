@@ -1,0 +1,87 @@
+"""The referee as a gRPC service, for one plan's coordinator alone."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from secagg.errors import ConfigError, PeerError, VerificationError
+from secagg.federation import folder as files
+from secagg.federation.tls import Credentials
+from secagg.protocol.messages import Hearing
+from secagg.protocol.plan import REFEREE
+from secagg.protocol.referee.machine import Referee
+from secagg.rpc.frames import METHOD, SERVICE, from_frames, to_frames
+from secagg.rpc.referee_pb2 import Frame
+
+_WORKERS = 4
+_GRACE_SECONDS = 5
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def serving(folder: Path, listen: str) -> Iterator[str]:
+    """Serve until the block ends. Gives the address, with the port that was taken."""
+    host, _, port = listen.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ConfigError(f"--listen {listen}: expected HOST:PORT")
+    own, _, _ = files.open_role(folder, REFEREE)
+    keys = Credentials.read(own)
+    server = grpc.server(
+        ThreadPoolExecutor(_WORKERS),
+        options=[("grpc.so_reuseport", 0)],  # or a second referee would silently share the port
+        maximum_concurrent_rpcs=_WORKERS,
+    )
+    handler = grpc.stream_stream_rpc_method_handler(
+        partial(_exchange, own), Frame.FromString, Frame.SerializeToString
+    )
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})]
+    )
+    status = health.HealthServicer()
+    status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    tls = grpc.ssl_server_credentials(
+        [(keys.key, keys.certificate)], keys.peer, require_client_auth=True
+    )
+    try:
+        taken = server.add_secure_port(listen, tls)
+    except RuntimeError:
+        raise ConfigError(
+            f"cannot listen on {listen}: the port is in use, or the host is not this one"
+        ) from None
+    server.start()
+    try:
+        yield f"{host}:{taken}"
+    finally:
+        status.enter_graceful_shutdown()
+        server.stop(_GRACE_SECONDS).wait()
+
+
+def _exchange(
+    folder: Path, frames: Iterator[Frame], context: grpc.ServicerContext
+) -> Iterator[Frame]:
+    try:
+        party, store = files.open_party(folder)  # each time, so that a renewed token takes effect
+        referee = Referee(party, store)
+        request = from_frames(
+            frames, Hearing.max_packet_bytes(party.site_count), referee.bulk_limit()
+        )
+        reply = referee.handle(request)
+    except (PeerError, VerificationError) as error:
+        _log.warning("refused a request: %s", error)
+        context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"refused: {error}")
+    except grpc.RpcError:
+        _log.warning("the coordinator hung up in the middle of a request")
+    except Exception:
+        _log.exception("failed")
+        context.abort(grpc.StatusCode.INTERNAL, "failed; the referee's own log has the details")
+    else:
+        _log.info("answered %s in round %d", reply.step, reply.round)
+        yield from to_frames(reply)
