@@ -94,7 +94,7 @@ class TimedSites:
 
 
 def secagg_round(sites, model, trained, rule, scratch):
-    plan = draft_plan(sites, scheme="mask", rule=rule, colluders=1, min_sites=None)
+    plan = draft_plan(sites, scheme="mask", filter=rule, colluders=1, min_sites=None)
     parties = parties_in_memory(plan, time.time())
     stores = {name: TimedStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
     machines = {name: Site(parties[name], stores[name]) for name in plan.sites}

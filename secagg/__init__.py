@@ -8,12 +8,15 @@ from secagg.errors import RoundAborted, SecAggError
 if TYPE_CHECKING:
     from secagg.federation.in_memory import InMemoryFederation
     from secagg.federation.provisioning import provision
+    from secagg.filters.observation import Observation, Ruling
     from secagg.flower.mod import SecureMod
     from secagg.flower.strategy import SecureStrategy
 
 __all__ = [
     "InMemoryFederation",
+    "Observation",
     "RoundAborted",
+    "Ruling",
     "SecAggError",
     "SecureMod",
     "SecureStrategy",
@@ -23,6 +26,8 @@ __all__ = [
 # Importing Flower takes seconds, so each name is loaded when it is first used.
 _HOMES = {
     "InMemoryFederation": "secagg.federation.in_memory",
+    "Observation": "secagg.filters.observation",
+    "Ruling": "secagg.filters.observation",
     "SecureMod": "secagg.flower.mod",
     "SecureStrategy": "secagg.flower.strategy",
     "provision": "secagg.federation.provisioning",

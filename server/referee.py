@@ -13,9 +13,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from secagg.errors import ConfigError, PeerError, VerificationError
 from secagg.federation import folder as files
 from secagg.federation.tls import Credentials
-from secagg.protocol.messages import Hearing
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.referee.machine import Referee
+from secagg.protocol.steps import MOVES
 from secagg.rpc.frames import METHOD, SERVICE, from_frames, to_frames
 from secagg.rpc.referee_pb2 import Frame
 
@@ -70,9 +70,10 @@ def _exchange(
     try:
         party, store = files.open_party(folder)  # each time, so that a renewed token takes effect
         referee = Referee(party, store)
-        request = from_frames(
-            frames, Hearing.max_packet_bytes(party.site_count), referee.bulk_limit()
+        limit = max(
+            MOVES[step].request.max_packet_bytes(party.site_count) for step in Referee.STEPS
         )
+        request = from_frames(frames, limit, referee.bulk_limit())
         reply = referee.handle(request)
     except (PeerError, VerificationError) as error:
         _log.warning("refused a request: %s", error)

@@ -12,6 +12,8 @@ from secagg.protocol.coordinator.enrolment import Enrolment, start_run
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.round import Round
+from secagg.protocol.derivations import bulk_digest
+from secagg.protocol.messages import Upload
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.site.contribution import Assignment, Update
@@ -41,7 +43,7 @@ class Simulator:
 
     def __init__(self, sites=5, rule="none", store=lambda party: MemoryStore(), **plan):
         plan = {"scheme": "mask", "colluders": 1, "min_sites": None, **plan}
-        self.plan = draft_plan(sites, rule=rule, **plan)
+        self.plan = draft_plan(sites, filter=rule, **plan)
         self.names = list(self.plan.sites)
         self.now = time.time()
         self.parties = {
@@ -49,6 +51,7 @@ class Simulator:
             for who, party in parties_in_memory(self.plan, self.now).items()
         }
         self.stores = {who: store(who) for who in self.parties}
+        self.aliases = {}  # addresses that are not their site's name
         self.lies = {}
         self.silent = {}
         self.sent = []  # (site, request)
@@ -76,9 +79,9 @@ class Simulator:
     def enrol(self, addresses=None):
         return self.begin_enrolment(addresses).run_until(None).machine().directory
 
-    def begin(self, updates=None, weights=None, metrics=None):
+    def begin(self, updates=None, weights=None, metrics=None, addresses=None):
         """By default the sites hold 1, 2, 3 and so on."""
-        ready = self.enrol().ready
+        ready = self.enrol(addresses).ready
         count = len(self.names)
         if updates is None:
             updates = [np.full(100, index + 1.0) for index in range(count)]
@@ -134,7 +137,10 @@ class Simulator:
         """`change` maps the site's statement to the one that it signs instead."""
 
         def resign(reply):
-            return self.packet(step, change(read(MOVES[step].reply, reply)), reply.bulk)
+            said = change(read(MOVES[step].reply, reply))
+            if step == "blame":
+                self._remember(site, claim_hashes=said.hashes)
+            return self.packet(step, said, reply.bulk)
 
         return self.tamper(site, step, resign)
 
@@ -143,11 +149,30 @@ class Simulator:
         self.lies[name(site), step] = change
         return self
 
-    def remember_upload(self, site, hidden):
-        """Make a lying site's own machine go along with the upload that it really sent."""
+    def replace_upload(self, site, change):
+        """`change` maps the site's hidden update to the one that it sends and signs for."""
+
+        def resign(packet):
+            bulk, upload = change(bytes(packet.bulk)), read(Upload, packet)
+            hidden = bulk_digest(upload.context, upload.sender, bulk)
+            self._remember(site, upload=hidden)
+            return self.packet("upload", upload.replace(hidden=hidden), bulk)
+
+        return self.tamper(site, "upload", resign)
+
+    def add_to_upload(self, site, error):
+        def add(bulk):
+            words = np.frombuffer(bulk, np.int32).astype(np.int64)
+            words[list(error)] += list(error.values())
+            return words.astype(np.int32).tobytes()
+
+        return self.replace_upload(site, add)
+
+    def _remember(self, site, **changes):
+        """Make a lying site's own machine go along with what it really sent."""
         store = self.stores[name(site)]
         progress = Progress.load(store, "progress")
-        progress.replace(state=progress.state.replace(upload=hidden)).save(store, "progress")
+        progress.replace(state=progress.state.replace(**changes)).save(store, "progress")
 
     def drop(self, site, step):
         steps = list(MOVES)
@@ -163,7 +188,7 @@ class Simulator:
             return Failure("dropped out")
         self.sent.append((site, request))
         try:
-            reply = self.ask(site, request)
+            reply = self.ask(self.aliases.get(site, site), request)
         except SecAggError as error:
             return Failure.refusal(error)
         reply = self.lies.get((site, request.step), lambda same: same)(reply)

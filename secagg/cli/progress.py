@@ -57,9 +57,10 @@ class RunDisplay:
             line.append(f"  void: {report.failure}", "red")
         else:
             line.append(f"  {len(report.accepted)} accepted")
-        if report.excluded:
-            reasons = "; ".join(f"{site}: {why}" for site, why in report.excluded.items())
-            line.append(f"  excluded {reasons}", "yellow")
+        for word, sites in (("excluded", report.excluded), ("flagged", report.flagged)):
+            if sites:
+                reasons = "; ".join(f"{site}: {why}" for site, why in sites.items())
+                line.append(f"  {word} {reasons}", "yellow")
         self._print(line)
         for warning in report.warnings:
             if warning not in self._warned:

@@ -11,7 +11,12 @@ from typing import Any
 
 from secagg.crypto.hashing import digest
 from secagg.errors import ConfigError, RoundAborted, UpdateError
-from secagg.federation.planning import checked_weights, draft_plan, parties_in_memory
+from secagg.federation.planning import (
+    FilterSettings,
+    checked_weights,
+    draft_plan,
+    parties_in_memory,
+)
 from secagg.federation.updates import shaped_like, to_tensors, type_names
 from secagg.protocol.coordinator.exchange import Failure, Reply, calling
 from secagg.protocol.coordinator.run import Run
@@ -33,6 +38,7 @@ class AggregationResult:
     mean: Any = field(repr=False)  # shaped and typed like one update
     accepted: list[int]
     excluded: dict[int, str]
+    flagged: dict[int, str]  # by a rule that is not enforced
     upload_bytes: int  # the most that one site sent in this round
 
 
@@ -71,7 +77,7 @@ class InMemoryFederation:
     Args:
         sites: How many sites there are.
         scheme: How updates are hidden: "mask" or "ckks".
-        filter: The rule that judges sketches, or "none".
+        filter: A rule's name or import string, "none", or a mapping like a config's [filter].
         referee: Whether a referee judges the sketches. CKKS always has one.
         colluders: How many sites may collude with the coordinator.
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
@@ -81,7 +87,7 @@ class InMemoryFederation:
         self,
         sites: int = 10,
         scheme: str = "mask",
-        filter: str = "auto",
+        filter: FilterSettings = "auto",
         *,
         referee: bool = False,
         colluders: int = 1,
@@ -90,7 +96,7 @@ class InMemoryFederation:
         plan = draft_plan(
             sites,
             scheme=scheme,
-            rule=filter,
+            filter=filter,
             colluders=colluders,
             min_sites=min_sites,
             referee=referee,
@@ -145,6 +151,7 @@ class InMemoryFederation:
             mean=shaped_like(template, outcome.average.change),
             accepted=[names.index(site) for site in outcome.weights],
             excluded=excluded,
+            flagged={names.index(site): reason for site, reason in outcome.flagged.items()},
             upload_bytes=max(transport.sent.values()),
         )
 

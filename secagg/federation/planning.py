@@ -2,14 +2,14 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from pydantic import ValidationError
 
 from secagg.crypto.hashing import digest
 from secagg.crypto.signing import SigningKey
 from secagg.errors import ConfigError, describe
-from secagg.filters.rules import NO_FILTER, RULES
+from secagg.filters.catalogue import check_rule
 from secagg.identity.evidence import software_evidence
 from secagg.identity.tokens import issue_token
 from secagg.protocol.party import Party
@@ -17,6 +17,8 @@ from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.wire import MAX_SITES
 
 TOKEN_LIFETIME = 30 * 86_400
+
+FilterSettings = str | Mapping[str, object]  # a rule, or all that a config's [filter] table holds
 
 
 def site_names(sites: int | Sequence[str]) -> list[str]:
@@ -45,7 +47,7 @@ def draft_plan(
     sites: int | Sequence[str],
     *,
     scheme: str,
-    rule: str,
+    filter: FilterSettings,
     colluders: int,
     min_sites: int | None,
     referee: bool = False,
@@ -54,9 +56,6 @@ def draft_plan(
 ) -> Plan:
     """Each party is an organisation of its own. CKKS implies a referee."""
     names = site_names(sites)
-    if rule != NO_FILTER and rule not in RULES:
-        known = ", ".join([NO_FILTER, *RULES])
-        raise ConfigError(f"filter: there is no rule named {rule!r}; choose from {known}")
     if not isinstance(colluders, int):
         raise ConfigError("colluders: must be a whole number")
     declared = [None] * len(names) if weights is None else checked_weights(weights, len(names))
@@ -69,14 +68,16 @@ def draft_plan(
             for name, weight in zip(names, declared, strict=True)
         },
         "scheme": scheme,
-        "filter": {"rule": rule},
+        "filter": dict(filter) if isinstance(filter, Mapping) else {"rule": filter},
         "colluders": colluders,
         "min_sites": colluders + 2 if min_sites is None else min_sites,
     }
     try:
-        return Plan.model_validate({**fields, **more})
+        plan = Plan.model_validate({**fields, **more})
     except ValidationError as error:
         raise ConfigError(describe(error)) from None
+    check_rule(plan.filter.rule, plan.filter.options, len(names))
+    return plan
 
 
 def plan_text(plan: Plan) -> bytes:

@@ -10,7 +10,7 @@ from secagg.errors import ConfigError
 from secagg.federation import folder as files
 from secagg.federation import tls
 from secagg.federation.disk_store import write_private
-from secagg.federation.planning import draft_plan, party_token, plan_text
+from secagg.federation.planning import FilterSettings, draft_plan, party_token, plan_text
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 
 
@@ -18,7 +18,7 @@ def provision(
     folder: str | os.PathLike[str],
     sites: int | Sequence[str] = 10,
     scheme: str = "mask",
-    filter: str = "auto",
+    filter: FilterSettings = "auto",
     *,
     referee: bool = False,
     weights: Sequence[float] | None = None,
@@ -35,7 +35,7 @@ def provision(
         folder: Where to write.
         sites: How many sites there are, or their names.
         scheme: How updates are hidden: "mask" or "ckks".
-        filter: The rule that judges sketches, or "none".
+        filter: A rule's name or import string, "none", or a mapping like a config's [filter].
         referee: Whether a referee judges the sketches. CKKS always has one.
         weights: The weight that each site is known to have, usually its number of examples.
         colluders: How many sites may collude with the coordinator.
@@ -46,7 +46,7 @@ def provision(
     plan = draft_plan(
         sites,
         scheme=scheme,
-        rule=filter,
+        filter=filter,
         colluders=colluders,
         min_sites=min_sites,
         referee=referee,

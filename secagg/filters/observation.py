@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,21 +12,46 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Observation:
+    """One round's updates, as far as their sketches show them. A zero vector has cosine 0."""
+
     sites: tuple[str, ...]
     weights: Floats
-    allowances: Floats  # how much longer each update may be, for a declared weight above the median
-    gram: Floats  # estimated inner products of the sites' unweighted updates
+    allowances: Floats  # a declared weight over the median weight, and at least 1
+    gram: Floats  # estimated inner products of the unweighted updates and, last, of the trend
+    dimension: int  # the number of floating-point parameters
     memory: Mapping[str, float]  # what the rule returned last time
 
-    @property
+    @cached_property
     def lengths(self) -> Floats:
-        return np.sqrt(np.diag(self.gram))
+        return np.sqrt(np.diag(self.gram))[:-1]
+
+    @property
+    def cosines(self) -> Floats:
+        return self._all_cosines[:-1, :-1]
+
+    @property
+    def trend_cosines(self) -> Floats:
+        return self._all_cosines[:-1, -1]
+
+    @cached_property
+    def _all_cosines(self) -> Floats:
+        lengths = np.sqrt(np.diag(self.gram))
+        lengths[lengths == 0] = 1
+        return np.asarray(np.clip(self.gram / lengths / lengths[:, None], -1, 1))
 
 
 @dataclass(frozen=True)
 class Ruling:
-    rejected: Mapping[str, str] = field(default_factory=dict)  # each with its reason
+    """The sites that a rule rejects, each with its reason, and what it wants to remember."""
+
+    rejected: Mapping[str, str] = field(default_factory=dict)
     memory: Mapping[str, float] = field(default_factory=dict)
 
 
 Rule = Callable[[Observation], Ruling]
+
+
+def typical(lengths: Floats) -> float:
+    """The median length. A site that changed nothing says nothing about how long a step is."""
+    moved = lengths[lengths > 0]
+    return float(np.median(moved)) if len(moved) else 1.0

@@ -120,6 +120,8 @@ class SecureGrid(Grid):
         outcome = self.last_outcome = replace(outcome, excluded={**outcome.excluded, **absent})
         for name, reason in outcome.excluded.items():
             _log.warning("secagg: excluded %s: %s", name, reason)
+        for name, reason in outcome.flagged.items():
+            _log.warning("secagg: flagged %s: %s", name, reason)
         for warning in outcome.warnings:
             _log.warning("secagg: %s", warning)
         if outcome.average is None:

@@ -73,7 +73,11 @@ class SecureMod:
                 partial(_train, app, message, context, party.plan.weight_key),
                 records.settings_digest(context.run_config),
             )
-        return records.packet_records(Site(party, store).handle(packet, assignment))
+        site = Site(party, store)
+        reply = site.handle(packet, assignment)
+        if packet.step == Step.CLOSE and (notice := site.notice()):
+            _log.warning("secagg: %s is %s", party.name, notice)
+        return records.packet_records(reply)
 
     def _site_folder(self, context: Context) -> Path:
         if (self._folder / files.KEY).exists():

@@ -12,8 +12,8 @@ def _flat(values: Mapping[str, bytes]) -> list[str | bytes]:
     return [part for name in sorted(values) for part in (name, values[name])]
 
 
-def pair_keys(run: bytes, sealing_keys: Mapping[str, bytes]) -> bytes:
-    return digest("pair keys", run, *_flat(sealing_keys))
+def pair_keys(run: bytes, public_keys: Mapping[str, bytes]) -> bytes:
+    return digest("pair keys", run, *_flat(public_keys))
 
 
 def half_binding(keys: bytes, sender: str, recipient: str) -> bytes:
@@ -81,3 +81,7 @@ def sketch_seed(context: bytes, nonce: bytes, uploads: Mapping[str, bytes]) -> b
 
 def transcript(context: bytes, verdict: bytes) -> bytes:
     return digest("transcript", context, verdict)
+
+
+def claim_hash(transcript: bytes, claim: bytes) -> bytes:
+    return digest("claim", transcript, claim)

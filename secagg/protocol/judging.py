@@ -1,16 +1,17 @@
 """From sketches to a verdict: the caps that keep the sum from wrapping, then the plan's rule."""
 
 import statistics
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from secagg.filters.observation import Observation, Ruling
-from secagg.filters.rules import RULES, typical
+from secagg.filters.catalogue import load_rule
+from secagg.filters.observation import Observation, Ruling, typical
 from secagg.protocol.admission import prune
 from secagg.protocol.average import is_imprecise
 from secagg.protocol.messages import Verdict
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Scope
 from secagg.tensors import sketch
@@ -42,69 +43,64 @@ def outsized(terms: Terms) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class Submission:
+    """What is put before the judge."""
+
+    uploads: dict[str, bytes]
+    candidates: Collection[str]
+    sketches: Mapping[str, sketch.Sketch]
+    trend: Sequence[float]
+    faulty: Mapping[str, str] = field(default_factory=dict)  # set aside already, with the reason
+
+
+@dataclass(frozen=True)
 class Decision:
-    accepted: tuple[str, ...]
-    rejected: dict[str, str]
+    verdict: Verdict
     can_open: bool
-    sketch_sum: bytes | None
     memory: dict[str, float]
 
-    def verdict(
-        self,
-        scope: Scope,
-        judge: str,
-        terms: Terms,
-        uploads: dict[str, bytes],
-        faulty: Mapping[str, str],
-    ) -> Verdict:
-        return Verdict.said(
-            scope,
-            judge,
-            context=terms.context,
-            uploads=uploads,
-            accepted=self.accepted,
-            rejected={**faulty, **self.rejected},
-            sketch_sum=self.sketch_sum,
-        )
 
-
-def decide(
-    terms: Terms,
-    candidates: Collection[str],
-    sketches: Mapping[str, sketch.Sketch],
-    memory: Mapping[str, float],
-) -> Decision:
-    """The same for the coordinator and the referee. A set that stays shut leaves no trace."""
-    ruling = _rule(terms, sketches, memory) if terms.plan.filtered else Ruling({}, memory)
-    rejected = dict(ruling.rejected)
-    rejected |= prune(terms, set(candidates) - rejected.keys())
-    accepted = terms.plan.ordered(set(candidates) - rejected.keys())
-    if len(accepted) < terms.plan.min_sites or is_imprecise(terms, accepted):
-        return Decision(accepted, rejected, False, None, dict(memory))
-    total = (
-        sketch.to_bytes(np.sum([sketches[site] for site in accepted], axis=0)) if sketches else None
-    )
-    return Decision(accepted, rejected, True, total, dict(ruling.memory))
-
-
-def _rule(
-    terms: Terms, sketches: Mapping[str, sketch.Sketch], memory: Mapping[str, float]
-) -> Ruling:
+def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, float]) -> Decision:
+    """The same for the coordinator and the referee. A set that stays shut leaves no memory."""
+    plan = terms.plan
     too_long = {
         site: "its sketch is longer than the update that it announced"
-        for site, values in sketches.items()
+        for site, values in given.sketches.items()
         if sketch.length(values) > terms.sketch_cap(site)
     }
-    sites = terms.plan.ordered(sketches.keys() - too_long.keys())
-    if not sites:
-        return Ruling(too_long, memory)
-    rows = np.array([sketches[site] / terms.factor(site) for site in sites])
+    judged = plan.ordered(given.sketches.keys() - too_long.keys())
+    ruling = _apply_rule(terms, judged, given, memory) if judged else Ruling({}, memory)
+    # The caps hold even for a rule that is only being watched, since the check rests on them.
+    rejected = {**given.faulty, **too_long, **(ruling.rejected if plan.filter.enforce else {})}
+    rejected |= prune(terms, set(given.candidates) - rejected.keys())
+    accepted = plan.ordered(set(given.candidates) - rejected.keys())
+    can_open = len(accepted) >= plan.min_sites and not is_imprecise(terms, accepted)
+    total = None
+    if can_open and plan.filtered:
+        total = sketch.to_bytes(np.sum([given.sketches[site] for site in accepted], axis=0))
+    verdict = Verdict.said(
+        scope,
+        REFEREE if plan.referee else COORDINATOR,
+        context=terms.context,
+        uploads=given.uploads,
+        accepted=accepted,
+        rejected=rejected,
+        flagged={**too_long, **ruling.rejected},
+        sketch_sum=total,
+    )
+    return Decision(verdict, can_open, dict(ruling.memory if can_open else memory))
+
+
+def _apply_rule(
+    terms: Terms, sites: tuple[str, ...], given: Submission, memory: Mapping[str, float]
+) -> Ruling:
+    rows = np.array([*(given.sketches[site] / terms.factor(site) for site in sites), given.trend])
     seen = Observation(
         sites=sites,
         weights=np.array([terms.weights[site] for site in sites]),
         allowances=np.array([terms.allowances[site] for site in sites]),
         gram=sketch.inner_products(rows),
-        memory=memory,
+        dimension=terms.layout.float_size,
+        memory=dict(memory),
     )
-    ruling = RULES[terms.plan.filter.rule](seen)
-    return Ruling({**too_long, **ruling.rejected}, ruling.memory)
+    return load_rule(terms.plan.filter.rule, terms.plan.filter.options)(seen)

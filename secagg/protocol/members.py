@@ -31,6 +31,10 @@ class Member(Record):
     def of(cls, join: Join, identity: Identity) -> Self:
         return cls(key=identity.key.raw, expires=identity.expires, sealing_key=join.sealing_key)
 
+    @property
+    def public_keys(self) -> bytes:
+        return self.key + self.sealing_key
+
     def lasts(self, now: float) -> bool:
         # Peers check the token later, by their own clocks, and would refuse the whole request.
         return self.expires > now + _EXPIRY_MARGIN

@@ -39,6 +39,7 @@ _MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
 Reason = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
 MetricName = Annotated[str, Field(max_length=MAX_METRIC_NAME)]
+_TrendValue = Annotated[float, Field(gt=-(2.0**MAX_MAGNITUDE), lt=2.0**MAX_MAGNITUDE)]
 _Dimension = Annotated[int, Field(ge=0, le=MAX_VALUES)]
 _Shape = Annotated[tuple[_Dimension, ...], Field(max_length=32)]
 _TensorName = Annotated[str, Field(max_length=512)]
@@ -97,7 +98,7 @@ class Half(Statement):
     """One site's half of a pair secret, sealed to the other."""
 
     recipient: Name
-    keys: Digest  # of both sites' sealing keys
+    keys: Digest  # of both sites' public keys
     sealed: Annotated[bytes, _exactly(SEED_BYTES + sealing.SEAL_OVERHEAD)]
     commitment: Digest
 
@@ -211,6 +212,7 @@ class Hearing(Request):
     uploads: BySite[Digest]
     statements: BySite[Signed]  # on the uploads, under CKKS
     reports: BySite[Signed]
+    trend: Annotated[tuple[_TrendValue, ...], _exactly(sketch.SIZE)]  # its sketch
 
     @classmethod
     def max_bytes(cls, sites: int) -> int:
@@ -224,6 +226,7 @@ class Verdict(Request):
     uploads: BySite[Digest]
     accepted: Names
     rejected: BySite[Reason]
+    flagged: BySite[Reason]  # by the filter, whether or not the plan enforces its rule
     sketch_sum: Annotated[bytes, _exactly(sketch.BYTES)] | None  # only if the set may be opened
 
 
@@ -260,4 +263,43 @@ class Opened(Statement):
 
 
 class Close(Request):
+    notices: BySite[Reason] = {}  # why a site will be kept out of later rounds
+
+
+# Blame
+
+
+class Blame(Request):
     pass
+
+
+class Claims(Dealing):
+    """The sketch of each mask that a site shares with an accepted neighbour."""
+
+    transcript: Digest
+    hashes: BySite[Digest]  # of each claim, so that anyone can see two of them conflict
+    claims: bytes  # sealed to the referee, if there is one
+
+
+class EnclosingClaims(Request):
+    claims: BySite[Signed]
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return super().max_bytes(sites) + sites * Claims.max_packet_bytes(sites)
+
+
+class Arbitration(EnclosingClaims):
+    residuals: BySite[Annotated[bytes, _exactly(4 * sketch.SIZE)]]
+
+
+class Finding(Statement):
+    liars: Names
+
+
+class Dispute(EnclosingClaims):
+    pass
+
+
+class Disclosure(Statement):
+    halves: BySite[tuple[Seed, Seed]]  # the site's own, and that neighbour's

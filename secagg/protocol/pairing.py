@@ -13,13 +13,11 @@ from secagg.protocol.session import Link, Session
 from secagg.protocol.wire import Scope
 
 
-def deal_halves(party: Party, session: Session) -> tuple[Session, Halves]:
+def deal_halves(party: Party, session: Session) -> Halves:
     scope = Scope(session.run)
-    halves, links = {}, {}
+    halves = {}
     for peer in party.plan.partners(party.name, session.members):
         keys = _pair_keys(session, party.name, peer)
-        if peer in session.links and session.links[peer].keys == keys:
-            links[peer] = session.links[peer]
         half = _own_half(session, keys)
         binding = derivations.half_binding(keys, party.name, peer)
         halves[peer] = Half.said(
@@ -30,16 +28,16 @@ def deal_halves(party: Party, session: Session) -> tuple[Session, Halves]:
             sealed=seal(session.members[peer].sealing_key, half, binding),
             commitment=derivations.half_commitment(keys, party.name, half),
         ).sign(party.key)
-    return session.replace(links=links), Halves.said(scope, party.name, halves=halves)
+    return Halves.said(scope, party.name, halves=halves)
 
 
 def pair_up(party: Party, session: Session, pair: Pair) -> Session:
     if pair.roster != session.roster:
         raise PeerError(COORDINATOR, "sent halves for another roster")
     sealing_key = SealingKey(session.sealing_key)
-    links = dict(session.links)
-    partners = party.plan.partners(party.name, pair.halves)
-    for peer in partners - links.keys():
+    # No earlier link is kept: blame goes by the halves that the coordinator delivered last.
+    links = {}
+    for peer in party.plan.partners(party.name, pair.halves):
         half = session.verify_peer(party, Half, pair.halves[peer], peer, pair.scope)
         keys = _pair_keys(session, party.name, peer)
         if (half.recipient, half.keys) != (party.name, keys):
@@ -48,14 +46,15 @@ def pair_up(party: Party, session: Session, pair: Pair) -> Session:
         with suppress(VerificationError):
             binding = derivations.half_binding(keys, peer, party.name)
             theirs = sealing_key.unseal(half.sealed, binding)
-            if derivations.half_commitment(keys, peer, theirs) == half.commitment:
+            committed = derivations.half_commitment(keys, peer, theirs) == half.commitment
+            if committed and keys not in session.disclosed:
                 halves = {party.name: _own_half(session, keys), peer: theirs}
-                links[peer] = Link(keys=keys, secret=derivations.pair_secret(keys, halves))
+                links[peer] = Link(keys=keys, halves=halves)
     return session.replace(links=links)
 
 
 def _pair_keys(session: Session, *pair: str) -> bytes:
-    keys = {site: session.members[site].sealing_key for site in pair}
+    keys = {site: session.members[site].public_keys for site in pair}
     return derivations.pair_keys(session.run, keys)
 
 

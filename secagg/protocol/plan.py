@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from secagg.filters.rules import NO_FILTER
+from secagg.filters.catalogue import NO_FILTER
+from secagg.filters.plugins import Options
 from secagg.identity.tokens import Subject
 from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
 
@@ -13,7 +14,9 @@ COORDINATOR = "coordinator"
 REFEREE = "referee"
 MIN_WEIGHT = 2.0**-64
 MAX_WEIGHT = 2.0**64
+_LONGEST = 1000
 
+_Rounds = Annotated[int, Field(ge=1, le=_LONGEST)]
 Weight = Annotated[float, Field(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
 
 
@@ -22,8 +25,26 @@ class PlannedSite(Record):
     weight: Weight | None = None
 
 
+class Quarantine(Record):
+    """All counted in rounds."""
+
+    strikes: Annotated[int, Field(ge=0, le=_LONGEST)] = 3  # 0 turns quarantine off
+    window: _Rounds = 5
+    rounds: _Rounds = 5
+    probation: Annotated[int, Field(ge=0, le=_LONGEST)] = 5
+
+    @model_validator(mode="after")
+    def _can_be_reached(self) -> Self:
+        if self.strikes > self.window:
+            raise ValueError(f"{self.strikes} strikes cannot fall within a window of {self.window}")
+        return self
+
+
 class Filter(Record):
     rule: str = "auto"
+    options: Options = {}
+    enforce: bool = True
+    quarantine: Quarantine = Quarantine()
 
 
 class Plan(Record):

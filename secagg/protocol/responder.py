@@ -83,9 +83,8 @@ class Responder(ABC):
     ) -> tuple[Session, Statement]:
         match request:
             case say.Roster():
-                return deal_halves(
-                    self._party, accept_roster(self._party, session, request, digest)
-                )
+                session = accept_roster(self._party, session, request, digest)
+                return session, deal_halves(self._party, session)
             case say.Pair():
                 session = pair_up(self._party, session, request)
             case _:

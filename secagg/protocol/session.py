@@ -1,7 +1,7 @@
 """What a site or the referee knows of its run: whom it has verified, and the secrets it shares."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from secagg.crypto.hashing import SEED_BYTES
@@ -9,6 +9,7 @@ from secagg.crypto.sealing import SealingKey
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import PeerError, VerificationError
 from secagg.identity.tokens import require_current
+from secagg.protocol import derivations
 from secagg.protocol.members import Member, run_started
 from secagg.protocol.messages import Announcement, Hello, Join, Roster, Train
 from secagg.protocol.party import Party
@@ -21,10 +22,14 @@ _DAY = 86_400
 
 
 class Link(Record):
-    """What two sites share. It holds for as long as both keep their sealing keys."""
+    """What two sites share. It holds for as long as both keep their keys."""
 
     keys: bytes
-    secret: bytes
+    halves: dict[str, bytes]
+
+    @property
+    def secret(self) -> bytes:
+        return derivations.pair_secret(self.keys, self.halves)
 
 
 class Session(Record):
@@ -37,6 +42,7 @@ class Session(Record):
     roster: bytes = b""
     members: dict[str, Member] = {}
     links: dict[str, Link] = {}
+    disclosed: tuple[bytes, ...] = ()  # the keys of links whose secret was opened in a dispute
 
     @property
     def has_ended(self) -> bool:
@@ -45,6 +51,12 @@ class Session(Record):
     def ended(self) -> "Session":
         """Without its secrets, a folder stolen later opens nothing that was recorded in the run."""
         return self.replace(sealing_key=b"", half_seed=b"", members={}, links={})
+
+    def disclosing(self, peers: Collection[str]) -> "Session":
+        """An opened secret hides nothing, so those pairs go without a mask from now on."""
+        opened = tuple(link.keys for peer, link in self.links.items() if peer in peers)
+        links = {peer: link for peer, link in self.links.items() if peer not in peers}
+        return self.replace(links=links, disclosed=self.disclosed + opened)
 
     def verify_peer(
         self, party: Party, kind: type[_Statement], signed: Signed, sender: str, scope: Scope
@@ -140,7 +152,10 @@ def accept_roster(party: Party, session: Session, roster: Roster, digest: bytes)
     own = members.get(party.name)
     if own is None or own.sealing_key != SealingKey(session.sealing_key).public:
         raise PeerError(COORDINATOR, "sent a roster that lacks its recipient's own key")
-    return session.replace(roster_version=roster.version, roster=digest, members=members)
+    links = session.links if digest == session.roster else {}
+    return session.replace(
+        roster_version=roster.version, roster=digest, members=members, links=links
+    )
 
 
 def _member(party: Party, roster: Roster, site: str) -> Member:

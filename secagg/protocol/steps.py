@@ -21,6 +21,9 @@ class Step(StrEnum):
     UNMASK = "unmask"
     RECOVER = "recover"
     OPEN = "open"
+    BLAME = "blame"
+    ARBITRATE = "arbitrate"
+    DISPUTE = "dispute"
     CLOSE = "close"
 
 
@@ -45,9 +48,12 @@ MOVES = {
     Step.UNMASK: Move(messages.Quorum, messages.Seeds, after=Step.CONFIRM),
     Step.RECOVER: Move(messages.Vanished, messages.Shares, after=Step.UNMASK),
     Step.OPEN: Move(messages.Open, messages.Opened),
+    Step.BLAME: Move(messages.Blame, messages.Claims, after=Step.UNMASK),
+    Step.ARBITRATE: Move(messages.Arbitration, messages.Finding),
+    Step.DISPUTE: Move(messages.Dispute, messages.Disclosure, after=Step.BLAME),
     Step.CLOSE: Move(messages.Close, messages.Acknowledgement),
 }
 
 ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR, Step.LEAVE)
-REFEREE_STEPS = (Step.KEY, Step.JUDGE, Step.OPEN)
+REFEREE_STEPS = (Step.KEY, Step.JUDGE, Step.OPEN, Step.ARBITRATE)
 SITE_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS + REFEREE_STEPS)

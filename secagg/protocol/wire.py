@@ -14,6 +14,7 @@ from secagg.protocol.store import Store
 VERSION = 1
 MAX_SITES = 1024
 MAX_ITEMS = 16_384  # in any one list or map
+MAX_MEMORY = 2**24  # entries in a filter's memory, which only its own judge ever reads
 RUN_BYTES = 24
 KIB = 1024
 

@@ -1,6 +1,7 @@
 """An experiment's config: its keys, and how a file and overrides become one."""
 
 import os
+import sys
 import tomllib
 from collections.abc import Sequence
 from importlib import resources
@@ -11,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from secagg.errors import ConfigError, describe
 from secagg.federation.planning import draft_plan
-from secagg.protocol.plan import Plan
+from secagg.filters.plugins import Options
+from secagg.protocol.plan import Filter, Plan
 from secagg.protocol.wire import MAX_SITES
 
 _Positive = Annotated[int, Field(gt=0)]
@@ -48,14 +50,10 @@ class Aggregation(_Table):
     timeout: _PositiveNumber = 600.0
 
 
-class Filter(_Table):
-    rule: str = "auto"
-
-
 class Attack(_Table):
     name: str = "scale"
     count: Annotated[int, Field(ge=0)] = 0
-    options: dict[str, bool | int | float | str] = {}
+    options: Options = {}
 
 
 class Config(_Table):
@@ -86,7 +84,7 @@ class Config(_Table):
             self.sites,
             scheme=self.aggregation.scheme,
             referee=bool(self.aggregation.referee),
-            rule=self.filter.rule,
+            filter=self.filter.model_dump(),
             colluders=self.aggregation.colluders,
             min_sites=self.aggregation.min_sites,
             weights=weights,
@@ -95,10 +93,12 @@ class Config(_Table):
 
 # The plan's errors name the arguments of `provision`, which a config keeps inside its tables.
 _PLAN_KEYS = {
-    "filter": "filter.rule",
     "min_sites": "aggregation.min_sites",
     "colluders": "aggregation.colluders",
 }
+
+
+_IMPORTS = (("filter", "rule"), ("attack", "name"))
 
 
 def find_config(name: str) -> Path:
@@ -128,6 +128,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _override(tables, override)
     _anchor_data_path(tables, Path.cwd())
+    _find_modules_in(tables, path.parent.absolute(), Path.cwd())
     try:
         config = Config.model_validate(tables)
         config.plan()
@@ -143,6 +144,14 @@ def _anchor_data_path(tables: dict[str, Any], base: Path) -> None:
     data = tables.get("data")
     if isinstance(data, dict) and isinstance(data.get("path"), str):
         data["path"] = str((base / os.path.expanduser(data["path"])).absolute())  # noqa: PTH111
+
+
+def _find_modules_in(tables: dict[str, Any], *folders: Path) -> None:
+    """Let an import string name a module beside the config, here and in the engine's processes."""
+    names = [tables[key].get(field) for key, field in _IMPORTS if isinstance(tables.get(key), dict)]
+    if any(isinstance(name, str) and ":" in name for name in names):
+        sys.path += map(str, folders)
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
 
 
 def _override(tables: dict[str, Any], override: str) -> None:

@@ -54,6 +54,7 @@ def _loop(job: Job, strategy: FedAvg, secure: SecureGrid) -> None:
                 failure=outcome.failure,
                 accepted=list(outcome.weights),
                 excluded=dict(outcome.excluded),
+                flagged=dict(outcome.flagged),
                 warnings=list(outcome.warnings),
                 metrics={
                     name: value

@@ -21,6 +21,7 @@ class RoundReport(BaseModel):
     failure: str | None
     accepted: list[str]
     excluded: dict[str, str]
+    flagged: dict[str, str]
     warnings: list[str]
     metrics: dict[str, float]
     model_sha256: str

@@ -34,7 +34,7 @@ def test_an_upload_costs_about_four_bytes_a_parameter():
         ({"sites": 0}, "sites: must be a whole number"),
         ({"sites": 4.0}, "sites: must be a whole number"),
         ({"scheme": "plain"}, "scheme"),
-        ({"filter": "median"}, "no rule named 'median'; choose from none, auto"),
+        ({"filter": "median"}, "nothing named 'median'; choose from none, auto"),
         ({"colluders": -1}, "colluders"),
         ({"colluders": "1"}, "colluders"),
         ({"min_sites": 2}, "min_sites: must be from 3"),

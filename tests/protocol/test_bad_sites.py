@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.plan import Policy
@@ -20,23 +19,6 @@ def assert_only_site_4_is_lost(outcome, cause):
     assert list(outcome.excluded) == ["site-4"]
     assert cause in outcome.excluded["site-4"]
     assert outcome.average.change["x"][0] == 2.5
-
-
-def add_to_upload(federation, site, error):
-    """The site uploads its honest vector plus `error`, and signs for that."""
-
-    def change(packet):
-        words = np.frombuffer(packet.bulk, np.int32).copy()
-        for index, value in error.items():
-            words[index] = np.int64(int(words[index]) + value).astype(np.int32)
-        upload = read(say.Upload, packet)
-        hasher = derivations.bulk_hasher(upload.context, upload.sender)
-        hasher.update(words.tobytes())
-        upload = upload.replace(hidden=hasher.finalize())
-        federation.remember_upload(site, upload.hidden)
-        return federation.packet("upload", upload, words.tobytes())
-
-    return federation.tamper(site, "upload", change)
 
 
 LIES = [
@@ -74,7 +56,7 @@ LIES = [
 
 @pytest.mark.parametrize(("step", "changes", "cause"), LIES)
 def test_a_signed_but_wrong_reply(step, changes, cause):
-    federation = Simulator(rule="auto").lie(4, step, lambda said: said.replace(**changes))
+    federation = Simulator(rule="norm").lie(4, step, lambda said: said.replace(**changes))
     assert_only_site_4_is_lost(federation.begin().finish(), cause)
 
 
@@ -109,7 +91,7 @@ def test_a_reply_in_another_sites_name():
 @settings(max_examples=15)
 @given(st.sampled_from(["train", "upload", "sketch", "confirm", "unmask"]), st.data())
 def test_a_signed_reply_with_any_byte_changed_never_changes_the_mean(step, data):
-    federation = Simulator(rule="auto")
+    federation = Simulator(rule="norm")
 
     def flip(packet):
         body = bytearray(Signed.unpack(packet.message).body)
@@ -170,6 +152,7 @@ def test_a_dealer_whose_shares_give_another_seed_is_named():
     outcome = Simulator().lie(4, "upload", commit_to_another).begin().finish()
     assert outcome.average is None
     assert outcome.failure.startswith("site-4 dealt shares that do not give")
+    assert outcome.excluded["site-4"].startswith("expelled")
 
 
 def test_a_dealer_that_signs_other_shares_than_it_sealed_cannot_frame_the_holders():
@@ -181,10 +164,11 @@ def test_a_dealer_that_signs_other_shares_than_it_sealed_cannot_frame_the_holder
     outcome = Simulator().lie(4, "upload", sign_others).begin().drop(4, "unmask").finish()
     assert outcome.failure.startswith("site-4 vanished after it was accepted, and 0 of the 2")
     assert all(warning.startswith("site-4") for warning in outcome.warnings)
+    assert outcome.excluded["site-4"].startswith("suspended")
 
 
 def test_a_site_that_hides_poison_behind_an_honest_sites_sketch_never_changes_the_model():
-    federation = Simulator(rule="auto")
+    federation = Simulator(rule="norm")
     honest = lambda said: said.replace(sketch=federation.replies("sketch")["site-0"].sketch)  # noqa: E731
     updates = [np.ones(100)] * 4 + [np.full(100, -10.0)]
     outcome = federation.lie(4, "sketch", honest).begin(updates).finish()
@@ -197,7 +181,7 @@ def test_a_site_that_hides_poison_behind_an_honest_sites_sketch_never_changes_th
     [{7: 1}, {0: 2**31, 64: 2**31}, {0: 2**30, 64: -(2**30)}, dict.fromkeys(range(100), 2**31)],
 )
 def test_any_error_behind_a_truthful_looking_sketch_voids_the_round(error):
-    outcome = add_to_upload(Simulator(rule="auto"), 4, error).begin().finish()
+    outcome = Simulator(rule="norm").add_to_upload(4, error).begin().finish()
     assert outcome.average is None
     assert "does not match the accepted sketches" in outcome.failure
 
@@ -206,13 +190,13 @@ def test_any_error_behind_a_truthful_looking_sketch_voids_the_round(error):
     ("error", "cause"), [({101: 1}, "masks did not cancel"), ({7: 2**30}, "exceeds what the sites")]
 )
 def test_with_no_filter_a_sum_that_cannot_be_right_voids_the_round(error, cause):
-    outcome = add_to_upload(Simulator(), 4, error).begin().finish()
+    outcome = Simulator().add_to_upload(4, error).begin().finish()
     assert outcome.average is None
     assert cause in outcome.failure
 
 
 def test_a_counter_or_metric_pushed_past_what_was_announced_is_not_applied():
-    federation = add_to_upload(Simulator(rule="auto"), 4, {100: 2**30, 101: 2**30})
+    federation = Simulator(rule="norm").add_to_upload(4, {100: 2**30, 101: 2**30})
     updates = [{"x": np.ones(100), "count": np.array(7)}] * 5
     average = federation.begin(updates, metrics=[{"loss": 7.0, "top": 1.0}] * 5).finish().average
     assert (average.change["x"][0], average.change["count"]) == (1, 0)
@@ -222,20 +206,20 @@ def test_a_counter_or_metric_pushed_past_what_was_announced_is_not_applied():
 
 def test_a_claimed_weight_is_capped_unless_the_plan_declares_it():
     updates, claims = [np.ones(100)] * 4 + [np.full(100, 2.0)], [10, 10, 10, 10, 10**9]
-    outcome = Simulator(rule="auto").begin(updates, claims).finish()
+    outcome = Simulator(rule="norm").begin(updates, claims).finish()
     assert outcome.weights["site-4"] == 30
     assert "claimed a weight of 1e+09 and counts as 30" in outcome.warnings[0]
-    declared = Simulator(rule="auto", weights=[10, 10, 10, 10, 500])
+    declared = Simulator(rule="norm", weights=[10, 10, 10, 10, 500])
     assert declared.begin(updates, claims).finish().weights["site-4"] == 500
 
 
 def test_only_a_declared_weight_buys_a_longer_update():
     updates, weights = [np.ones(100)] * 4 + [np.full(100, 6.0)], [10, 10, 10, 10, 90]
-    assert list(Simulator(rule="auto").begin(updates, weights).finish().excluded) == ["site-4"]
-    assert not Simulator(rule="auto", weights=weights).begin(updates, weights).finish().excluded
+    assert list(Simulator(rule="norm").begin(updates, weights).finish().excluded) == ["site-4"]
+    assert not Simulator(rule="norm", weights=weights).begin(updates, weights).finish().excluded
 
 
 def test_one_site_cannot_put_a_counter_out_of_range():
     updates = [{"x": np.full(9, v), "count": np.array(0)} for v in (1.0, 2.0, 3.0, 4.0, 2.0)]
     updates[4]["count"] = np.array(2**62)
-    assert_only_site_4_is_lost(Simulator(rule="auto").begin(updates).finish(), "to 'count'")
+    assert_only_site_4_is_lost(Simulator(rule="norm").begin(updates).finish(), "to 'count'")

@@ -274,7 +274,12 @@ def test_a_site_that_has_left_a_run_keeps_none_of_its_secrets_and_does_not_retur
     store = federation.stores["site-0"]
     session = Session.load(store, "session")
     self_seed = federation.replies("unmask")["site-0"].seeds["site-0"]
-    secrets = [session.sealing_key, session.half_seed, session.links["site-1"].secret, self_seed]
+    secrets = [
+        session.sealing_key,
+        session.half_seed,
+        session.links["site-1"].halves["site-1"],
+        self_seed,
+    ]
     leave = say.Leave.said(Scope(session.run), COORDINATOR)
     federation.ask(0, federation.packet("leave", leave))
     kept = store.get("session") + store.get("progress")

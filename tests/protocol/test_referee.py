@@ -251,13 +251,7 @@ def test_the_referee_cannot_pose_as_a_site():
 
 
 def with_ciphertexts(federation, change):
-    def tamper(packet):
-        bulk, upload = change(bytes(packet.bulk)), read(say.Upload, packet)
-        hidden = derivations.bulk_digest(upload.context, upload.sender, bulk)
-        federation.remember_upload(4, hidden)
-        return federation.packet("upload", upload.replace(hidden=hidden), bulk)
-
-    return federation.tamper(4, "upload", tamper).begin(UPDATES).finish()
+    return federation.replace_upload(4, change).begin(UPDATES).finish()
 
 
 def other_parameters(bulk):

@@ -30,7 +30,7 @@ def test_overrides_take_toml_values_or_bare_words():
         ("training.learning_rate=-1", "training.learning_rate: Input should be greater than 0"),
         ("aggregation.timeout=nan", "aggregation.timeout: Input should be a finite number"),
         ("filter.rul=none", "filter.rul: unknown key"),
-        ("filter.rule=nope", "filter.rule: there is no rule named 'nope'"),
+        ("filter.rule=nope", "filter.rule: there is nothing named 'nope'"),
         ("aggregation.scheme=plain", "aggregation.scheme"),
         ("aggregation.min_sites=11", "aggregation.min_sites: must be from 3"),
         ("aggregation={scheme='ckks', referee=false}", "aggregation.referee: CKKS needs one"),

@@ -7,8 +7,10 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator import unmasking
+from secagg.protocol.coordinator.blame import Inquiry
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.schemes import scheme_of
+from secagg.protocol.coordinator.trend import trend_sketch
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import require_fitting
@@ -22,6 +24,8 @@ def requests(ledger: Ledger, step: Step, parties: list[str]) -> dict[str, Packet
         bulk = ledger.encrypted_sum() if step is Step.OPEN else b""
         return Packet(step, ledger.scope.round, signed.pack(), bulk)
 
+    if step is Step.DISPUTE:
+        return {site: packet(each) for site, each in Inquiry(ledger).disputes(parties).items()}
     if step is not Step.RECOVER:
         return dict.fromkeys(parties, packet(_broadcast(ledger, step)))
     uploads = ledger.vanished_uploads()
@@ -61,14 +65,17 @@ def check_reply(ledger: Ledger, reply: Statement, packet: Packet) -> None:
             ) != sorted(present):
                 raise VerificationError("it is not a verdict on the sites that it was given")
         case say.Confirmation():
-            verdict = ledger.signed_verdict().digest
-            if reply.transcript != derivations.transcript(ledger.terms.context, verdict):
+            if reply.transcript != ledger.transcript:
                 raise VerificationError("it confirms another verdict")
         case say.Seeds():
             upload = ledger.reply(say.Upload, reply.sender)
             unmasking.check_seeds(ledger.terms, ledger.accepted, upload, reply)
         case say.Shares():
             unmasking.check_shares(ledger.terms, ledger.accepted, ledger.vanished_uploads(), reply)
+        case say.Claims():
+            Inquiry(ledger).check_claims(reply)
+        case say.Disclosure():
+            Inquiry(ledger).check_disclosure(reply)
         case say.Opened() if reply.sum is not None:
             digest = derivations.bulk_digest(ledger.terms.context, REFEREE, packet.bulk)
             if len(packet.bulk) != ledger.terms.size * WORD.itemsize or digest != reply.sum:
@@ -103,6 +110,7 @@ def _broadcast(ledger: Ledger, step: Step) -> Statement | Signed:
                 uploads=state.uploads,
                 statements=ledger.all_signed(Step.UPLOAD, present if plan.encrypted else ()),
                 reports=ledger.all_signed(Step.SKETCH, present if plan.filtered else ()),
+                trend=trend_sketch(ledger),
             )
         case Step.CONFIRM:
             return ledger.signed_verdict()
@@ -116,8 +124,12 @@ def _broadcast(ledger: Ledger, step: Step) -> Statement | Signed:
                 ledger.terms.context, COORDINATOR, ledger.encrypted_sum()
             )
             return say.Open.said(scope, COORDINATOR, ciphertexts=digest)
+        case Step.BLAME:
+            return say.Blame.said(scope, COORDINATOR)
+        case Step.ARBITRATE:
+            return Inquiry(ledger).arbitration()
         case _:
-            return say.Close.said(scope, COORDINATOR)
+            return say.Close.said(scope, COORDINATOR, notices=ledger.notices())
 
 
 def _draw(ledger: Ledger) -> say.Draw:

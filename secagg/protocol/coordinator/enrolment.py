@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection
 from typing import Self
 
-from secagg.crypto.hashing import SEED_BYTES, derive, digest
+from secagg.crypto.hashing import SEED_BYTES, derive
 from secagg.crypto.sealing import seal
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import VerificationError, printable
@@ -63,6 +63,14 @@ class Directory(Record):
 class _DealtHalves(Record):
     halves: dict[str, Signed]
     keys: dict[str, bytes]
+
+
+def signed_join(store: Store, member: str) -> Signed:
+    return Signed.load(store, f"{RUN}/joins/{member}")
+
+
+def signed_half(store: Store, dealer: str, recipient: str) -> Signed:
+    return _DealtHalves.load(store, f"{RUN}/halves/{dealer}").halves[recipient]
 
 
 def start_run(party: Party, store: Store) -> None:
@@ -203,13 +211,13 @@ class Enrolment:
         keys = dict(earlier.keys) if earlier else {}
         for peer, signed in reply.halves.items():
             half = say.Half.verify(signed, key, site, self._scope, self._party.site_count)
-            sealing_keys = {name: members[name].member.sealing_key for name in (site, peer)}
-            expected = derivations.pair_keys(self._scope.run, sealing_keys)
+            public_keys = {name: members[name].member.public_keys for name in (site, peer)}
+            expected = derivations.pair_keys(self._scope.run, public_keys)
             if (half.recipient, half.keys) != (peer, expected):
                 raise VerificationError(f"its half for {peer} is meant for another key")
             # The first half is the one that the secret rests on, until any of the keys changes.
-            if keys.get(peer) != (current := digest("keys", expected, key.raw)):
-                halves[peer], keys[peer] = signed, current
+            if keys.get(peer) != expected:
+                halves[peer], keys[peer] = signed, expected
         _DealtHalves(halves=halves, keys=keys).save(self._store, f"{RUN}/halves/{site}")
 
     def _hello(self, address: str) -> say.Hello:
@@ -223,7 +231,7 @@ class Enrolment:
 
     def _roster(self) -> say.Roster:
         sites = [name for name in self._party.plan.members if name in self.directory.sites]
-        joins = {site: Signed.load(self._store, f"{RUN}/joins/{site}") for site in sites}
+        joins = {site: signed_join(self._store, site) for site in sites}
         version = self.directory.roster_version
         return say.Roster.said(self._scope, COORDINATOR, version=version, joins=joins)
 

@@ -1,8 +1,8 @@
 """What the coordinator has stored of the current round: its state, and each verified reply."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from secagg.errors import RoundAborted, SecAggError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.enrolment import RUN
+from secagg.protocol.coordinator.halving import Search
+from secagg.protocol.coordinator.standing import Standing
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.terms import Opening, Terms
-from secagg.protocol.wire import Record, Signed, Statement, stored
+from secagg.protocol.wire import MAX_MEMORY, Record, Signed, Statement, stored
 from secagg.tensors.layout import raw
 
 _Statement = TypeVar("_Statement", bound=Statement)
@@ -26,10 +28,20 @@ _ROUND = f"{RUN}/round"
 _STEP_OF = {move.reply: step for step, move in MOVES.items()}
 
 
+class Reputation(Record):
+    """What each round hands to the next. It goes by sites' names, not by their connections."""
+
+    memory: dict[str, float] = {}  # the filter's, unless a referee keeps it
+    standings: dict[str, Standing] = {}
+    search: Search = Search()
+
+
 class RoundState(Record):
+    max_items: ClassVar[int] = MAX_MEMORY
+
     nonce: bytes
     opening: Opening
-    memory: dict[str, float]  # the filter's, which each round hands to the next
+    reputation: Reputation
     train: Signed
     step: str | None
     asked: tuple[str, ...]
@@ -38,6 +50,8 @@ class RoundState(Record):
     uploads: dict[str, bytes] = {}
     verdict: Signed | None = None
     accepted: tuple[str, ...] = ()
+    flagged: dict[str, str] = {}
+    liars: dict[str, str] = {}
     failure: str | None = None
     repeat_with: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -46,7 +60,7 @@ class RoundState(Record):
 class Ledger:
     def __init__(self, party: Party, store: Store) -> None:
         self.party = party
-        self._store = store
+        self.store = store
         self.state = RoundState.load(store, _STATE)
         self.scope = self.state.opening.train.scope
 
@@ -71,6 +85,10 @@ class Ledger:
     def sketch_seed(self) -> bytes:
         return derivations.sketch_seed(self.terms.context, self.state.nonce, self.state.uploads)
 
+    @property
+    def transcript(self) -> bytes:
+        return derivations.transcript(self.terms.context, self.signed_verdict().digest)
+
     def change(self, **changes: object) -> None:
         """Changes last only once they are saved, so a step ends wholly or not at all."""
         self.state = self.state.replace(**changes)
@@ -83,23 +101,51 @@ class Ledger:
     def warn(self, *warnings: str) -> None:
         self.change(warnings=(*self.state.warnings, *warnings))
 
+    def remember(self, **changes: object) -> None:
+        self.change(reputation=self.state.reputation.replace(**changes))
+
+    def standing(self, site: str) -> Standing:
+        return self.state.reputation.standings.get(site, Standing())
+
+    def set_standing(self, site: str, standing: Standing) -> None:
+        self.remember(standings={**self.state.reputation.standings, site: standing})
+
+    def strike(self, reasons: Mapping[str, str]) -> None:
+        terms = self.party.plan.filter.quarantine
+        for site, reason in reasons.items():
+            self.set_standing(site, self.standing(site).struck(terms, self.scope.round, reason))
+
+    def suspend(self, site: str, cause: str) -> None:
+        terms = self.party.plan.filter.quarantine
+        self.set_standing(site, self.standing(site).suspended(terms, self.scope.round, cause))
+        self.exclude({site: self.standing(site).notice})
+
+    def name_liar(self, site: str, lie: str) -> None:
+        self.change(liars={**self.state.liars, site: lie})
+        self.set_standing(site, self.standing(site).expelled(self.scope.round, lie))
+        self.exclude({site: self.standing(site).notice})
+
+    def notices(self) -> dict[str, str]:
+        standings = self.state.reputation.standings
+        return {site: standing.notice for site, standing in standings.items() if not standing.told}
+
     def save(self) -> None:
-        self.state.save(self._store, _STATE)
+        self.state.save(self.store, _STATE)
 
     def keep(self, step: Step, site: str, signed: Signed, bulk: Bytes) -> None:
         if step in (Step.UPLOAD, Step.OPEN):
-            self._store.put(f"{_ROUND}/hidden/{site}", bulk)
-        signed.save(self._store, f"{_ROUND}/{step}/{site}")
+            self.store.put(f"{_ROUND}/hidden/{site}", bulk)
+        signed.save(self.store, f"{_ROUND}/{step}/{site}")
 
     def has_answered(self, step: Step, site: str) -> bool:
-        return self._store.get(f"{_ROUND}/{step}/{site}") is not None
+        return self.store.get(f"{_ROUND}/{step}/{site}") is not None
 
     def answered(self, step: Step) -> tuple[str, ...]:
-        cohort = self.state.opening.train.cohort
-        return tuple(site for site in cohort if self.has_answered(step, site))
+        everyone = (*self.state.opening.train.cohort, REFEREE)
+        return tuple(site for site in everyone if self.has_answered(step, site))
 
     def signed(self, step: Step, site: str) -> Signed:
-        return Signed.load(self._store, f"{_ROUND}/{step}/{site}")
+        return Signed.load(self.store, f"{_ROUND}/{step}/{site}")
 
     def all_signed(self, step: Step, sites: Iterable[str]) -> dict[str, Signed]:
         return {site: self.signed(step, site) for site in sites}
@@ -129,10 +175,10 @@ class Ledger:
         return {site: self.reply(kind, site) for site in self.answered(_STEP_OF[kind])}
 
     def hidden(self, site: str) -> Bytes:
-        return stored(self._store, f"{_ROUND}/hidden/{site}")
+        return stored(self.store, f"{_ROUND}/hidden/{site}")
 
     def keep_encrypted_sum(self, ciphertexts: Iterable[bytes], size: int) -> None:
-        with self._store.writer(f"{_ROUND}/hidden/{COORDINATOR}", size) as write:
+        with self.store.writer(f"{_ROUND}/hidden/{COORDINATOR}", size) as write:
             for ciphertext in ciphertexts:
                 write(ciphertext)
 
@@ -140,10 +186,10 @@ class Ledger:
         return self.hidden(COORDINATOR)
 
     def erase_hidden(self) -> None:
-        self._store.erase(f"{_ROUND}/hidden")
+        self.store.erase(f"{_ROUND}/hidden")
 
     def keep_sum(self, total: Words) -> None:
-        self._store.put(f"{_ROUND}/sum", raw(total))
+        self.store.put(f"{_ROUND}/sum", raw(total))
 
     def opened_sum(self) -> Words:
-        return np.frombuffer(stored(self._store, f"{_ROUND}/sum"), WORD)
+        return np.frombuffer(stored(self.store, f"{_ROUND}/sum"), WORD)

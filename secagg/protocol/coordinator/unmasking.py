@@ -16,6 +16,16 @@ from secagg.protocol.terms import Terms
 SeedsBySite = Mapping[str, Mapping[str, bytes]]
 
 
+class BadDealer(RoundAborted):
+    """An accepted site's seeds could not be recovered, though enough holders answered."""
+
+    def __init__(self, site: str, fault: str, *, proven: bool) -> None:
+        super().__init__(f"{site} {fault}")
+        self.site = site
+        self.fault = fault
+        self.proven = proven  # by its own signature; otherwise the holders may be at fault
+
+
 def check_upload(terms: Terms, upload: Upload, hidden: Bytes) -> None:
     site = upload.sender
     if len(hidden) != terms.size * WORD.itemsize:
@@ -66,10 +76,13 @@ def recover_seeds(
         if holder in replies and dealer in replies[holder].shares
     }
     if len(held) < needed:
-        raise RoundAborted(
-            f"{dealer} vanished after it was accepted, and {len(held)} of the {needed} shares "
-            "needed to recover its seeds came in"
+        fault = (
+            f"vanished after it was accepted, and {len(held)} of the {needed} shares needed to "
+            "recover its seeds came in"
         )
+        if len(replies.keys() & upload.shares.keys()) < needed:  # an outage, and nobody's fault
+            raise RoundAborted(f"{dealer} {fault}")
+        raise BadDealer(dealer, fault, proven=False)
     chosen, wanted = sorted(held)[:needed], terms.releasable(dealer, accepted)
     seeds = {
         other: shamir.combine({number: held[number][index] for number in chosen})
@@ -77,7 +90,7 @@ def recover_seeds(
         if other in wanted
     }
     if not _as_committed(terms, upload, seeds):
-        raise RoundAborted(f"{dealer} dealt shares that do not give the seeds it committed to")
+        raise BadDealer(dealer, "dealt shares that do not give its seeds", proven=True)
     return seeds
 
 

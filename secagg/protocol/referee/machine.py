@@ -4,18 +4,20 @@ It makes one key, gives one verdict and opens one sum in a round, and stores eac
 """
 
 from functools import partial
+from typing import ClassVar
 
 from secagg.crypto import ckks
 from secagg.errors import PeerError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.referee.arbitration import Case, inconsistent
 from secagg.protocol.referee.hearing import hear
 from secagg.protocol.referee.opening import Expected, open_sum
 from secagg.protocol.responder import Answer, Responder
 from secagg.protocol.session import Session
 from secagg.protocol.steps import REFEREE_STEPS, Step
-from secagg.protocol.wire import Packet, Record, Signed, Statement, stored
+from secagg.protocol.wire import MAX_MEMORY, Packet, Record, Signed, Statement, stored
 from secagg.tensors.layout import raw
 
 _DOCKET = "docket"
@@ -25,6 +27,8 @@ _SUM = "sum"
 class Docket(Record):
     """The latest round that the referee has heard of, and the filter's memory."""
 
+    max_items: ClassVar[int] = MAX_MEMORY
+
     run: bytes
     round: int = 0
     memory: dict[str, float] = {}
@@ -32,6 +36,7 @@ class Docket(Record):
     secret_key: bytes = b""
     key: bytes = b""  # the digest of the statement that holds its public key
     expected: Expected | None = None
+    case: Case | None = None
     opening: bytes = b""  # the digest of the one request to open
 
 
@@ -52,7 +57,7 @@ class Referee(Responder):
 
     def _end_round(self, session: Session) -> None:
         docket = self._docket(session)
-        docket.replace(secret_key=b"", expected=None).save(self._store, _DOCKET)
+        docket.replace(secret_key=b"", expected=None, case=None).save(self._store, _DOCKET)
         self._store.erase(_SUM)
 
     def _docket(self, session: Session) -> Docket:
@@ -72,6 +77,8 @@ class Referee(Responder):
                     docket, reply = self._judge(session, docket, request)
                 case say.Open():
                     docket, reply = self._open(docket, request, digest, packet)
+                case say.Arbitration():
+                    reply = self._arbitrate(session, docket, request)
                 case _:
                     docket, reply = self._make_key(docket, request)
             answers = {**docket.answers, step.value: Answer(request=digest, reply=reply.pack())}
@@ -91,8 +98,17 @@ class Referee(Responder):
     def _judge(
         self, session: Session, docket: Docket, hearing: say.Hearing
     ) -> tuple[Docket, Signed]:
-        verdict, memory, expected = hear(self._party, session, hearing, docket.key, docket.memory)
-        return docket.replace(memory=memory, expected=expected), verdict.sign(self._party.key)
+        heard = hear(self._party, session, hearing, docket.key, docket.memory)
+        docket = docket.replace(
+            memory=heard.decision.memory, expected=heard.expected, case=heard.case
+        )
+        return docket, heard.decision.verdict.sign(self._party.key)
+
+    def _arbitrate(self, session: Session, docket: Docket, request: say.Arbitration) -> Signed:
+        if docket.case is None:
+            raise PeerError(COORDINATOR, "asked for blame in a round with no sketches to check")
+        liars = tuple(inconsistent(self._party, session, docket.case, request))
+        return say.Finding.said(request.scope, REFEREE, liars=liars).sign(self._party.key)
 
     def _open(
         self, docket: Docket, request: say.Open, digest: bytes, packet: Packet

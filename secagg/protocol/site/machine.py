@@ -5,7 +5,7 @@ from functools import partial
 from secagg.errors import PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
-from secagg.protocol.responder import Answer, Responder
+from secagg.protocol.responder import SESSION, Answer, Responder
 from secagg.protocol.session import Session
 from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import Assignment
@@ -14,6 +14,7 @@ from secagg.protocol.steps import MOVES, SITE_STEPS, Step
 from secagg.protocol.wire import Packet, Record, Statement, stored
 
 _PROGRESS = "progress"
+_NOTICE = "notice"
 
 
 class Progress(Record):
@@ -29,6 +30,10 @@ class Site(Responder):
 
     def handle(self, packet: Packet, assignment: Assignment | None = None) -> Packet:
         return self._respond(packet, partial(self._take_part, packet.step, assignment))
+
+    def notice(self) -> str:
+        """Why the coordinator keeps this site out, from when it says so until it asks it again."""
+        return bytes(self._store.get(_NOTICE) or b"").decode()
 
     def _end_round(self, session: Session) -> None:
         self._close(self._progress(session))
@@ -57,7 +62,9 @@ class Site(Responder):
             raise PeerError(
                 COORDINATOR, f"replayed round {request.round} in round {progress.round}"
             )
-        if step is Step.CLOSE:
+        if isinstance(request, say.Close):
+            if notice := request.notices.get(self._party.name):
+                self._store.put(_NOTICE, notice.encode())
             self._close(progress.replace(round=request.round))
             done = say.Acknowledgement.said(request.scope, self._party.name, request=digest)
             return self._packet(step, done)
@@ -76,6 +83,8 @@ class Site(Responder):
             state = self._answer(step, round_, request, digest, assignment)
             progress.replace(state=state).save(self._store, _PROGRESS)
         reply = state.answers[step].repeat(digest, step)
+        if isinstance(request, say.Dispute):
+            session.disclosing(request.claims).save(self._store, SESSION)
         if Step.CONFIRM in state.answers:
             self._store.erase(contribution.KEY)
             if step is Step.UPLOAD:
@@ -92,6 +101,7 @@ class Site(Responder):
         )
         progress.save(self._store, _PROGRESS)
         self._store.erase(contribution.KEY)
+        self._store.erase(_NOTICE)
         return progress
 
     def _answer(
@@ -114,6 +124,10 @@ class Site(Responder):
                 reply = round_.unmask(request)
             case say.Vanished():
                 reply = round_.recover(request)
+            case say.Blame():
+                reply = round_.blame()
+            case say.Dispute():
+                reply = round_.dispute(request)
             case _:
                 if digest != round_.state.opening.train_digest:
                     raise PeerError(

@@ -16,7 +16,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.responder import Answer
 from secagg.protocol.session import Session, require_minimum
-from secagg.protocol.site import contribution
+from secagg.protocol.site import contribution, testimony
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.encrypting import Encrypting
 from secagg.protocol.site.masking import Masking
@@ -47,8 +47,10 @@ class RoundState(Record):
     announcement: bytes = b""
     upload: bytes = b""
     drawn_uploads: dict[str, bytes] | None = None
+    sketch_seed: bytes = b""
     accepted: tuple[str, ...] = ()
     transcript: bytes = b""
+    claim_hashes: dict[str, bytes] = {}
 
     @classmethod
     def begin(cls, train: say.Train, digest: bytes) -> "RoundState":
@@ -129,7 +131,7 @@ class Round:
         seed = derivations.sketch_seed(self._terms.context, draw.nonce, draw.uploads)
         chunks = contribution.encoded(self._store, self._terms, self._site, floats_only=True)
         values = self._for_the_judge("sketch", sketch.to_bytes(sketch.sketch(seed, chunks)))
-        self.state = self.state.replace(drawn_uploads=draw.uploads)
+        self.state = self.state.replace(drawn_uploads=draw.uploads, sketch_seed=seed)
         return say.SketchReport.said(
             self._scope, self._site, context=self._terms.context, draw=digest, sketch=values
         )
@@ -167,6 +169,33 @@ class Round:
     def recover(self, vanished: say.Vanished) -> say.Shares:
         shares = self._masking.release_shares(vanished.shares, self.state.accepted)
         return say.Shares.said(self._scope, self._site, shares=shares)
+
+    def blame(self) -> say.Claims:
+        state = self.state
+        claims = testimony.mask_claims(self._masking, state.accepted, state.sketch_seed)
+        said = say.Claims.said(
+            self._scope,
+            self._site,
+            transcript=state.transcript,
+            hashes={
+                peer: derivations.claim_hash(state.transcript, c) for peer, c in claims.items()
+            },
+            claims=self._for_the_judge("claims", b"".join(claims.values())),
+        )
+        self.state = state.replace(claim_hashes=said.hashes)
+        return said
+
+    def dispute(self, request: say.Dispute) -> say.Disclosure:
+        theirs = {
+            peer: self._session.verify_peer(self._party, say.Claims, signed, peer, self._scope)
+            for peer, signed in request.claims.items()
+        }
+        testimony.require_conflicts(
+            self._site, self.state.transcript, self.state.claim_hashes, theirs
+        )
+        links = {peer: self._session.links[peer].halves for peer in theirs}
+        halves = {peer: (link[self._site], link[peer]) for peer, link in links.items()}
+        return say.Disclosure.said(self._scope, self._site, halves=halves)
 
     def _require_own_upload(self, uploads: dict[str, bytes]) -> None:
         if uploads.get(self._site) != self.state.upload:

@@ -1,0 +1,57 @@
+"""Blame's arithmetic: a site's upload, less all its masks, must have the sketch that it reported.
+
+Masks are uniform, so all of this is modulo 2³².
+"""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from secagg.crypto.masks import CHUNK, WORD, Mask, Masker, Words
+from secagg.protocol import derivations
+from secagg.protocol.messages import Claims
+from secagg.protocol.terms import Terms
+from secagg.tensors import sketch
+from secagg.tensors.layout import spans
+
+CLAIM_BYTES = sketch.SIZE * WORD.itemsize
+
+
+def partners(terms: Terms, accepted: Collection[str], site: str) -> tuple[str, ...]:
+    """The neighbours whose masks were not revealed, in the order of the site's claims."""
+    return tuple(other for other in terms.neighbours(site) if other in accepted)
+
+
+def wrapped(values: sketch.Sketch) -> bytes:
+    return values.astype(WORD).tobytes()
+
+
+def mask_claim(terms: Terms, sketch_seed: bytes, pair_seed: bytes) -> bytes:
+    def chunks() -> Iterator[Words]:
+        masker = Masker([Mask(pair_seed)])
+        for span in spans(terms.layout.float_size, CHUNK):
+            chunk = np.zeros(span.stop - span.start, WORD)
+            masker.apply(chunk)
+            yield chunk
+
+    return wrapped(sketch.sketch(sketch_seed, chunks()))
+
+
+def adds_up(
+    terms: Terms,
+    accepted: Collection[str],
+    said: Claims,
+    claims: bytes,
+    residual: bytes,
+    reported: bytes,
+) -> bool:
+    """`residual` is the sketch of the upload, less the masks whose seeds were revealed."""
+    site, others = said.sender, partners(terms, accepted, said.sender)
+    if len(claims) != len(others) * CLAIM_BYTES:
+        return False
+    total = sketch.from_bytes(reported).copy()
+    for other, span in zip(others, spans(len(claims), CLAIM_BYTES), strict=True):
+        if derivations.claim_hash(said.transcript, claims[span]) != said.hashes.get(other):
+            return False
+        total += np.frombuffer(claims[span], WORD).astype(np.int64) * (-1 if other < site else 1)
+    return wrapped(total) == residual

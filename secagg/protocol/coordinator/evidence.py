@@ -1,0 +1,39 @@
+"""What the coordinator keeps of a lie, so that someone else can do the sums again."""
+
+from secagg.protocol.coordinator.enrolment import signed_half, signed_join
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.messages import Disclosure
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Record, Signed
+
+
+class Evidence(Record):
+    """It holds only what the coordinator was told in the round, so it opens no update."""
+
+    liars: dict[str, str]
+    nonce: bytes
+    train: Signed
+    verdict: Signed
+    joins: dict[str, Signed]  # with the tokens that the signatures verify under
+    replies: dict[str, dict[str, Signed]]  # by step and sender
+    halves: tuple[Signed, ...]  # of the pair secrets that were opened
+
+
+def keep_evidence(ledger: Ledger) -> None:
+    state, store = ledger.state, ledger.store
+    replies = {step.value: ledger.all_signed(step, ledger.answered(step)) for step in Step}
+    opened = [
+        (site, other) for site, said in ledger.replies(Disclosure).items() for other in said.halves
+    ]
+    place = f"evidence/{ledger.scope.run.hex()}-{ledger.scope.round}"
+    for site in state.liars:
+        store.put(f"{place}/upload-{site}", ledger.hidden(site))
+    Evidence(
+        liars=state.liars,
+        nonce=state.nonce,
+        train=state.train,
+        verdict=ledger.signed_verdict(),
+        joins={who: signed_join(store, who) for by_sender in replies.values() for who in by_sender},
+        replies=replies,
+        halves=tuple(signed_half(store, *ends) for pair in opened for ends in (pair, pair[::-1])),
+    ).save(store, f"{place}/statements")

@@ -1,0 +1,48 @@
+"""Each site's standing, by name: its strikes, and whether it is kept out and why."""
+
+from typing import Self
+
+from secagg.errors import printable
+from secagg.protocol.plan import Quarantine
+from secagg.protocol.wire import Record
+
+_FOR_GOOD = 2**62
+
+
+class Standing(Record):
+    strikes: tuple[int, ...] = ()  # the rounds in which the filter rejected it
+    returns: int = 0  # the first round in which it may take part again
+    term: int = 0  # how many rounds it was last kept out for
+    notice: str = ""
+    told: bool = True
+
+    def is_out(self, round_: int) -> bool:
+        return round_ < self.returns
+
+    def struck(self, terms: Quarantine, round_: int, reason: str) -> Self:
+        if not terms.strikes:
+            return self
+        strikes = (*(each for each in self.strikes if each > round_ - terms.window), round_)
+        if self._on_probation(terms, round_):
+            return self._out("in quarantine", terms, round_, f"rejected on probation ({reason})")
+        if len(strikes) >= terms.strikes:
+            cause = f"rejected {len(strikes)} times ({reason})"
+            return self._out("in quarantine", terms, round_, cause)
+        return self.replace(strikes=strikes)
+
+    def suspended(self, terms: Quarantine, round_: int, cause: str) -> Self:
+        """For a site that holds rounds up, and may still be honest."""
+        return self._out("suspended", terms, round_, cause)
+
+    def expelled(self, round_: int, lie: str) -> Self:
+        notice = f"expelled for a lie in round {round_}: {lie}"
+        return self.replace(returns=_FOR_GOOD, notice=printable(notice), told=False)
+
+    def _on_probation(self, terms: Quarantine, round_: int) -> bool:
+        return self.term > 0 and round_ < self.returns + terms.probation
+
+    def _out(self, state: str, terms: Quarantine, round_: int, cause: str) -> Self:
+        term = 2 * self.term if self._on_probation(terms, round_) else terms.rounds
+        returns = round_ + term + 1
+        notice = printable(f"{state} until round {returns}: {cause}")
+        return self.replace(strikes=(), returns=returns, term=term, notice=notice, told=False)

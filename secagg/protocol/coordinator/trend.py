@@ -1,0 +1,50 @@
+"""The trend: a running average of the opened means, which a rule sees only through its sketch."""
+
+import math
+
+import numpy as np
+
+from secagg.crypto.hashing import digest
+from secagg.crypto.masks import CHUNK, Words
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.tensors import sketch
+from secagg.tensors.change import peak
+from secagg.tensors.fixed_point import encode, fit_scale
+from secagg.tensors.layout import Array, raw, spans
+
+KEEP = 0.8
+_ROOM = 2.0**20  # for its largest value: ample precision, and small enough for the fast sketch
+
+
+def trend_sketch(ledger: Ledger) -> tuple[float, ...]:
+    trend = _stored(ledger)
+    if trend is None:
+        return (0.0,) * sketch.SIZE
+    scale = fit_scale(max(peak(trend), 2.0**-400), _ROOM)
+    return tuple((sketch.sketch(ledger.sketch_seed, encode([(trend, scale)])) / scale).tolist())
+
+
+def update_trend(ledger: Ledger, total: Words) -> None:
+    terms, old = ledger.terms, _stored(ledger)
+    divisor = math.fsum(terms.factor(site) for site in ledger.accepted)
+    key, dtype = _place(ledger)
+    with ledger.store.writer(key, terms.layout.float_size * dtype.itemsize) as write:
+        for span in spans(terms.layout.float_size, CHUNK):
+            chunk = total[span] * ((1 - KEEP) / divisor)
+            write(raw((chunk if old is None else chunk + KEEP * old[span]).astype(dtype)))
+
+
+def _place(ledger: Ledger) -> tuple[str, np.dtype[np.floating]]:
+    """A model with other tensors starts a trend of its own."""
+    floats = ledger.terms.layout.floats
+    dtype = np.result_type(np.float32, *{slot.dtype for slot in floats})
+    model = digest(
+        "trend", dtype.name, *(part for slot in floats for part in (slot.name, slot.size))
+    )
+    return f"run/trend/{model.hex()}", dtype
+
+
+def _stored(ledger: Ledger) -> Array | None:
+    key, dtype = _place(ledger)
+    data = ledger.store.get(key)
+    return None if data is None else np.frombuffer(data, dtype)
