@@ -29,6 +29,7 @@ from flwr.client.mod.secure_aggregation.secaggplus_mod import (
 from flwr.common import ndarrays_to_parameters
 from flwr.common.secure_aggregation.secaggplus_constants import Key
 
+from secagg.crypto.signing import verify_once
 from secagg.federation.disk_store import DiskStore
 from secagg.federation.planning import draft_plan, parties_in_memory
 from secagg.flower import records
@@ -80,6 +81,7 @@ class TimedSites:
 
     def exchange(self, requests):
         for name, request in requests.items():
+            verify_once.cache_clear()  # real sites do not share a process
             started = time.process_time()
             assignment = self.assignment() if request.step == Step.TRAIN else None
             reply = self.sites[name].handle(request, assignment)

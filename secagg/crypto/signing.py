@@ -1,7 +1,7 @@
 """Hybrid signatures: Ed25519 and ML-DSA-65, both required."""
 
 import secrets
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -12,6 +12,7 @@ from secagg.errors import VerificationError
 
 _ED25519_KEY_BYTES = 32
 _ED25519_SIGNATURE_BYTES = 64
+_REMEMBERED_BYTES = 16_384
 PRIVATE_KEY_BYTES = _ED25519_KEY_BYTES + 32
 PUBLIC_KEY_BYTES = _ED25519_KEY_BYTES + 1952
 SIGNATURE_BYTES = _ED25519_SIGNATURE_BYTES + 3309
@@ -22,16 +23,31 @@ class VerifyingKey:
         if len(raw) != PUBLIC_KEY_BYTES:
             raise VerificationError(f"a public key has {len(raw)} bytes, not {PUBLIC_KEY_BYTES}")
         self.raw = raw
-        self.ed25519 = Ed25519PublicKey.from_public_bytes(raw[:_ED25519_KEY_BYTES])
-        self.mldsa = MLDSA65PublicKey.from_public_bytes(raw[_ED25519_KEY_BYTES:])
+
+    @cached_property
+    def ed25519(self) -> Ed25519PublicKey:
+        return Ed25519PublicKey.from_public_bytes(self.raw[:_ED25519_KEY_BYTES])
+
+    @cached_property
+    def mldsa(self) -> MLDSA65PublicKey:
+        return MLDSA65PublicKey.from_public_bytes(self.raw[_ED25519_KEY_BYTES:])
 
     def verify(self, signature: bytes, label: str, data: bytes) -> None:
-        message = frame(label, data)
-        try:
-            self.ed25519.verify(signature[:_ED25519_SIGNATURE_BYTES], message)
-            self.mldsa.verify(signature[_ED25519_SIGNATURE_BYTES:], message)
-        except InvalidSignature:
-            raise VerificationError("its signature does not verify") from None
+        check = verify_once if len(data) <= _REMEMBERED_BYTES else _verify
+        check(self.raw, signature, frame(label, data))
+
+
+def _verify(public: bytes, signature: bytes, message: bytes) -> None:
+    key = VerifyingKey(public)
+    try:
+        key.ed25519.verify(signature[:_ED25519_SIGNATURE_BYTES], message)
+        key.mldsa.verify(signature[_ED25519_SIGNATURE_BYTES:], message)
+    except InvalidSignature:
+        raise VerificationError("its signature does not verify") from None
+
+
+# Sites that share a process all verify the same statements. A failure is never remembered.
+verify_once = lru_cache(maxsize=512)(_verify)
 
 
 class SigningKey:

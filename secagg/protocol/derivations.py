@@ -49,12 +49,17 @@ def shares_key(secret: bytes, context: bytes, dealer: str, holder: str) -> bytes
     return derive(secret, "shares key", context, dealer, holder)
 
 
-def share_hash(context: bytes, dealer: str, holder: str, share: bytes) -> bytes:
-    return digest("share", context, dealer, holder, share)
+def share_hashes(context: bytes, dealer: str, holder: str, shares: Iterable[bytes]) -> list[bytes]:
+    prefix, hashes = hasher("share", context, dealer, holder), []
+    for share in shares:
+        state = prefix.copy()
+        state.update(share)
+        hashes.append(state.finalize())
+    return hashes
 
 
 def shares_digest(hashes: Iterable[bytes]) -> bytes:
-    return digest("shares", *hashes)
+    return digest("shares", b"".join(hashes))
 
 
 def bulk_hasher(context: bytes, sender: str) -> Hash:

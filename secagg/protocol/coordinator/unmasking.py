@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from secagg.crypto import shamir
-from secagg.crypto.hashing import Bytes
+from secagg.crypto.hashing import DIGEST_BYTES, Bytes
 from secagg.crypto.masks import WORD, Mask, Masker, Words
 from secagg.crypto.sealing import ENCRYPT_OVERHEAD
 from secagg.errors import RoundAborted, VerificationError
@@ -55,14 +55,14 @@ def check_shares(
         if dealer not in vanished or holder not in vanished[dealer].shares:
             raise VerificationError(f"it holds shares of {dealer}, which were not asked for")
         seeds, wanted = terms.seeds_of(dealer), terms.releasable(dealer, accepted)
+        hashed = derivations.share_hashes(terms.context, dealer, holder, entries)
         hashes = [
-            derivations.share_hash(terms.context, dealer, holder, entry)
-            if other in wanted
-            else entry
-            for other, entry in zip(seeds, entries, strict=False)
+            share_hash if other in wanted else entry
+            for other, entry, share_hash in zip(seeds, entries, hashed, strict=False)
         ]
         signed = vanished[dealer].shares[holder].digest
-        if len(entries) != len(seeds) or derivations.shares_digest(hashes) != signed:
+        whole = len(entries) == len(seeds) and all(len(each) == DIGEST_BYTES for each in hashes)
+        if not whole or derivations.shares_digest(hashes) != signed:
             raise VerificationError(f"it altered the shares of {dealer}")
 
 

@@ -100,4 +100,4 @@ class Masking:
         return derivations.shares_key(secret, self.terms.context, dealer, holder)
 
     def _hashes(self, dealer: str, holder: str, shares: Iterable[bytes]) -> list[bytes]:
-        return [derivations.share_hash(self.terms.context, dealer, holder, one) for one in shares]
+        return derivations.share_hashes(self.terms.context, dealer, holder, shares)
