@@ -4,8 +4,8 @@
 
 Both sides encrypt and serialise every site's update, load and add them, and decrypt the sum. Ours
 also signs, verifies, checksums and makes a fresh key. TenSEAL's key is made once, and not timed.
-Rounds under masks are shown for scale. Times are CPU seconds of all parties together, in one process,
-which verifies each signature once.
+Rounds under masks are shown for scale. Times are CPU seconds of all parties together, in one
+process, which verifies each signature once.
 """
 
 import argparse

@@ -70,10 +70,11 @@ def _exchange(
     try:
         party, store = files.open_party(folder)  # each time, so that a renewed token takes effect
         referee = Referee(party, store)
-        limit = max(
-            MOVES[step].request.max_packet_bytes(party.site_count) for step in Referee.STEPS
-        )
-        request = from_frames(frames, limit, referee.bulk_limit())
+        limits = {
+            step.value: move.request.max_packet_bytes(party.site_count)
+            for step, move in MOVES.items()
+        }
+        request = from_frames(frames, lambda step: limits.get(step, 0), referee.bulk_limit())
         reply = referee.handle(request)
     except (PeerError, VerificationError) as error:
         _log.warning("refused a request: %s", error)

@@ -69,7 +69,9 @@ def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, f
         if sketch.length(values) > terms.sketch_cap(site)
     }
     judged = plan.ordered(given.sketches.keys() - too_long.keys())
-    ruling = _apply_rule(terms, judged, given, memory) if judged else Ruling({}, memory)
+    # Among fewer sites, the figures in a reason would be about one of them alone.
+    enough = len(judged) >= plan.min_sites
+    ruling = _apply_rule(terms, judged, given, memory) if enough else Ruling({}, memory)
     # The caps hold even for a rule that is only being watched, since the check rests on them.
     rejected = {**given.faulty, **too_long, **(ruling.rejected if plan.filter.enforce else {})}
     rejected |= prune(terms, set(given.candidates) - rejected.keys())

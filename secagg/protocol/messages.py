@@ -34,7 +34,7 @@ MAX_ENCRYPTED_VALUES = 2**28
 MAX_METRICS = 128
 MAX_METRIC_VALUES = 4096
 MAX_METRIC_NAME = 64
-_MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
+MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
 
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
 Reason = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
@@ -190,7 +190,7 @@ class Upload(Dealing):
 
     @classmethod
     def max_bytes(cls, sites: int) -> int:
-        return super().max_bytes(sites) + _MAX_CHECKSUM_BYTES
+        return super().max_bytes(sites) + MAX_CHECKSUM_BYTES
 
 
 class Draw(Request):
@@ -216,7 +216,8 @@ class Hearing(Request):
 
     @classmethod
     def max_bytes(cls, sites: int) -> int:
-        return 2 * Request.max_bytes(sites) + sites * (Upload.max_bytes(sites) + 4 * KIB)
+        upload = Statement.max_packet_bytes(sites) + MAX_CHECKSUM_BYTES
+        return 3 * Request.max_bytes(sites) + sites * upload
 
 
 class Verdict(Request):

@@ -104,10 +104,15 @@ class Session(Record):
         for site in (*train.cohort, REFEREE) if party.plan.referee else train.cohort:
             if site not in self.members:
                 raise PeerError(COORDINATOR, f"put {site}, who is not enrolled, in a round")
+
+    def require_current_cohort(self, party: Party, train: Train) -> None:
+        """Only as a round begins: a token that runs out later must not void the round."""
+        self.require_cohort(party, train)
+        for name in self.members.keys() & {*train.cohort, REFEREE}:
             try:
-                require_current(self.members[site].expires, party.clock())
+                require_current(self.members[name].expires, party.clock())
             except VerificationError as error:
-                raise PeerError(COORDINATOR, f"put {site} in a round, but {error}") from None
+                raise PeerError(COORDINATOR, f"put {name} in a round, but {error}") from None
 
 
 def require_minimum(plan: Plan, sites: int, what: str) -> None:

@@ -63,6 +63,8 @@ def require_fitting(plan: Plan, opening: Opening, announcement: Announcement) ->
         raise VerificationError("its sender is not in the cohort")
     if len(announcement.magnitudes) != len(own_scale_slots(plan, opening.train.layout)):
         raise VerificationError("it has the wrong number of magnitudes")
+    if plan.encrypted and announcement.unpaired:
+        raise VerificationError("it lists missing pair secrets, which CKKS does not use")
     if sum(metric.count for metric in announcement.metrics.values()) > MAX_METRIC_VALUES:
         raise VerificationError(f"it has more than {MAX_METRIC_VALUES} metric values")
 

@@ -40,7 +40,7 @@ class RefereeClient:
             try:
                 # An opened sum is smaller than its ciphertexts, and no other reply has any bulk.
                 frames = exchange(to_frames(request), timeout=timeout)
-                return from_frames(frames, limit, len(request.bulk))
+                return from_frames(frames, lambda _: limit, len(request.bulk))
             except VerificationError as error:
                 return Failure(f"its reply was refused: {error}")
             except grpc.RpcError as error:

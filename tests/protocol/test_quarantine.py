@@ -122,3 +122,14 @@ def test_halving_suspends_only_spoilers_and_in_the_end_all_of_them(count, data):
         assert found is None or found in spoilers
         sites -= {found}
     assert not sites & spoilers
+
+
+def reject_the_last(seen):
+    return Ruling({seen.sites[-1]: "last"})
+
+
+def test_quarantine_never_holds_half_of_the_sites():
+    terms = {"strikes": 1, "rounds": 50}
+    federation = Simulator(8, {"rule": f"{__name__}:reject_the_last", "quarantine": terms})
+    outcomes = [federation.begin().finish() for _ in range(6)]
+    assert [len(outcome.weights) for outcome in outcomes] == [7, 6, 5, 4, 4, 4]

@@ -22,6 +22,7 @@ from tests.simulator import Simulator, names, read
 SIZE = 9000  # three ciphertexts
 ONE = ckks.ciphertext_bytes()
 REFEREED = [{"referee": True}, {"scheme": "ckks"}]
+PADDING = dict.fromkeys("abcd", say.SealedShares(sealed=bytes(30_000), digest=bytes(32)))
 UPDATES = [np.full(SIZE, value) for value in np.arange(1.0, 6)]
 
 
@@ -69,7 +70,7 @@ def test_with_no_filter_ckks_and_masks_give_the_same_bytes():
 @pytest.mark.parametrize("settings", REFEREED)
 def test_the_coordinator_sees_no_sketch_and_the_referee_no_seed(settings):
     updates = list(np.random.default_rng(0).normal(size=(5, SIZE)))
-    federation = Simulator(rule="auto", **settings).begin([*updates[:4], -10 * updates[4]])
+    federation = Simulator(rule="norm", **settings).begin([*updates[:4], -10 * updates[4]])
     assert list(federation.finish().excluded) == ["site-4"]
     ledger = federation.ledger
     key = SealingKey(Session.load(federation.stores[REFEREE], "session").sealing_key)
@@ -146,7 +147,7 @@ def test_each_round_has_a_fresh_key_and_an_earlier_round_stays_shut():
 
 @pytest.mark.parametrize("settings", REFEREED)
 def test_a_set_below_the_minimum_gets_no_sum_of_sketches_and_no_opening(settings):
-    federation = Simulator(rule="auto", **settings).begin(UPDATES).run_until("judge")
+    federation = Simulator(rule="norm", **settings).begin(UPDATES).run_until("judge")
     verdict = read(say.Verdict, federation.ask(REFEREE, rehear(federation, names(0, 1))))
     assert (verdict.accepted, verdict.sketch_sum) == (names(0, 1), None)
     with pytest.raises(PeerError, match="no verdict of this round allows"):
@@ -161,6 +162,43 @@ def test_the_referee_keeps_a_site_out_of_a_set_that_breaks_its_limits():
     federation.begin(UPDATES).run_until("judge")
     verdict = read(say.Verdict, federation.ask(REFEREE, rehear(federation, names(0, 1, 2, 3))))
     assert verdict.accepted == names(0, 1, 2)
+
+
+def test_the_coordinator_adds_up_no_set_that_breaks_a_sites_limits_whatever_the_referee_says():
+    federation = Simulator(scheme="ckks")
+    federation.change(0, policy=Policy(min_sites=5))
+    fewer = {"accepted": names(0, 1, 2), "rejected": dict.fromkeys(names(3, 4), "no reason")}
+    outcome = federation.lie(REFEREE, "judge", lambda v: v.replace(**fewer)).begin().finish()
+    assert "the referee accepted site-0, but its policy needs 5 sites" in outcome.failure
+
+
+def test_a_rule_gives_no_figures_about_a_set_that_is_too_small_to_open():
+    federation = Simulator(rule="norm", referee=True, min_sites=4)
+    federation.begin([*UPDATES[:2], 50 * UPDATES[0], *UPDATES[3:]]).run_until("judge")
+    verdict = read(say.Verdict, federation.ask(REFEREE, rehear(federation, names(0, 1, 2))))
+    assert verdict.flagged == {}
+
+
+def test_a_void_round_leaves_no_key_with_the_referee():
+    federation = Simulator(scheme="ckks").drop(0, "upload").drop(1, "upload").drop(2, "upload")
+    assert federation.begin().finish().failure
+    assert Docket.load(federation.stores[REFEREE], "docket").secret_key == b""
+
+
+def test_the_referee_keeps_no_sum_once_the_round_is_closed():
+    federation = encrypted_until("open")
+    request = federation.request(REFEREE)
+    federation.finish()
+    with pytest.raises(PeerError, match="has been erased"):
+        federation.ask(REFEREE, request)
+
+
+def test_a_token_that_runs_out_in_the_middle_of_a_round_does_not_void_it():
+    federation = encrypted_until("judge")
+    session = Session.load(federation.stores[REFEREE], "session")
+    members = {**session.members, "site-4": session.members["site-4"].replace(expires=0)}
+    session.replace(members=members).save(federation.stores[REFEREE], "session")
+    assert federation.finish().failure is None
 
 
 def test_the_referee_refuses_sites_that_were_shown_different_models():
@@ -191,7 +229,7 @@ def test_the_referee_needs_each_sites_own_word_on_its_upload():
 
 
 def test_the_referee_refuses_sketches_under_different_maps():
-    federation = Simulator(rule="auto", referee=True).begin(UPDATES).run_until("sketch")
+    federation = Simulator(rule="norm", referee=True).begin(UPDATES).run_until("sketch")
     fewer = dict(list(federation.statement().uploads.items())[:4])
     odd = Signed.unpack(federation.ask(0, federation.forge(uploads=fewer)).message)
     reports = federation.run_until("judge").statement(REFEREE).reports
@@ -219,7 +257,7 @@ def test_a_referee_of_masks_makes_no_key():
 
 
 def test_a_site_confirms_only_the_referees_verdict():
-    federation = Simulator(rule="auto", referee=True).begin(UPDATES).run_until("confirm")
+    federation = Simulator(rule="norm", referee=True).begin(UPDATES).run_until("confirm")
     with pytest.raises(PeerError, match="bad message from referee: its signature"):
         federation.ask(0, federation.forge(sender=COORDINATOR))
 
@@ -289,6 +327,8 @@ def test_a_ciphertext_under_another_key_voids_the_round():
 @pytest.mark.parametrize(
     ("step", "changes", "cause"),
     [
+        ("train", {"unpaired": names(0)}, "which CKKS does not use"),
+        ("upload", {"shares": PADDING}, "more than its checksums"),
         ("upload", {"checksums": b""}, "one checksum for each"),
         ("upload", {"checksums": bytes(24 + 1136)}, "could not unseal its checksums"),
         ("sketch", {"sketch": bytes(4096 + 1136)}, "could not unseal its sketch"),
@@ -296,7 +336,7 @@ def test_a_ciphertext_under_another_key_voids_the_round():
     ],
 )
 def test_what_a_site_did_not_seal_properly_costs_only_that_site(step, changes, cause):
-    federation = Simulator(rule="auto", scheme="ckks").lie(4, step, lambda s: s.replace(**changes))
+    federation = Simulator(rule="norm", scheme="ckks").lie(4, step, lambda s: s.replace(**changes))
     outcome = federation.begin(UPDATES).finish()
     assert cause in outcome.excluded["site-4"]
     assert outcome.average.change["x"][0] == 2.5
@@ -304,7 +344,7 @@ def test_what_a_site_did_not_seal_properly_costs_only_that_site(step, changes, c
 
 @pytest.mark.parametrize("settings", REFEREED)
 def test_a_lie_in_a_sealed_sketch_never_changes_the_model(settings):
-    federation = Simulator(rule="auto", **settings)
+    federation = Simulator(rule="norm", **settings)
 
     def report_nothing(report):
         key = Session.load(federation.stores["site-4"], "session").members[REFEREE].sealing_key
@@ -331,7 +371,7 @@ def test_a_wrong_answer_from_the_referee_voids_the_round(step, changes, cause):
 
 @pytest.mark.parametrize("step", ["hello", "key", "judge", "open"])
 def test_a_referee_that_is_down_voids_the_round_and_the_next_tries_again(step):
-    federation = Simulator(rule="auto", scheme="ckks").drop(REFEREE, step)
+    federation = Simulator(rule="norm", scheme="ckks").drop(REFEREE, step)
     outcome = federation.begin(UPDATES).finish()
     assert outcome.failure == f"the referee did not take part: dropped out (at {step})"
     federation.silent.clear()

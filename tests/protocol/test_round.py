@@ -30,7 +30,7 @@ def looks_uniform(words):
 
 def test_each_upload_still_looks_uniform_once_every_revealed_mask_is_removed():
     updates = [np.full(20_000, value) for value in (1.0, 1.0, 1.0, 1.0, 1.0, 1.0, -10.0)]
-    federation = Simulator(7, rule="auto").begin(updates).drop(5, "sketch").drop(4, "unmask")
+    federation = Simulator(7, rule="norm").begin(updates).drop(5, "sketch").drop(4, "unmask")
     outcome = federation.finish()
     assert list(outcome.excluded) == list(names(5, 6))
     ledger = federation.ledger
@@ -56,7 +56,7 @@ def test_each_upload_still_looks_uniform_once_every_revealed_mask_is_removed():
 
 
 def test_every_machine_is_rebuilt_from_disk_before_each_message(tmp_path):
-    federation = on_disk(tmp_path, sites=7, rule="auto")
+    federation = on_disk(tmp_path, sites=7, rule="norm")
     updates = [np.full(100, value) for value in (1.0, 2.0, 3.0, 4.0, 5.0, 6.0, -90.0)]
     outcome = federation.begin(updates).drop(5, "upload").drop(4, "unmask").finish()
     assert outcome.average.change["x"][0] == 3
@@ -160,7 +160,7 @@ def test_a_second_reply_or_one_from_a_stranger_changes_nothing():
     ],
 )
 def test_with_too_few_sites_the_round_is_void_and_nothing_is_unmasked(step, failure):
-    federation = Simulator(rule="auto").begin()
+    federation = Simulator(rule="norm").begin()
     outcome = federation.drop(2, step).drop(3, step).drop(4, step).finish()
     assert outcome.average is None
     assert failure in outcome.failure
@@ -168,7 +168,7 @@ def test_with_too_few_sites_the_round_is_void_and_nothing_is_unmasked(step, fail
 
 
 def test_a_filter_that_leaves_too_few_sites_voids_the_round():
-    outcome = Simulator(3, rule="auto").begin([np.full(9, v) for v in (1.0, 1.0, 9.0)]).finish()
+    outcome = Simulator(3, rule="norm").begin([np.full(9, v) for v in (1.0, 1.0, 9.0)]).finish()
     assert outcome.failure == "too few sites: 2 were accepted, and the plan needs 3"
 
 

@@ -23,7 +23,7 @@ from tests.simulator import MODEL, Simulator, names, read
 STEPS = ["train", "upload", "sketch", "confirm", "unmask", "recover"]
 
 
-def at(step, rule="auto", **plan):
+def at(step, rule="norm", **plan):
     """Site 4 is accepted and then vanishes, so that the round has every step."""
     return Simulator(rule=rule, **plan).begin().drop(4, "unmask").run_until(step)
 
@@ -107,7 +107,7 @@ def test_two_verdicts_at_the_same_moment_get_one_confirmation(on_disk, tmp_path)
 
 
 def test_a_round_cannot_be_replayed():
-    federation = Simulator(rule="auto")
+    federation = Simulator(rule="norm")
     federation.begin().finish()
     earlier = [request for site, request in federation.sent if site == "site-0" and request.round]
     federation.begin().run_until("upload")
@@ -393,7 +393,7 @@ def test_a_site_obeys_only_the_coordinator():
 
 def test_a_sketch_cannot_be_narrowed_to_one_small_tensor():
     updates = [{"body": np.full(5000, 0.5), "head": np.ones(300)}] * 5
-    federation = Simulator(rule="auto").begin(updates)
+    federation = Simulator(rule="norm").begin(updates)
     narrowed = (("body", (5000,), "integer"), ("head", (300,), "float64"))
     with pytest.raises(UpdateError, match="'body' holds floats"):
         federation.ask(0, federation.forge(tensors=narrowed))

@@ -48,7 +48,7 @@ def check_reply(ledger: Ledger, reply: Statement, packet: Packet) -> None:
             require_fitting(ledger.party.plan, ledger.state.opening, reply)
         case say.Upload():
             _require_context(ledger, reply.context)
-            scheme_of(ledger).check_upload(reply, packet.bulk)
+            scheme_of(ledger).check_upload(reply, packet)
             if derivations.bulk_digest(reply.context, reply.sender, packet.bulk) != reply.hidden:
                 raise VerificationError("its hidden update is not the one that it signed")
         case say.SketchReport():

@@ -5,6 +5,7 @@ from functools import partial
 
 from secagg.errors import RoundAborted
 from secagg.protocol import messages as say
+from secagg.protocol.admission import objection
 from secagg.protocol.average import is_imprecise, unfiltered_fault
 from secagg.protocol.coordinator.blame import BLAME_STEPS, Inquiry
 from secagg.protocol.coordinator.cohort import settle_cohort
@@ -110,6 +111,9 @@ class Decisions:
         ledger.exclude(verdict.rejected)
         ledger.change(flagged=verdict.flagged)
         ledger.require_minimum(verdict.accepted, "were accepted")
+        # Under CKKS no site confirms the verdict, and the referee gets to see the sum.
+        if found := objection(ledger.terms, verdict.accepted):
+            raise RoundAborted(f"the referee accepted {found[0]}, but {found[1]}")
         if is_imprecise(ledger.terms, verdict.accepted):
             ledger.change(repeat_with=verdict.accepted)
             raise RoundAborted("the sites that were left out took up most of the scale's range")
@@ -155,7 +159,10 @@ class Decisions:
         trained = () if ledger.state.step in (None, Step.KEY) else ledger.state.opening.train.cohort
         unconfirmed = set(trained) - set(ledger.answered(Step.CONFIRM))
         untold = ledger.notices().keys() & ledger.state.excluded.keys()
-        return Step.CLOSE, self._plan.ordered(unconfirmed | untold)
+        # The referee erases its key and sketches. One that has just failed is not waited for again.
+        heard = any(ledger.has_answered(step, REFEREE) for step in (Step.KEY, Step.JUDGE))
+        referee = [REFEREE] if heard and REFEREE not in ledger.state.lost else []
+        return Step.CLOSE, [*self._plan.ordered(unconfirmed | untold), *referee]
 
 
 def _no_referee(reason: str) -> RoundAborted:

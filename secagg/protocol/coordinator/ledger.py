@@ -111,9 +111,13 @@ class Ledger:
         self.remember(standings={**self.state.reputation.standings, site: standing})
 
     def strike(self, reasons: Mapping[str, str]) -> None:
-        terms = self.party.plan.filter.quarantine
+        terms, next_round = self.party.plan.filter.quarantine, self.scope.round + 1
         for site, reason in reasons.items():
-            self.set_standing(site, self.standing(site).struck(terms, self.scope.round, reason))
+            standing = self.standing(site).struck(terms, self.scope.round, reason)
+            out = sum(each.is_out(next_round) for each in self.state.reputation.standings.values())
+            # A rule sees only those present, so round by round it could shut out a majority.
+            if not standing.is_out(next_round) or 2 * (out + 1) < self.party.site_count:
+                self.set_standing(site, standing)
 
     def suspend(self, site: str, cause: str) -> None:
         terms = self.party.plan.filter.quarantine

@@ -7,7 +7,6 @@ import numpy as np
 
 from secagg.crypto import ckks
 from secagg.crypto.checksum import CHECKSUM_BYTES
-from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Words
 from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.errors import RoundAborted, VerificationError
@@ -16,6 +15,7 @@ from secagg.protocol.coordinator import unmasking
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import Step
+from secagg.protocol.wire import Packet, Statement
 
 Next = tuple[Step, Sequence[str]]
 
@@ -25,7 +25,7 @@ class CheckFailed(RoundAborted):
 
 
 class Scheme(Protocol):
-    def check_upload(self, upload: say.Upload, hidden: Bytes) -> None: ...
+    def check_upload(self, upload: say.Upload, packet: Packet) -> None: ...
 
     def require_enough(self, step: Step, answered: Sequence[str]) -> None:
         """End the round as soon as too few sites are left to open a sum."""
@@ -43,8 +43,8 @@ class Masks:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
 
-    def check_upload(self, upload: say.Upload, hidden: Bytes) -> None:
-        unmasking.check_upload(self._ledger.terms, upload, hidden)
+    def check_upload(self, upload: say.Upload, packet: Packet) -> None:
+        unmasking.check_upload(self._ledger.terms, upload, packet.bulk)
 
     def require_enough(self, step: Step, answered: Sequence[str]) -> None:
         cohort = len(self._ledger.terms.cohort)
@@ -83,11 +83,14 @@ class Ciphertexts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
 
-    def check_upload(self, upload: say.Upload, hidden: Bytes) -> None:
+    def check_upload(self, upload: say.Upload, packet: Packet) -> None:
         count = self._ledger.terms.ciphertexts
-        ckks.check_ciphertexts(hidden, count)
+        ckks.check_ciphertexts(packet.bulk, count)
         if len(upload.checksums) != count * CHECKSUM_BYTES + SEAL_OVERHEAD:
             raise VerificationError("it does not hold one checksum for each ciphertext")
+        # It goes on to the referee, who allows no room for shares.
+        if len(packet.message) > Statement.max_bytes(0) + len(upload.checksums):
+            raise VerificationError("it holds more than its checksums")
 
     def require_enough(self, step: Step, answered: Sequence[str]) -> None:
         self._ledger.require_minimum(answered, f"answered {step}")

@@ -17,7 +17,7 @@ from secagg.protocol.referee.opening import Expected, open_sum
 from secagg.protocol.responder import Answer, Responder
 from secagg.protocol.session import Session
 from secagg.protocol.steps import REFEREE_STEPS, Step
-from secagg.protocol.wire import MAX_MEMORY, Packet, Record, Signed, Statement, stored
+from secagg.protocol.wire import MAX_MEMORY, Packet, Record, Signed, Statement
 from secagg.tensors.layout import raw
 
 _DOCKET = "docket"
@@ -41,7 +41,7 @@ class Docket(Record):
 
 
 class Referee(Responder):
-    STEPS = REFEREE_STEPS
+    STEPS = (*REFEREE_STEPS, Step.CLOSE)
 
     def handle(self, packet: Packet) -> Packet:
         return self._respond(packet, partial(self._act, packet))
@@ -68,6 +68,11 @@ class Referee(Responder):
         step, docket = Step(packet.step), self._docket(session)
         if request.round < docket.round:
             raise PeerError(COORDINATOR, f"replayed round {request.round} in round {docket.round}")
+        if step is Step.CLOSE:
+            self._end_round(session)
+            return self._packet(
+                step, say.Acknowledgement.said(request.scope, REFEREE, request=digest)
+            )
         if request.round > docket.round:
             docket = Docket(run=session.run, round=request.round, memory=docket.memory)
             self._store.erase(_SUM)
@@ -85,7 +90,8 @@ class Referee(Responder):
             docket = docket.replace(answers=answers)
             docket.save(self._store, _DOCKET)
         reply_bytes = docket.answers[step].repeat(digest, step)
-        bulk = stored(self._store, _SUM) if step is Step.OPEN else b""
+        if (bulk := self._store.get(_SUM) if step is Step.OPEN else b"") is None:
+            raise PeerError(COORDINATOR, "asked again for a sum that has been erased")
         return Packet(step, request.round, reply_bytes, bulk)
 
     def _make_key(self, docket: Docket, request: Statement) -> tuple[Docket, Signed]:
@@ -102,6 +108,8 @@ class Referee(Responder):
         docket = docket.replace(
             memory=heard.decision.memory, expected=heard.expected, case=heard.case
         )
+        if heard.expected is None:
+            docket = docket.replace(secret_key=b"")
         return docket, heard.decision.verdict.sign(self._party.key)
 
     def _arbitrate(self, session: Session, docket: Docket, request: say.Arbitration) -> Signed:

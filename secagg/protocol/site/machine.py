@@ -95,7 +95,7 @@ class Site(Responder):
     def _begin(self, session: Session, train: say.Train, digest: bytes) -> Progress:
         if self._party.name not in train.cohort:
             raise PeerError(COORDINATOR, "asked this site to train outside the cohort")
-        session.require_cohort(self._party, train)
+        session.require_current_cohort(self._party, train)
         progress = Progress(
             run=session.run, round=train.round, state=RoundState.begin(train, digest)
         )
