@@ -7,13 +7,14 @@ import numpy as np
 from pydantic import Field
 
 from secagg.filters.observation import Observation, Ruling, typical
+from secagg.filters.reasons import times, too_long
 
 
 def norm(seen: Observation, *, limit: Annotated[float, Field(gt=1)] = 2.5) -> Ruling:
     ratios = seen.lengths / typical(seen.lengths)
     return Ruling(
         {
-            site: f"update {ratio:.1f}× the median length"
+            site: too_long(ratio)
             for site, ratio, allowance in zip(seen.sites, ratios, seen.allowances, strict=True)
             if ratio > limit * allowance
         }
@@ -37,7 +38,7 @@ def multi_krum(seen: Observation, *, attackers: Annotated[int, Field(ge=1)] = 1)
     return Ruling(
         {
             seen.sites[index]: f"among the {attackers} furthest from their neighbours, "
-            f"with {ratios[index]:.2f}× the median Krum score"
+            f"with {times(ratios[index])} the median Krum score"
             for index in np.argsort(scores, kind="stable")[-attackers:]
         }
     )
