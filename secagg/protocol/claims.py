@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from secagg.crypto.hashing import SEED_BYTES, derive
 from secagg.crypto.masks import CHUNK, WORD, Mask, Masker, Words
 from secagg.protocol import derivations
 from secagg.protocol.messages import Claims
@@ -14,7 +15,7 @@ from secagg.protocol.terms import Terms
 from secagg.tensors import sketch
 from secagg.tensors.layout import spans
 
-CLAIM_BYTES = sketch.SIZE * WORD.itemsize
+CLAIM_BYTES = sketch.SIZE * WORD.itemsize + SEED_BYTES
 
 
 def partners(terms: Terms, accepted: Collection[str], site: str) -> tuple[str, ...]:
@@ -34,7 +35,8 @@ def mask_claim(terms: Terms, sketch_seed: bytes, pair_seed: bytes) -> bytes:
             masker.apply(chunk)
             yield chunk
 
-    return wrapped(sketch.sketch(sketch_seed, chunks()))
+    # Unsalted, a claim's public hash would let the coordinator test guesses of the site's update.
+    return wrapped(sketch.sketch(sketch_seed, chunks())) + derive(pair_seed, "claim salt")
 
 
 def adds_up(
@@ -53,5 +55,7 @@ def adds_up(
     for other, span in zip(others, spans(len(claims), CLAIM_BYTES), strict=True):
         if derivations.claim_hash(said.transcript, claims[span]) != said.hashes.get(other):
             return False
-        total += np.frombuffer(claims[span], WORD).astype(np.int64) * (-1 if other < site else 1)
+        total += np.frombuffer(claims[span], WORD, sketch.SIZE) * np.int64(
+            -1 if other < site else 1
+        )
     return wrapped(total) == residual

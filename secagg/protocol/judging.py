@@ -20,6 +20,7 @@ from secagg.tensors.change import bound
 # All sites share one scale, so a bound this far above the median would cost the others 8 bits.
 ANNOUNCEMENT_CAP = 256
 _SMALL_COUNT = 4096
+_LONGEST = {"float32": 2.0**120, "float64": 2.0**390}  # so that the mean and the trend stay finite
 
 
 def outsized(terms: Terms) -> dict[str, str]:
@@ -30,6 +31,14 @@ def outsized(terms: Terms) -> dict[str, str]:
         site: f"announced an update about {value / median:.3g}× the median length"
         for site, value in bounds.items()
         if value > ANNOUNCEMENT_CAP * terms.allowances[site] * median
+    }
+    longest = _LONGEST[
+        "float32" if any(s.kind == "float32" for s in terms.layout.floats) else "float64"
+    ]
+    found |= {
+        site: "announced an update too long for the model's type"
+        for site in bounds
+        if bounds[site] > longest
     }
     # No sketch covers integer tensors, and one huge step would put a counter out of range for good.
     for segment in terms.tensors[len(terms.layout.floats) :]:

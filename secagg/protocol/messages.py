@@ -95,11 +95,11 @@ class Roster(Request):
 
 
 class Half(Statement):
-    """One site's half of a pair secret, sealed to the other."""
+    """One site's half of a pair secret and its half of the pair's share secret, sealed."""
 
     recipient: Name
     keys: Digest  # of both sites' public keys
-    sealed: Annotated[bytes, _exactly(SEED_BYTES + sealing.SEAL_OVERHEAD)]
+    sealed: Annotated[bytes, _exactly(2 * SEED_BYTES + sealing.SEAL_OVERHEAD)]
     commitment: Digest
 
     @classmethod

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from secagg.crypto.hashing import derive
+from secagg.crypto.hashing import SEED_BYTES, derive
 from secagg.crypto.sealing import SealingKey, seal
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
@@ -18,14 +18,14 @@ def deal_halves(party: Party, session: Session) -> Halves:
     halves = {}
     for peer in party.plan.partners(party.name, session.members):
         keys = _pair_keys(session, party.name, peer)
-        half = _own_half(session, keys)
+        half, for_shares = _own_halves(session, keys)
         binding = derivations.half_binding(keys, party.name, peer)
         halves[peer] = Half.said(
             scope,
             party.name,
             recipient=peer,
             keys=keys,
-            sealed=seal(session.members[peer].sealing_key, half, binding),
+            sealed=seal(session.members[peer].sealing_key, half + for_shares, binding),
             commitment=derivations.half_commitment(keys, party.name, half),
         ).sign(party.key)
     return Halves.said(scope, party.name, halves=halves)
@@ -45,11 +45,17 @@ def pair_up(party: Party, session: Session, pair: Pair) -> Session:
         # Nobody else can tell whether a half opens. One that does not costs only this pair's mask.
         with suppress(VerificationError):
             binding = derivations.half_binding(keys, peer, party.name)
-            theirs = sealing_key.unseal(half.sealed, binding)
+            plain = sealing_key.unseal(half.sealed, binding)
+            theirs, their_second = plain[:SEED_BYTES], plain[SEED_BYTES:]
             committed = derivations.half_commitment(keys, peer, theirs) == half.commitment
             if committed and keys not in session.disclosed:
-                halves = {party.name: _own_half(session, keys), peer: theirs}
-                links[peer] = Link(keys=keys, halves=halves)
+                own, own_second = _own_halves(session, keys)
+                seconds = {party.name: own_second, peer: their_second}
+                links[peer] = Link(
+                    keys=keys,
+                    halves={party.name: own, peer: theirs},
+                    share_secret=derivations.pair_secret(keys, seconds),
+                )
     return session.replace(links=links)
 
 
@@ -58,5 +64,5 @@ def _pair_keys(session: Session, *pair: str) -> bytes:
     return derivations.pair_keys(session.run, keys)
 
 
-def _own_half(session: Session, keys: bytes) -> bytes:
-    return derive(session.half_seed, "half", keys)
+def _own_halves(session: Session, keys: bytes) -> tuple[bytes, bytes]:
+    return derive(session.half_seed, "half", keys), derive(session.half_seed, "second half", keys)

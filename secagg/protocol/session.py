@@ -26,6 +26,7 @@ class Link(Record):
 
     keys: bytes
     halves: dict[str, bytes]
+    share_secret: bytes  # apart from the pair secret, so that a dispute opens a mask and no shares
 
     @property
     def secret(self) -> bytes:

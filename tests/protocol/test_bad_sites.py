@@ -223,3 +223,9 @@ def test_one_site_cannot_put_a_counter_out_of_range():
     updates = [{"x": np.full(9, v), "count": np.array(0)} for v in (1.0, 2.0, 3.0, 4.0, 2.0)]
     updates[4]["count"] = np.array(2**62)
     assert_only_site_4_is_lost(Simulator(rule="norm").begin(updates).finish(), "to 'count'")
+
+
+def test_a_site_cannot_make_the_model_infinite_while_the_others_stand_still():
+    federation = Simulator(rule="norm").lie(4, "train", lambda said: said.replace(length=200))
+    outcome = federation.begin([np.zeros(9, np.float32)] * 5).finish()
+    assert outcome.excluded == {"site-4": "announced an update too long for the model's type"}

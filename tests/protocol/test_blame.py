@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from secagg.crypto.hashing import derive
 from secagg.crypto.masks import Mask, Masker
-from secagg.crypto.sealing import SealingKey, seal
+from secagg.crypto.sealing import SealingKey, decrypt, seal
 from secagg.crypto.signing import VerifyingKey
-from secagg.errors import PeerError
+from secagg.errors import PeerError, VerificationError
 from secagg.protocol import claims, derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.evidence import Evidence
@@ -72,7 +73,7 @@ def cover_up(federation, site, partner, error):
 
         def shift(data):
             rows = np.frombuffer(data, np.int32).reshape(len(others), -1).astype(np.int64)
-            rows[others.index(name(partner))] += sketched * (
+            rows[others.index(name(partner)), : sketch.SIZE] += sketched * (
                 -1 if name(partner) < said.sender else 1
             )
             rows = [claims.wrapped(row) for row in rows]
@@ -125,7 +126,7 @@ def test_the_evidence_is_the_liars_own_signed_word():
     seed = derivations.sketch_seed(
         upload.context, evidence.nonce, say.Verdict.unpack(evidence.verdict.body).uploads
     )
-    masks = np.frombuffer(claimed.claims, np.int32).reshape(4, -1).sum(axis=0)
+    masks = np.frombuffer(claimed.claims, np.int32).reshape(4, -1).sum(axis=0)[: sketch.SIZE]
     gap = sketch.from_bytes(report.sketch) - masks - sketch.sketch(seed, [words])
     assert (gap % 2**32).nonzero()[0].tolist() == [9]
 
@@ -148,6 +149,24 @@ def test_an_opened_pair_secret_is_never_used_again():
     )
     federation.ask(0, pair)
     assert Session.load(federation.stores["site-0"], "session").links.keys() == set(names(1, 2, 3))
+
+
+def test_an_opened_pair_secret_opens_none_of_the_honest_sites_shares():
+    federation = cover_up(federation_of().add_to_upload(4, {5: 99}), 4, 0, {5: 99})
+    link = Session.load(federation.begin(UPDATES[:5]).stores["site-0"], "session").links["site-4"]
+    federation.finish()
+    assert set(federation.replies("dispute")["site-0"].halves["site-4"]) == set(
+        link.halves.values()
+    )
+    upload = federation.replies("upload")["site-0"]
+
+    def open_with(secret):
+        key = derivations.shares_key(secret, upload.context, "site-0", "site-4")
+        return decrypt(key, upload.shares["site-4"].sealed)
+
+    assert open_with(link.share_secret)
+    with pytest.raises(VerificationError):
+        open_with(link.secret)
 
 
 def test_a_liar_cannot_frame_its_neighbour_with_a_false_half():
@@ -350,6 +369,7 @@ def test_with_a_referee_blame_shows_the_coordinator_no_claim():
         derivations.claim_hash(ledger.transcript, claim)
         == federation.replies("blame")["site-0"].hashes["site-1"]
     )
+    assert claim[4 * sketch.SIZE :] == derive(seed, "claim salt")
     assert not any(claim[:32] in reply.message for _, reply in federation.received)
 
 

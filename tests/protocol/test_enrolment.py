@@ -194,7 +194,7 @@ def spoiled_halves(federation, victims, **spoilt):
     return change
 
 
-@pytest.mark.parametrize("spoilt", [{"sealed": bytes(1168)}, {"commitment": bytes(32)}])
+@pytest.mark.parametrize("spoilt", [{"sealed": bytes(1200)}, {"commitment": bytes(32)}])
 def test_a_half_that_does_not_open_costs_nobody_the_round(spoilt):
     federation = Simulator()
     federation.lie(4, "roster", spoiled_halves(federation, [0], **spoilt))
@@ -202,7 +202,7 @@ def test_a_half_that_does_not_open_costs_nobody_the_round(spoilt):
     assert federation.replies("train")["site-0"].unpaired == names(4)
 
 
-@pytest.mark.parametrize("spoilt", [{"sealed": bytes(1168)}, {"keys": bytes(32)}])
+@pytest.mark.parametrize("spoilt", [{"sealed": bytes(1200)}, {"keys": bytes(32)}])
 def test_a_site_that_spoils_most_of_its_halves_is_the_one_left_out(spoilt):
     federation = Simulator()
     federation.lie(4, "roster", spoiled_halves(federation, [0, 1, 2], **spoilt))
@@ -259,7 +259,7 @@ def test_a_token_that_runs_out_during_enrolment_costs_only_its_site():
 
 def test_a_site_that_returns_with_a_new_signing_key_cannot_lock_out_its_peers():
     federation = Simulator()
-    federation.lie(4, "roster", spoiled_halves(federation, [0], sealed=bytes(1168)))
+    federation.lie(4, "roster", spoiled_halves(federation, [0], sealed=bytes(1200)))
     reissue(federation, "site-4", now=federation.now - TOKEN_LIFETIME + 700)
     federation.enrol()
     federation.now += 200

@@ -133,3 +133,29 @@ def test_quarantine_never_holds_half_of_the_sites():
     federation = Simulator(8, {"rule": f"{__name__}:reject_the_last", "quarantine": terms})
     outcomes = [federation.begin().finish() for _ in range(6)]
     assert [len(outcome.weights) for outcome in outcomes] == [7, 6, 5, 4, 4, 4]
+
+
+def test_a_suspect_that_stays_away_does_not_keep_the_others_benched():
+    federation = Simulator(8).add_to_upload(5, {101: 1})
+    while federation.begin().finish().failure is None or len(federation.ledger.accepted) == 8:
+        pass
+    federation.lies.clear()
+    federation.drop(5, "train")
+    sizes = [len(federation.begin().finish().weights) for _ in range(14)]
+    assert sizes[-1] == 7
+
+
+def test_a_search_gives_up_in_the_end():
+    search = Search(suspects=names(0, 1))
+    for _ in range(13):
+        search = search.after_round(absent=(), sites=8)
+    assert search == Search()
+    assert Search(suspects=names(0)).after_round(absent=names(0), sites=8) == Search()
+
+
+def test_a_rejected_site_that_forces_a_repeat_still_gets_its_strike():
+    updates = [{"x": x, "count": np.array(1)} for x in HONEST]
+    updates[3] = {"x": ATTACK[3], "count": np.array(500_000)}
+    federation = Simulator(4, FILTER)
+    assert federation.begin(updates).finish().repeat_with == names(0, 1, 2)
+    assert federation.ledger.standing("site-3").strikes == (1,)

@@ -114,10 +114,10 @@ class Decisions:
         # Under CKKS no site confirms the verdict, and the referee gets to see the sum.
         if found := objection(ledger.terms, verdict.accepted):
             raise RoundAborted(f"the referee accepted {found[0]}, but {found[1]}")
+        ledger.strike(verdict.flagged if self._plan.filter.enforce else {})
         if is_imprecise(ledger.terms, verdict.accepted):
             ledger.change(repeat_with=verdict.accepted)
             raise RoundAborted("the sites that were left out took up most of the scale's range")
-        ledger.strike(verdict.flagged if self._plan.filter.enforce else {})
         ledger.change(verdict=signed, accepted=verdict.accepted)
         return self._scheme.begin_opening(ledger.present())
 
@@ -148,7 +148,9 @@ class Decisions:
             search, found = ledger.state.reputation.search.after_failure(ledger.accepted)
             ledger.remember(search=search)
             if found:
-                ledger.suspend(found, "rounds open without it, and fail with it")
+                ledger.suspend(
+                    found, "a round failed with it and opened without it; it may still be honest"
+                )
         return None
 
     def _close(self) -> Next:
@@ -157,6 +159,10 @@ class Decisions:
         if ledger.state.liars:
             keep_evidence(ledger)
         trained = () if ledger.state.step in (None, Step.KEY) else ledger.state.opening.train.cohort
+        absent = ledger.state.excluded.keys() & trained
+        ledger.remember(
+            search=ledger.state.reputation.search.after_round(absent, len(self._plan.sites))
+        )
         unconfirmed = set(trained) - set(ledger.answered(Step.CONFIRM))
         untold = ledger.notices().keys() & ledger.state.excluded.keys()
         # The referee erases its key and sketches. One that has just failed is not waited for again.

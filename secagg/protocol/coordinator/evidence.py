@@ -8,7 +8,7 @@ from secagg.protocol.wire import Record, Signed
 
 
 class Evidence(Record):
-    """It holds only what the coordinator was told in the round, so it opens no update."""
+    """It holds only what the coordinator was told in the round. Keep it as private as the rest."""
 
     liars: dict[str, str]
     nonce: bytes

@@ -1,14 +1,20 @@
-"""Where a failed check names nobody, later rounds leave out halves until one site is left."""
+"""Where a failed check names nobody, later rounds leave out halves until one site is left.
+
+This is evidence, not proof: a site that spoils only the rounds it chooses can put it on another.
+"""
 
 import secrets
 from collections.abc import Collection
 
 from secagg.protocol.wire import Record
 
+_ROUNDS_PER_HALVING = 3
+
 
 class Search(Record):
     suspects: tuple[str, ...] = ()  # the latest spoiled round's sites that are not cleared
     cleared: tuple[str, ...] = ()  # those in a round that opened since the search began
+    age: int = 0
 
     def choose(self, available: Collection[str], fewest: int) -> set[str]:
         """The cleared and half of the suspects, so that a failure points at that half alone."""
@@ -25,7 +31,7 @@ class Search(Record):
     def after_success(self, accepted: Collection[str]) -> "Search":
         suspects = tuple(site for site in self.suspects if site not in accepted)
         return (
-            Search(suspects=suspects, cleared=(*{*self.cleared, *accepted},))
+            self.replace(suspects=suspects, cleared=(*{*self.cleared, *accepted},))
             if suspects
             else Search()
         )
@@ -36,8 +42,15 @@ class Search(Record):
         if len(suspects) == 1:
             return Search(), suspects[0]
         if not suspects:  # a site that was cleared has begun to spoil
-            return Search(suspects=tuple(accepted)), None
+            return self.replace(suspects=tuple(accepted), cleared=()), None
         return self.replace(suspects=suspects), None
+
+    def after_round(self, absent: Collection[str], sites: int) -> "Search":
+        """A suspect that stays away must not keep the search going, nor the benched out."""
+        suspects = tuple(site for site in self.suspects if site not in absent)
+        if not suspects or self.age >= _ROUNDS_PER_HALVING * sites.bit_length():
+            return Search()
+        return self.replace(suspects=suspects, age=self.age + 1)
 
 
 def _shuffled(sites: Collection[str]) -> list[str]:

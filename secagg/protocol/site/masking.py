@@ -11,6 +11,7 @@ from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol.messages import SealedShares
 from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.session import Link
 from secagg.protocol.store import Write
 from secagg.protocol.terms import Terms
 from secagg.tensors.layout import raw, spans
@@ -21,12 +22,12 @@ class Masking:
     terms: Terms
     site: str
     self_seed: bytes = field(repr=False)
-    pair_secrets: Mapping[str, bytes] = field(repr=False)
+    links: Mapping[str, Link] = field(repr=False)
 
     def seed(self, other: str) -> bytes:
         if other == self.site:
             return self.self_seed
-        return derivations.pair_seed(self.pair_secrets[other], self.terms.context)
+        return derivations.pair_seed(self.links[other].secret, self.terms.context)
 
     @property
     def size(self) -> int:
@@ -96,7 +97,7 @@ class Masking:
         )
 
     def _shares_key(self, dealer: str, holder: str) -> bytes:
-        secret = self.pair_secrets[holder if dealer == self.site else dealer]
+        secret = self.links[holder if dealer == self.site else dealer].share_secret
         return derivations.shares_key(secret, self.terms.context, dealer, holder)
 
     def _hashes(self, dealer: str, holder: str, shares: Iterable[bytes]) -> list[bytes]:

@@ -75,8 +75,7 @@ class Round:
 
     @property
     def _masking(self) -> Masking:
-        pair_secrets = {peer: link.secret for peer, link in self._session.links.items()}
-        return Masking(self._terms, self._site, self.state.self_seed, pair_secrets)
+        return Masking(self._terms, self._site, self.state.self_seed, self._session.links)
 
     def train(self, assignment: Assignment | None) -> say.Announcement:
         opening = self.state.opening
