@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg.errors import ConfigError
-from secagg.training.config import Data
+from secagg.training.config import Config, Data
 
 from .idx import read_idx
 
@@ -27,6 +27,20 @@ class Examples:
 
     def take(self, rows: Indices) -> "Examples":
         return Examples(self.images[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Examples
+    test: Examples
+    shards: list[Indices]  # each site's rows of `train`
+    classes: int = CLASSES
+
+
+def load_dataset(config: Config) -> Dataset:
+    rng = np.random.default_rng(config.seed)
+    train, test = load_examples(config.data, rng)
+    return Dataset(train, test, split(train.labels, config.sites, config.data, rng))
 
 
 def load_examples(data: Data, rng: np.random.Generator) -> tuple[Examples, Examples]:
