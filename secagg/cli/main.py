@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import glob
 import logging
 import signal
 import sys
@@ -44,13 +45,18 @@ def run(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Overrides a config key. May be repeated."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, or with the latest one.")
+    ] = False,
 ) -> None:
     """Train a model as a config describes."""
     path = find_config(config)
     settings = load_config(path, [*(overrides or []), *([f"engine={engine}"] if engine else [])])
+    if resume and out is None:
+        out = max(Path("runs").glob(f"{glob.escape(path.stem)}-{'[0-9]' * 8}-*"), default=None)
     out = out or Path("runs", f"{path.stem}-{datetime.now():%Y%m%d-%H%M%S}")
     with RunDisplay(path.stem, settings) as display:
-        summary = run_config(settings, out, display.show_round)
+        summary = run_config(settings, out, display.show_round, resume=resume)
     display.show_end(summary, out)
 
 

@@ -1,30 +1,53 @@
 """A config made ready to run: its data loaded, its federation provisioned, its two apps built."""
 
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 
+from filelock import FileLock, Timeout
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
+from secagg.errors import ConfigError
 from secagg.experiments.referee_process import referee_process
+from secagg.federation.disk_store import PRIVATE_FILE, make_private_folder
 from secagg.federation.provisioning import write_federation
+from secagg.training.checkpoint import STATE, has_begun, mark_begun
 from secagg.training.config import Config
 from secagg.training.loop import Job
 from secagg.training.results import RoundReport
 from secagg.training.task import load_task
+
+_LOCK_SECONDS = 5  # a run that was just killed may take a moment to let go
 
 
 @contextmanager
 def prepared_apps(
     config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]
 ) -> Iterator[tuple[ServerApp, ClientApp]]:
-    federation = scratch / "federation"
+    state = out.absolute() / STATE
+    federation = state / "federation"
     client_app = resolve_name("secagg_clients.app:build")(config, federation)
     task = load_task(config)
     plan = config.plan(task.weights)
-    write_federation(federation, plan)
-    with referee_process(federation, scratch, out) if plan.referee else nullcontext() as referee:
+    with ExitStack() as stack:
+        stack.enter_context(_alone_in(state))
+        if not has_begun(state):
+            shutil.rmtree(federation, ignore_errors=True)  # what a crash left of an earlier start
+            write_federation(federation, plan)
+            mark_begun(state, config)
+        referee = (
+            stack.enter_context(referee_process(federation, scratch, out)) if plan.referee else None
+        )
         job = Job(config, task, federation, referee, out, report)
         yield resolve_name("secagg_server.app:build")(job), client_app
+
+
+def _alone_in(state: Path) -> AbstractContextManager[object]:
+    make_private_folder(state)
+    try:
+        return FileLock(state / ".lock", mode=PRIVATE_FILE).acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        raise ConfigError(f"another run is using {state.parent}") from None

@@ -2,6 +2,10 @@
 
 import os
 import site
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 LOG = "engine.log"
@@ -27,3 +31,23 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
     }
     return {**kept, **SWITCHES, **homes}
+
+
+@contextmanager
+def quiet_child(
+    arguments: list[str], scratch: Path, out: Path, *, own_group: bool = False
+) -> Iterator["subprocess.Popen[str]"]:
+    """Run a module. Its standard input closes when this process ends, even by SIGKILL."""
+    with (
+        (out / LOG).open("ab") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", *arguments],
+            env=quiet_environment(scratch / "home"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            encoding="utf-8",
+            start_new_session=own_group,
+        ) as child,
+    ):
+        yield child

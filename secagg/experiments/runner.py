@@ -1,17 +1,25 @@
 """One run of a config on its engine, with summary.json kept true however the run ends."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from secagg.errors import SecAggError
+from secagg.errors import ConfigError, SecAggError
+from secagg.training.checkpoint import STATE, has_begun, require_same_config
 from secagg.training.config import Config
-from secagg.training.results import RoundReport, Summary, claim_folder
+from secagg.training.results import MODEL, SUMMARY, RoundReport, Summary
 
 
-def run_config(config: Config, out: Path, show: Callable[[RoundReport], None]) -> Summary:
-    claim_folder(out)
+def run_config(
+    config: Config, out: Path, show: Callable[[RoundReport], None], *, resume: bool = False
+) -> Summary:
+    state = out / STATE
+    if resume and (earlier := Summary.find(out)) and earlier.status == "completed":
+        shutil.rmtree(state, ignore_errors=True)
+        return earlier
+    _claim(config, out, resume)
     summary = Summary()
 
     def report(round_: RoundReport) -> None:
@@ -21,7 +29,6 @@ def run_config(config: Config, out: Path, show: Callable[[RoundReport], None]) -
         show(round_)
 
     try:
-        # The run's keys and the sites' stored updates live here, and go when the run ends.
         with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:
             engine = import_module(f"secagg.experiments.{config.engine}")
             engine.run(config, Path(scratch), out, report)
@@ -40,4 +47,21 @@ def run_config(config: Config, out: Path, show: Callable[[RoundReport], None]) -
         # A run that never began leaves no summary, so the same folder can be used again.
         if summary.rounds:
             summary.write(out)
+    shutil.rmtree(state)  # with the run's keys
     return summary
+
+
+def _claim(config: Config, out: Path, resume: bool) -> None:
+    state = out / STATE
+    if has_begun(state):
+        if not resume:
+            raise ConfigError(
+                f"{out} holds an unfinished run: add --resume, or choose another --out"
+            )
+        require_same_config(state, config)
+    elif taken := [name for name in (SUMMARY, MODEL) if (out / name).exists()]:
+        raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make the folder {out}: {error.strerror}") from None

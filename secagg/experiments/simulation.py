@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from secagg.errors import SecAggError
-from secagg.experiments.environment import LOG, quiet_environment
+from secagg.experiments.environment import LOG, quiet_child
 from secagg.training.config import Config
 from secagg.training.results import RoundReport
 
@@ -33,17 +31,7 @@ class Event(BaseModel):
 
 def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]) -> None:
     order = Order(config=config, scratch=scratch, out=out.absolute())
-    with (
-        (out / LOG).open("ab") as log,
-        subprocess.Popen(
-            [sys.executable, "-P", "-m", _WORKER, order.model_dump_json()],
-            env=quiet_environment(scratch / "home"),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            start_new_session=True,
-        ) as worker,
-    ):
+    with quiet_child([_WORKER, order.model_dump_json()], scratch, out, own_group=True) as worker:
         try:
             for line in worker.stdout or ():
                 event = Event.model_validate_json(line)

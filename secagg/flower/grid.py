@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord, Error, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
 
-from secagg.errors import ConfigError, UpdateError, VerificationError, printable
+from secagg.errors import ConfigError, SecAggError, UpdateError, VerificationError, printable
 from secagg.federation import folder as files
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
@@ -35,7 +35,15 @@ _log = logging.getLogger("flwr.secagg")
 class SecureGrid(Grid):
     """The strategy gets one reply for each accepted site, and each holds the same mean."""
 
-    def __init__(self, grid: Grid, folder: Path, weight_key: str, referee: str | None) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        folder: Path,
+        weight_key: str,
+        referee: str | None,
+        *,
+        resume: bool = False,
+    ) -> None:
         own, self._party, store = files.open_role(folder, COORDINATOR)
         if weight_key != self._party.plan.weight_key:
             raise ConfigError(
@@ -44,9 +52,10 @@ class SecureGrid(Grid):
             )
         self._grid = grid
         self._weight_key = weight_key
+        self._ends_on_error = not resume  # a run that can be resumed needs its sites' secrets
         self._timeout: float | None = None
         link = referee_link(self._party.plan, folder, own, referee, lambda: self._timeout)
-        self._run = Run(self._party, store, link)
+        self._run = Run(self._party, store, link, resume=resume)
         self._directory: Directory | None = None
         self._last_transport: GridTransport | None = None
         self._integer_tensors: set[str] = set()
@@ -60,7 +69,9 @@ class SecureGrid(Grid):
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._last_transport and error is None:
+        if self._last_transport and (
+            error is None or (self._ends_on_error and issubclass(error, SecAggError))
+        ):
             self._run.end(self._last_transport)
 
     def send_and_receive(

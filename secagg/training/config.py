@@ -124,6 +124,8 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    if not tables:
+        raise ConfigError(f"{path} holds no settings: to take every default, write format = 1")
     _anchor_data_path(tables, path.parent)
     for override in overrides:
         _override(tables, override)

@@ -11,8 +11,10 @@ from flwr.serverapp.strategy import FedAvg
 
 from secagg.errors import SecAggError
 from secagg.flower.grid import SecureGrid
+from secagg.protocol.coordinator.round import Outcome
+from secagg.training.checkpoint import STATE, Checkpoint, read_checkpoint
 from secagg.training.config import Config
-from secagg.training.results import RoundReport, write_model
+from secagg.training.results import RoundReport, model_bytes, sha256, write_model
 from secagg.training.task import Task
 
 
@@ -27,40 +29,49 @@ class Job:
 
 
 def run_rounds(job: Job, grid: Grid) -> None:
-    config = job.config
+    """Goes on from the checkpoint and the protocol's stored state, if there are any."""
+    config, state = job.config, job.out / STATE
+    done = read_checkpoint(state) or Checkpoint(job.task.initial_model(), [])
+    if done.rounds:
+        write_model(job.out, model_bytes(done.model))
+    for report in done.rounds:
+        job.report(report)
     strategy = FedAvg(min_train_nodes=config.sites, min_available_nodes=config.sites)
-    with SecureGrid(grid, job.federation, strategy.weighted_by_key, job.referee) as secure:
-        _loop(job, strategy, secure)
+    arrays = ArrayRecord({name: Array(values) for name, values in done.model.items()})
+    with SecureGrid(
+        grid, job.federation, strategy.weighted_by_key, job.referee, resume=True
+    ) as secure:
+        for number in range(len(done.rounds) + 1, config.rounds + 1):
+            messages = strategy.configure_train(number, arrays, ConfigRecord(), secure)
+            replies = secure.send_and_receive(messages, timeout=config.aggregation.timeout)
+            arrays = strategy.aggregate_train(number, replies)[0] or arrays
+            if secure.last_outcome is None:
+                raise SecAggError(f"the strategy chose no site for round {number}")
+            model = {name: array.numpy() for name, array in arrays.items()}
+            data = model_bytes(model)
+            report = _report(number, secure.last_outcome, job.task.evaluate(model), sha256(data))
+            done = Checkpoint(model, [*done.rounds, report])
+            done.write(state)
+            write_model(job.out, data)
+            job.report(report)
 
 
-def _loop(job: Job, strategy: FedAvg, secure: SecureGrid) -> None:
-    config = job.config
-    arrays = ArrayRecord({name: Array(values) for name, values in job.task.initial_model().items()})
-    for number in range(1, config.rounds + 1):
-        messages = strategy.configure_train(number, arrays, ConfigRecord(), secure)
-        replies = secure.send_and_receive(messages, timeout=config.aggregation.timeout)
-        arrays = strategy.aggregate_train(number, replies)[0] or arrays
-        if (outcome := secure.last_outcome) is None:
-            raise SecAggError(f"the strategy chose no site for round {number}")
-        model = {name: array.numpy() for name, array in arrays.items()}
-        metrics = {
-            **job.task.evaluate(model),
-            **(outcome.average.metrics if outcome.average else {}),
-        }
-        job.report(
-            RoundReport(
-                round=number,
-                status="completed" if outcome.average else "void",
-                failure=outcome.failure,
-                accepted=list(outcome.weights),
-                excluded=dict(outcome.excluded),
-                flagged=dict(outcome.flagged),
-                warnings=list(outcome.warnings),
-                metrics={
-                    name: value
-                    for name, value in metrics.items()
-                    if isinstance(value, float) and math.isfinite(value)
-                },
-                model_sha256=write_model(job.out, model),
-            )
-        )
+def _report(
+    number: int, outcome: Outcome, scores: dict[str, float], model_sha256: str
+) -> RoundReport:
+    metrics = {**scores, **(outcome.average.metrics if outcome.average else {})}
+    return RoundReport(
+        round=number,
+        status="completed" if outcome.average else "void",
+        failure=outcome.failure,
+        accepted=list(outcome.weights),
+        excluded=dict(outcome.excluded),
+        flagged=dict(outcome.flagged),
+        warnings=list(outcome.warnings),
+        metrics={
+            name: value
+            for name, value in metrics.items()
+            if isinstance(value, float) and math.isfinite(value)
+        },
+        model_sha256=model_sha256,
+    )

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from safetensors.numpy import save
 
 from secagg.errors import ConfigError
@@ -34,27 +34,30 @@ class Summary(BaseModel):
     model_sha256: str | None = None
     rounds: list[RoundReport] = []
 
+    @classmethod
+    def find(cls, out: Path) -> "Summary | None":
+        try:
+            return cls.model_validate_json((out / SUMMARY).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
     def write(self, out: Path) -> None:
         _replace(out / SUMMARY, f"{self.model_dump_json(indent=2)}\n".encode())
 
 
-def claim_folder(out: Path) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"cannot make the folder {out}: {error.strerror}") from None
-    if taken := [name for name in (SUMMARY, MODEL) if (out / name).exists()]:
-        raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
-
-
-def write_model(out: Path, model: Tensors) -> str:
-    """Returns the file's SHA-256."""
+def model_bytes(model: Tensors) -> bytes:
     arrays = {name: np.asarray(values, order="C") for name, values in model.items()}
-    data = save(arrays, metadata={"secagg_format": "1"})
+    return save(arrays, metadata={"secagg_format": "1"})
+
+
+def sha256(data: bytes) -> str:
+    state = hashes.Hash(hashes.SHA256())
+    state.update(data)
+    return state.finalize().hex()
+
+
+def write_model(out: Path, data: bytes) -> None:
     _replace(out / MODEL, data)
-    sha256 = hashes.Hash(hashes.SHA256())
-    sha256.update(data)
-    return sha256.finalize().hex()
 
 
 def _replace(path: Path, data: bytes) -> None:

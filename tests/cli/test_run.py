@@ -57,7 +57,7 @@ def test_fashion_mnist(tmp_path, fashion_mnist):
         (["missing.toml"], "there is no file missing.toml"),
         (["quickstart", "--engine", "cloud"], "engine: Input should be"),
         (["quickstart", "--set", "filter.[bold]=1"], "filter.[bold]: unknown key"),
-        (["quickstart", "--set", "attack.name=x", "--engine=inprocess"], "no attack named 'x'"),
+        (["quickstart", "--set", "attack.name=x", "--engine=inprocess"], "nothing named 'x'"),
         (["fashion-mnist", "--set", "data.path=nowhere"], "data.path: there is no folder"),
         (["quickstart", "--out", "taken"], "already holds a summary.json"),
     ],
@@ -84,6 +84,23 @@ def test_both_engines_and_both_schemes_give_the_same_model(tmp_path):
         options += ("--engine", engine, "--out", engine)
         assert secagg("quickstart", *SMALL, *options, cwd=tmp_path).returncode == 0
     assert summary(tmp_path / "simulation") == summary(tmp_path / "inprocess")
+
+
+def test_a_run_that_was_killed_ends_with_the_same_model_on_another_engine(tmp_path):
+    config = ("quickstart", "--set=filter.rule=none", "--set=sites=4", "--set=rounds=4")
+    secagg(*config, "--engine=inprocess", "--out=alone", cwd=tmp_path)
+    with subprocess.Popen([SECAGG, "run", *config], cwd=tmp_path, stdout=subprocess.PIPE) as run:
+        next(line for line in run.stdout if line.startswith(b"round"))
+        time.sleep(0.3)  # somewhere in the second round
+        run.kill()
+    assert secagg(*config, "--engine=inprocess", "--resume", cwd=tmp_path).returncode == 0
+    (out,) = (tmp_path / "runs").iterdir()
+    assert summary(out) == summary(tmp_path / "alone")
+    assert {path.name for path in out.iterdir()} == {
+        "engine.log",
+        "model.safetensors",
+        "summary.json",
+    }
 
 
 def processes_marked(mark):

@@ -104,3 +104,12 @@ def test_a_site_reads_its_own_policy(fed):
     policy.write_text("max_shar = 0.5")
     with pytest.raises(SecAggError, match="max_shar: unknown key"):
         open_party(policy.parent)
+    policy.write_text("max_share = 0,5")
+    with pytest.raises(SecAggError, match="not UTF-8 TOML"):
+        open_party(policy.parent)
+
+
+def test_a_missing_file_is_named(fed):
+    (fed / "sites/north/token.json").unlink()
+    with pytest.raises(SecAggError, match=r"cannot read .*token\.json"):
+        open_party(fed / "sites/north")

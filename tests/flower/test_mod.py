@@ -82,10 +82,15 @@ def test_anything_larger_may_not(fed, kind, content):
 
 
 @pytest.mark.parametrize(
-    "answer", [lambda _: int("patient 4711"), lambda _: Error(0, "patient 4711")]
+    ("answer", "cause"),
+    [
+        (lambda _: int("patient 4711"), "ValueError"),
+        (lambda _: Error(0, "patient 4711"), "an error"),
+    ],
 )
-def test_the_text_of_an_apps_error_stays_on_the_site(fed, answer, caplog):
+def test_the_text_of_an_apps_error_stays_on_the_site(fed, answer, cause, caplog):
     reason = ask(fed, "evaluate", answer).error.reason
+    assert cause in reason
     assert "4711" not in reason
     assert "site's own log" in reason
     assert "4711" in caplog.text
@@ -153,3 +158,10 @@ def test_a_tensors_header_cannot_make_a_site_allocate():
     lying = Array("float64", (1,), "numpy.ndarray", header.getvalue() + bytes(8))
     with pytest.raises(VerificationError, match="not a NumPy array"):
         records.sole_tensors(RecordDict({"arrays": ArrayRecord({"w": lying})}))
+
+
+def test_a_node_beyond_the_plans_sites_answers_nothing(fed, caplog):
+    grid = LocalGrid(client_app([SecureMod(fed)]), SITES + 1)
+    (reply,) = grid.send_and_receive([Message(RecordDict(), grid.get_node_ids()[-1], "evaluate")])
+    assert reply.has_error()
+    assert "has 4 sites, and the partition-id here is 4" in caplog.text

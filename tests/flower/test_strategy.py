@@ -240,3 +240,17 @@ def test_a_wrong_folder_or_an_expired_token_is_refused_before_training(fed, tmp_
     monkeypatch.setattr("secagg.federation.planning.TOKEN_LIFETIME", -1)
     with pytest.raises(SecAggError, match=r"has expired.*provision again"):
         secure_run(provision(fed, SITES))
+
+
+def test_a_strategy_cannot_go_around_the_protocol_or_send_no_model(fed):
+    class Pushing(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            return grid.push_messages(super().configure_train(server_round, arrays, config, grid))
+
+    class Empty(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            return [Message(RecordDict(), node, "train") for node in grid.get_node_ids()]
+
+    for strategy, cause in [(Pushing(), "must use grid.send_and"), (Empty(), "no usable model")]:
+        with pytest.raises(SecAggError, match=cause):
+            secure_run(fed, strategy)

@@ -52,9 +52,9 @@ def unsigned(first, second):
     return [{"protected": base64url_encode('{"alg":"none"}'), "signature": ""}, second]
 
 
-def short_key():
+def with_key(text):
     payload = claims()
-    payload["cnf"]["keys"][0]["x"] = "AAAA"
+    payload["cnf"]["keys"][0]["x"] = text
     return signed_by_root(payload)
 
 
@@ -75,7 +75,8 @@ BAD_TOKENS = {
         "no valid Ed25519",
     ),
     "no expiry": (lambda: signed_by_root({**claims(), "exp": None}), "malformed: exp"),
-    "a short key": (short_key, "public key has"),
+    "a short key": (lambda: with_key("AAAA"), "public key has"),
+    "a key that is not base64": (lambda: with_key("A"), "key that is not valid"),
     "oversized": (lambda: token() + " " * 20_000, "longer than"),
     "not JSON": (lambda: "a.b.c", "not a JWS"),
 }

@@ -157,5 +157,6 @@ def test_a_rejected_site_that_forces_a_repeat_still_gets_its_strike():
     updates = [{"x": x, "count": np.array(1)} for x in HONEST]
     updates[3] = {"x": ATTACK[3], "count": np.array(500_000)}
     federation = Simulator(4, FILTER)
-    assert federation.begin(updates).finish().repeat_with == names(0, 1, 2)
+    outcome = federation.begin(updates).finish()
+    assert (outcome.average, outcome.repeat_with) == (None, names(0, 1, 2))
     assert federation.ledger.standing("site-3").strikes == (1,)

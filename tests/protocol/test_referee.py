@@ -5,15 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tenseal
+import tenseal.sealapi
 
 from secagg import InMemoryFederation
 from secagg.crypto import ckks
 from secagg.crypto.sealing import SealingKey, seal
-from secagg.errors import PeerError
+from secagg.errors import ConfigError, PeerError
 from secagg.federation.disk_store import DiskStore
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.plan import COORDINATOR, REFEREE, Policy
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, Policy
 from secagg.protocol.referee.machine import Docket
 from secagg.protocol.session import Session
 from secagg.protocol.wire import Signed
@@ -21,6 +22,7 @@ from tests.simulator import Simulator, names, read
 
 SIZE = 9000  # three ciphertexts
 ONE = ckks.ciphertext_bytes()
+PRIME = tenseal.sealapi.CoeffModulus.Create(ckks.DEGREE, [ckks.PRIME_BITS])[0].value()
 REFEREED = [{"referee": True}, {"scheme": "ckks"}]
 PADDING = dict.fromkeys("abcd", say.SealedShares(sealed=bytes(30_000), digest=bytes(32)))
 UPDATES = [np.full(SIZE, value) for value in np.arange(1.0, 6)]
@@ -376,3 +378,37 @@ def test_a_referee_that_is_down_voids_the_round_and_the_next_tries_again(step):
     assert outcome.failure == f"the referee did not take part: dropped out (at {step})"
     federation.silent.clear()
     assert federation.begin(UPDATES).finish().average.change["x"][0] == 3
+
+
+@pytest.mark.parametrize(
+    ("referee", "cause"),
+    [(None, "CKKS needs one"), ("site-0", "neither a site"), (COORDINATOR, "neither a site")],
+)
+def test_a_plan_needs_a_referee_that_is_nobody_else(referee, cause):
+    with pytest.raises(ValueError, match=cause):
+        Plan.model_validate({**Simulator(scheme="ckks").plan.model_dump(), "referee": referee})
+
+
+def test_a_model_too_large_for_ckks_is_refused_before_training():
+    federation = InMemoryFederation(3, "ckks")
+    with pytest.raises(ConfigError, match="at most 268,435,456 parameters"):
+        federation.aggregate([np.broadcast_to(np.float32(0), 2**28 + 1)] * 3)
+
+
+def test_a_ciphertext_made_to_cancel_anothers_voids_the_round():
+    federation = Simulator(scheme="ckks")
+
+    def negated_first(bulk):
+        first = uploads(federation)[0]
+        coefficients = np.frombuffer(first[ONE - 65536 : ONE], "<u8")
+        return first[: ONE - 65536] + ((PRIME - coefficients) % PRIME).tobytes() + bulk[ONE:]
+
+    assert "cancel" in federation.replace_upload(1, negated_first).begin(UPDATES).finish().failure
+
+
+def test_the_referee_opens_no_sum_that_is_off_the_grid_even_if_its_checksums_hold():
+    federation = encrypted_until("open")
+    public = federation.replies("key")[REFEREE].key
+    nudge = b"".join(ckks.encrypt(public, [np.full(ckks.SLOTS, 0.4)] * 3))
+    request = open_request(federation, add([*uploads(federation), nudge]))
+    assert read(say.Opened, federation.ask(REFEREE, request)).sum is None

@@ -202,3 +202,11 @@ def test_no_secret_shows_in_the_text_of_what_holds_it():
     text = f"{seeds!r} {seeds} {party!r} {federation.ledger.state!r} {federation.received[-1]!r}"
     for secret in (seeds.seeds["site-0"], party.key.raw, federation.ledger.state.nonce):
         assert repr(secret)[2:-1] not in text
+
+
+def test_a_revealed_pair_seed_is_of_no_use_in_another_round():
+    federation, seeds = Simulator().drop(4, "upload"), set()
+    for _ in range(2):
+        federation.begin().finish()
+        seeds.add(federation.replies("unmask")["site-0"].seeds["site-4"])
+    assert len(seeds) == 2

@@ -34,6 +34,7 @@ def test_overrides_take_toml_values_or_bare_words():
         ("aggregation.scheme=plain", "aggregation.scheme"),
         ("aggregation.min_sites=11", "aggregation.min_sites: must be from 3"),
         ("aggregation={scheme='ckks', referee=false}", "aggregation.referee: CKKS needs one"),
+        ("filter.quarantine.strikes=9", "filter.quarantine: 9 strikes cannot fall within"),
         ("sites=2", "sites: 2 cannot hide an update"),
         ("attack.count=10", "attack.count: must be less than sites"),
         ("data.path=somewhere", "data.path: digits reads no file"),
@@ -48,7 +49,11 @@ def test_a_wrong_value_is_refused_naming_its_key(override, cause):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(b"rounds = 1\nseed = ", "not valid TOML"), ("a=1".encode("utf-16"), "UTF-8")],
+    [
+        (b"rounds = 1\nseed = ", "not valid TOML"),
+        (b"", "holds no settings"),
+        ("a=1".encode("utf-16"), "UTF-8"),
+    ],
 )
 def test_a_file_that_is_not_toml_is_refused(tmp_path, text, cause):
     (tmp_path / "bad.toml").write_bytes(text)
@@ -71,7 +76,7 @@ def test_an_unknown_name_lists_the_shipped_configs():
 def keys(model, prefix=""):
     for name, field in model.model_fields.items():
         if isinstance(field.default, BaseModel):
-            yield from keys(type(field.default), f"{name}.")
+            yield from keys(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name
 

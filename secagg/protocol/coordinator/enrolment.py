@@ -73,6 +73,10 @@ def signed_half(store: Store, dealer: str, recipient: str) -> Signed:
     return _DealtHalves.load(store, f"{RUN}/halves/{dealer}").halves[recipient]
 
 
+def has_run(store: Store) -> bool:
+    return store.get(_DIRECTORY) is not None
+
+
 def start_run(party: Party, store: Store) -> None:
     previous = Directory.find(store, _DIRECTORY)
     run = new_run(party.clock(), previous.run if previous else None)
@@ -199,6 +203,10 @@ class Enrolment:
         earlier = self.directory.sites.get(site)
         if earlier and earlier.address in self.directory.connected:
             raise VerificationError(f"{site} is already here, on another connection")
+        if earlier and earlier.member == entry.member:
+            # Only its address is new. The roster stands, and so does a round that is under way.
+            self._change(sites={**self.directory.sites, site: earlier.replace(address=address)})
+            return
         signed.save(self._store, f"{RUN}/joins/{site}")
         self._change(sites={**self.directory.sites, site: entry}, roster=b"")
 

@@ -34,6 +34,7 @@ class Reputation(Record):
     memory: dict[str, float] = {}  # the filter's, unless a referee keeps it
     standings: dict[str, Standing] = {}
     search: Search = Search()
+    trend: str = ""  # the key under which it is stored
 
 
 class RoundState(Record):
@@ -58,20 +59,21 @@ class RoundState(Record):
 
 
 class Ledger:
-    def __init__(self, party: Party, store: Store) -> None:
+    def __init__(self, party: Party, store: Store, state: RoundState | None = None) -> None:
         self.party = party
         self.store = store
-        self.state = RoundState.load(store, _STATE)
+        self.state = state or RoundState.load(store, _STATE)
         self.scope = self.state.opening.train.scope
 
     @staticmethod
     def last_state(store: Store) -> RoundState | None:
         return RoundState.find(store, _STATE)
 
-    @staticmethod
-    def reset(store: Store, state: RoundState) -> None:
+    @classmethod
+    def new_round(cls, party: Party, store: Store, state: RoundState) -> "Ledger":
+        """The round exists only once it is saved."""
         store.erase(_ROUND)
-        state.save(store, _STATE)
+        return cls(party, store, state)
 
     @cached_property
     def terms(self) -> Terms:

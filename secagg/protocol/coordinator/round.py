@@ -75,8 +75,7 @@ class Round:
             asked=(),
             excluded=excluded,
         )
-        Ledger.reset(store, state)
-        Decisions(Ledger(party, store)).begin(directory)
+        Decisions(Ledger.new_round(party, store, state)).begin(directory)
         return cls(party, store)
 
     @property

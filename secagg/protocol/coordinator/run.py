@@ -6,8 +6,9 @@ from dataclasses import replace
 from pydantic import ValidationError
 
 from secagg.errors import ConfigError, describe
-from secagg.protocol.coordinator.enrolment import Directory, Enrolment, start_run
+from secagg.protocol.coordinator.enrolment import Directory, Enrolment, has_run, start_run
 from secagg.protocol.coordinator.exchange import RefereeLink, Routed, Transport, drive
+from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.round import Outcome, Round
 from secagg.protocol.messages import MAX_ENCRYPTED_VALUES, Leave, TensorSpecs
 from secagg.protocol.party import Party
@@ -19,11 +20,21 @@ from secagg.tensors.layout import Layout
 
 
 class Run:
-    def __init__(self, party: Party, store: Store, referee: RefereeLink | None = None) -> None:
+    def __init__(
+        self,
+        party: Party,
+        store: Store,
+        referee: RefereeLink | None = None,
+        *,
+        resume: bool = False,
+    ) -> None:
+        """With `resume`, go on with the run in `store`, if any, from where it stopped."""
         self._referee = referee
         self._party = party
         self._store = store
-        start_run(party, store)
+        self._interrupted = Ledger.last_state(store) if resume else None
+        if not (resume and has_run(store)):
+            start_run(party, store)
 
     def enrol(self, transport: Transport, addresses: Collection[str]) -> Directory:
         everyone = [*addresses, REFEREE] if self._referee else addresses
@@ -43,10 +54,7 @@ class Run:
     ) -> Outcome:
         if self._party.plan.encrypted and Layout(tensors).size > MAX_ENCRYPTED_VALUES:
             raise ConfigError(f"CKKS takes at most {MAX_ENCRYPTED_VALUES:,} parameters: use masks")
-        try:
-            round_ = Round.begin(self._party, self._store, cohort, tensors, model)
-        except ValidationError as error:
-            raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None
+        round_ = self._round(cohort, tensors, model)
         drive(round_, Routed(transport, self._referee))
         first = round_.outcome()
         if not first.repeat_with:
@@ -59,3 +67,13 @@ class Run:
             excluded={site: excluded[site] for site in self._party.plan.ordered(excluded)},
             warnings=(f"the round was repeated, because {first.failure}", *second.warnings),
         )
+
+    def _round(self, cohort: Collection[str], tensors: TensorSpecs, model: bytes) -> Round:
+        interrupted, self._interrupted = self._interrupted, None
+        # A new round for the same model could open a second sum of the same updates.
+        if interrupted and interrupted.opening.train.model == model:
+            return Round(self._party, self._store)
+        try:
+            return Round.begin(self._party, self._store, cohort, tensors, model)
+        except ValidationError as error:
+            raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None

@@ -27,7 +27,10 @@ def trend_sketch(ledger: Ledger) -> tuple[float, ...]:
 def update_trend(ledger: Ledger, total: Words) -> None:
     terms, old = ledger.terms, _stored(ledger)
     divisor = math.fsum(terms.factor(site) for site in ledger.accepted)
-    key, dtype = _place(ledger)
+    place, dtype = _place(ledger)
+    # Two keys take turns, so that a step that is done again after a crash counts once.
+    key = f"{place}/{'b' if ledger.state.reputation.trend.endswith('/a') else 'a'}"
+    ledger.remember(trend=key)
     with ledger.store.writer(key, terms.layout.float_size * dtype.itemsize) as write:
         for span in spans(terms.layout.float_size, CHUNK):
             chunk = total[span] * ((1 - KEEP) / divisor)
@@ -45,6 +48,7 @@ def _place(ledger: Ledger) -> tuple[str, np.dtype[np.floating]]:
 
 
 def _stored(ledger: Ledger) -> Array | None:
-    key, dtype = _place(ledger)
-    data = ledger.store.get(key)
+    place, dtype = _place(ledger)
+    key = ledger.state.reputation.trend
+    data = ledger.store.get(key) if key.startswith(place) else None
     return None if data is None else np.frombuffer(data, dtype)

@@ -1,0 +1,116 @@
+"""A run that is cut off at any write goes on in the same round, and ends with the same model."""
+
+import itertools
+import os
+
+import pytest
+from secagg_clients.task import Classification
+
+from secagg import SecAggError
+from secagg.experiments.runner import run_config
+from secagg.training.checkpoint import STATE
+from secagg.training.config import find_config, load_config
+
+SMALL = ["engine=inprocess", "sites=4", "rounds=2", "training.steps=2", "model.hidden=[]"]
+
+
+class Crash(BaseException):
+    pass
+
+
+def config(*overrides):
+    return load_config(find_config("quickstart"), [*SMALL, *overrides])
+
+
+def run(settings, out, resume=False):
+    return run_config(settings, out, lambda report: None, resume=resume)
+
+
+def crash_after(writes, monkeypatch):
+    """Let that many more files be replaced, and then cut the run off."""
+    left, replace = itertools.count(writes, -1), os.replace
+
+    def counted(source, target):
+        if next(left) == 0:
+            raise Crash
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", counted)
+
+
+def run_with_crashes(settings, out, monkeypatch):
+    """Set-up starts over when it is cut off, so it is given time to finish."""
+    for attempt in range(100):
+        with monkeypatch.context() as patch:
+            crash_after(11 + attempt % 5 if (out / STATE / "config.json").exists() else 60, patch)
+            try:
+                return run(settings, out, resume=True), attempt
+            except Crash:
+                continue
+    pytest.fail("the run never finished")
+
+
+def test_crashes_everywhere_change_nothing(tmp_path, monkeypatch):
+    settings = config("filter.rule=none")
+    alone = run(settings, tmp_path / "alone")
+    resumed, crashes = run_with_crashes(settings, tmp_path / "cut", monkeypatch)
+    assert crashes > 10
+    assert resumed == alone
+    assert (tmp_path / "cut/model.safetensors").read_bytes() == (
+        tmp_path / "alone/model.safetensors"
+    ).read_bytes()
+    assert not (tmp_path / "cut" / STATE).exists()
+
+
+def test_strikes_survive_crashes_and_count_once(tmp_path, monkeypatch):
+    settings = config("filter.rule=norm", "rounds=3", "filter.quarantine.strikes=2")
+    summary, _ = run_with_crashes(settings, tmp_path, monkeypatch)
+    reasons = [round_.excluded["site-3"].split()[0] for round_ in summary.rounds]
+    assert reasons == ["update", "update", "in"]
+    assert "until round 8" in summary.rounds[2].excluded["site-3"]
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    def stop(report):
+        raise Crash
+
+    with pytest.raises(Crash):
+        run_config(config(), tmp_path, stop)
+    return tmp_path
+
+
+def test_a_round_whose_sum_was_opened_is_not_trained_again(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Classification, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
+        with pytest.raises(Crash):
+            run(config("rounds=1"), tmp_path)
+    monkeypatch.setattr(Classification, "train", lambda *_, **__: pytest.fail("trained again"))
+    assert run(config("rounds=1"), tmp_path, resume=True).status == "completed"
+
+
+def test_an_unfinished_run_is_neither_overwritten_nor_resumed_with_other_settings(unfinished):
+    with pytest.raises(SecAggError, match="add --resume"):
+        run(config(), unfinished)
+    with pytest.raises(SecAggError, match="seed: this run began with 0, and cannot go on with 1"):
+        run(config("seed=1"), unfinished, resume=True)
+    finished = run(config("aggregation.timeout=9"), unfinished, resume=True)
+    assert run(config(), unfinished, resume=True) == finished
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-5],
+        lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+        lambda data: data.replace(b"site-0", b"site-1"),
+        lambda data: b"",
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_the_results_are_kept(unfinished, damage):
+    path, summary = unfinished / STATE / "checkpoint.safetensors", unfinished / "summary.json"
+    before = summary.read_bytes()
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(SecAggError, match=r"checkpoint\.safetensors is damaged"):
+        run(config(), unfinished, resume=True)
+    assert summary.read_bytes() == before
