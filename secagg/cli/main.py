@@ -39,7 +39,7 @@ def run(
     ] = None,
     engine: Annotated[
         str | None,
-        typer.Option(metavar="simulation|inprocess", help="Overrides the config's engine."),
+        typer.Option(metavar="simulation|inprocess|local", help="Overrides the config's engine."),
     ] = None,
     overrides: Annotated[
         list[str] | None,

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -23,10 +24,18 @@ from secagg.training.task import load_task
 _LOCK_SECONDS = 5  # a run that was just killed may take a moment to let go
 
 
+@dataclass(frozen=True)
+class Apps:
+    server: ServerApp
+    client: ClientApp
+    job: Job
+    scratch: Path
+
+
 @contextmanager
 def prepared_apps(
     config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]
-) -> Iterator[tuple[ServerApp, ClientApp]]:
+) -> Iterator[Apps]:
     state = out.absolute() / STATE
     federation = state / "federation"
     client_app = resolve_name("secagg_clients.app:build")(config, federation)
@@ -42,7 +51,7 @@ def prepared_apps(
             stack.enter_context(referee_process(federation, scratch, out)) if plan.referee else None
         )
         job = Job(config, task, federation, referee, out, report)
-        yield resolve_name("secagg_server.app:build")(job), client_app
+        yield Apps(resolve_name("secagg_server.app:build")(job), client_app, job, scratch)
 
 
 def _alone_in(state: Path) -> AbstractContextManager[object]:

@@ -18,9 +18,9 @@ def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport]
     to_file = logging.FileHandler(out / LOG, encoding="utf-8")
     console, logger.handlers = logger.handlers, [to_file]
     try:
-        with prepared_apps(config, scratch, out, report) as (server_app, client_app):
-            grid = LocalGrid(client_app, config.sites)
-            server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
+        with prepared_apps(config, scratch, out, report) as apps:
+            grid = LocalGrid(apps.client, config.sites)
+            apps.server(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
     finally:
         logger.handlers = console
         to_file.close()

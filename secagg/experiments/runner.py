@@ -30,8 +30,8 @@ def run_config(
 
     try:
         with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:
-            engine = import_module(f"secagg.experiments.{config.engine}")
-            engine.run(config, Path(scratch), out, report)
+            host = "inprocess" if config.engine == "inprocess" else "supervised"
+            import_module(f"secagg.experiments.{host}").run(config, Path(scratch), out, report)
         if all(round_.status == "void" for round_ in summary.rounds):
             raise SecAggError(
                 f"every round was void, the last because {summary.rounds[-1].failure}"

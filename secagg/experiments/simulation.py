@@ -1,47 +1,16 @@
-"""The `simulation` engine: Flower's own, on Ray, in a process that this one starts and watches."""
+"""The `simulation` engine: Flower's own, on Ray."""
 
-import os
-import signal
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+from flwr.simulation import run_simulation
 
-from secagg.errors import SecAggError
-from secagg.experiments.environment import LOG, quiet_child
-from secagg.training.config import Config
-from secagg.training.results import RoundReport
+from secagg.experiments.apps import Apps
 
-_WORKER = "secagg.experiments.simulation_worker"
+_BACKEND: dict[str, dict[str, Any]] = {
+    "init_args": {"address": "local"},  # never a cluster that happens to be running
+    "client_resources": {"num_cpus": 1, "num_gpus": 0},
+}
 
 
-class Order(BaseModel):
-    config: Config
-    scratch: Path
-    out: Path
-
-
-class Event(BaseModel):
-    """A line from the worker: a round's report, an error, or neither when it has finished."""
-
-    report: RoundReport | None = None
-    error: str | None = None
-
-
-def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]) -> None:
-    order = Order(config=config, scratch=scratch, out=out.absolute())
-    with quiet_child([_WORKER, order.model_dump_json()], scratch, out, own_group=True) as worker:
-        try:
-            for line in worker.stdout or ():
-                event = Event.model_validate_json(line)
-                if event.error:
-                    raise SecAggError(event.error)
-                if event.report is None:
-                    return
-                report(event.report)
-        finally:
-            # The worker leads a process group of its own, and Ray's processes are in it.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.pid, signal.SIGKILL)
-    raise SecAggError(f"Flower's simulation engine stopped early: see {out / LOG}")
+def serve(apps: Apps) -> None:
+    run_simulation(apps.server, apps.client, apps.job.config.sites, backend_config=_BACKEND)

@@ -41,11 +41,14 @@ class Credentials:
 
 
 def introduce(coordinator: Path, referee: Path) -> None:
-    write_private(referee / PEER, _certificate(coordinator, COORDINATOR))
-    write_private(coordinator / PEER, _certificate(referee, REFEREE))
+    write_private(
+        referee / PEER, own_certificate(coordinator, COORDINATOR, x509.DNSName(COORDINATOR))
+    )
+    write_private(coordinator / PEER, own_certificate(referee, REFEREE, x509.DNSName(REFEREE)))
 
 
-def _certificate(folder: Path, name: str) -> bytes:
+def own_certificate(folder: Path, name: str, host: x509.GeneralName) -> bytes:
+    """The self-signed certificate in `folder`, which is made with its key if there is none."""
     if not (folder / CERTIFICATE).exists():
         key = ec.generate_private_key(ec.SECP256R1())  # gRPC cannot use Ed25519 certificates
         subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
@@ -59,7 +62,7 @@ def _certificate(folder: Path, name: str) -> bytes:
                 start,
                 start + _LIFETIME,
             )
-            .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+            .add_extension(x509.SubjectAlternativeName([host]), critical=False)
             .sign(key, hashes.SHA256())
         )
         pem = serialization.Encoding.PEM

@@ -57,21 +57,24 @@ def round_trips(
     """
     waiting: dict[str, Metadata] = {}
     for message in messages:
-        if ids := list(grid.push_messages([message])):
-            waiting[ids[0]] = message.metadata
+        if message_id := next(iter(grid.push_messages([message])), None):
+            waiting[message_id] = message.metadata
         else:
             yield message.metadata, Failure("vanished")
     started = time.monotonic()
     while waiting:
         elapsed = time.monotonic() - started
+        before = len(waiting)
         for message_id in list(waiting):
             if (reply := _pull(grid, message_id)) is not None:
                 yield waiting.pop(message_id), reply
                 del reply
         if timeout is not None and elapsed >= timeout:
             break
-        if waiting:
-            time.sleep(min(max(elapsed / 20, _FIRST_PAUSE), _LONGEST_PAUSE))
+        if len(waiting) == before:
+            # Over a network a poll costs the server too, so most of the time is spent not polling.
+            polling = time.monotonic() - started - elapsed
+            time.sleep(min(max(elapsed / 20, 4 * polling, _FIRST_PAUSE), _LONGEST_PAUSE))
     for request in waiting.values():
         yield request, Failure(f"late: no reply within {timeout:g} s")
 

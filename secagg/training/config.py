@@ -58,7 +58,7 @@ class Attack(_Table):
 
 class Config(_Table):
     format: Literal[1] = 1
-    engine: Literal["simulation", "inprocess"] = "simulation"
+    engine: Literal["simulation", "inprocess", "local"] = "simulation"
     rounds: _Positive = 20
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     sites: Annotated[int, Field(gt=0, le=MAX_SITES)] = 10

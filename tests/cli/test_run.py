@@ -78,12 +78,12 @@ def test_a_run_in_which_every_round_is_void_fails(tmp_path):
     assert "void: too few sites: 3 were accepted" in done.stdout
 
 
-def test_both_engines_and_both_schemes_give_the_same_model(tmp_path):
-    for engine, scheme in [("simulation", "ckks"), ("inprocess", "mask")]:
+def test_every_engine_and_both_schemes_give_the_same_model(tmp_path):
+    for engine, scheme in [("inprocess", "mask"), ("simulation", "ckks"), ("local", "mask")]:
         options = ("--set=filter.rule=none", f"--set=aggregation.scheme={scheme}")
-        options += ("--engine", engine, "--out", engine)
-        assert secagg("quickstart", *SMALL, *options, cwd=tmp_path).returncode == 0
-    assert summary(tmp_path / "simulation") == summary(tmp_path / "inprocess")
+        done = secagg("local", *SMALL, *options, "--engine", engine, "--out", engine, cwd=tmp_path)
+        assert (done.returncode, done.stderr) == (0, "")
+        assert summary(tmp_path / engine) == summary(tmp_path / "inprocess")
 
 
 def test_a_run_that_was_killed_ends_with_the_same_model_on_another_engine(tmp_path):
@@ -130,12 +130,15 @@ def listening_addresses(pids):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_the_simulation_stays_on_loopback_and_leaves_nothing_behind(tmp_path, ending):
+@pytest.mark.parametrize(
+    ("engine", "ending"),
+    [("simulation", signal.SIGINT), ("simulation", signal.SIGKILL), ("local", signal.SIGKILL)],
+)
+def test_an_engine_stays_on_loopback_and_leaves_no_process_behind(tmp_path, engine, ending):
     # The product must set the switches itself, so the test's own are taken away.
     environment = {name: value for name, value in os.environ.items() if name not in SWITCHES}
     command = [SECAGG, "run", "quickstart", "--set=sites=4", "--set=rounds=999", "--out=."]
-    command.append("--set=aggregation.referee=true")
+    command += ["--set=aggregation.referee=true", "--engine", engine]
     environment |= {"SECAGG_TEST_MARK": str(tmp_path), "SPT_NOENV": "1", "https_proxy": "unused"}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as run:
         try:

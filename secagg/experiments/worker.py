@@ -1,21 +1,16 @@
-"""The process that runs Flower's simulation engine. It reports on its standard output."""
+"""The process that runs the `simulation` or `local` engine. It reports on its standard output."""
 
 import os
 import shutil
 import signal
 import sys
 import threading
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from secagg.errors import SecAggError
-from secagg.experiments.simulation import Event, Order
+from secagg.experiments.supervised import Event, Order
 from secagg.training.results import RoundReport
-
-_BACKEND: dict[str, dict[str, Any]] = {
-    "init_args": {"address": "local"},  # never a cluster that happens to be running
-    "client_resources": {"num_cpus": 1, "num_gpus": 0},
-}
 
 
 def main() -> None:
@@ -30,14 +25,12 @@ def main() -> None:
     def report(round_: RoundReport) -> None:
         send(Event(report=round_))
 
-    # Imported only now, so that nothing they print can be mistaken for an event.
-    from flwr.simulation import run_simulation
-
+    # Imported only now, so that nothing it prints can be mistaken for an event.
     from secagg.experiments.apps import prepared_apps
 
     try:
         with prepared_apps(order.config, order.scratch, order.out, report) as apps:
-            run_simulation(*apps, num_supernodes=order.config.sites, backend_config=_BACKEND)
+            import_module(f"secagg.experiments.{order.config.engine}").serve(apps)
     except SecAggError as error:
         send(Event(error=str(error)))
     else:

@@ -1,0 +1,1 @@
+"""A federation of real processes, on Flower's SuperLink and SuperNodes."""
