@@ -17,7 +17,11 @@ class ConfigError(SecAggError):
     """A config, an argument or a file of the user's own is wrong."""
 
 
-class UpdateError(SecAggError):
+class Declined(SecAggError):
+    """A site will not take part, for a reason that the coordinator may be told."""
+
+
+class UpdateError(Declined):
     """A site's own update cannot take part in a round."""
 
 

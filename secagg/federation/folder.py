@@ -13,7 +13,8 @@ from secagg.federation.disk_store import DiskStore, write_private
 from secagg.federation.planning import plan_digest
 from secagg.identity.tokens import verify_token
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, Policy
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.policy import Policy
 
 KEY = "key.json"
 TOKEN = "token.json"

@@ -9,7 +9,14 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
-from secagg.errors import ConfigError, PeerError, SecAggError, UpdateError, VerificationError
+from secagg.errors import (
+    ConfigError,
+    Declined,
+    PeerError,
+    SecAggError,
+    UpdateError,
+    VerificationError,
+)
 from secagg.federation import folder as files
 from secagg.flower import records
 from secagg.flower.scalars import excess
@@ -39,7 +46,7 @@ class SecureMod:
         # Flower sends an exception's text to the server, and that text may quote the site's data.
         try:
             return Message(self._answer(message, context, call_next), reply_to=message)
-        except (PeerError, UpdateError) as error:
+        except (PeerError, Declined) as error:
             _log.warning("secagg: %s", error)
             reason = Failure.refusal(error).reason
         except SecAggError as error:
@@ -57,6 +64,9 @@ class SecureMod:
         if records.HEADER not in message.content:
             if records.category(message) not in (MessageType.EVALUATE, MessageType.QUERY):
                 raise PeerError(COORDINATOR, "asked for a plain update: it must use SecureStrategy")
+            party.policy.require_allows(party.plan, party.name)
+            if not party.policy.share_scores:
+                raise Declined("its policy lets no scores leave in the clear")
             content = _call(app, message, context)
             if fault := excess(content, party.plan.max_scalars):
                 raise UpdateError(fault)

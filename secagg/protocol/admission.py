@@ -16,11 +16,11 @@ def objection(terms: Terms, accepted: Collection[str]) -> tuple[str, str] | None
     loneliest = min(members, key=degrees.__getitem__)
     if degrees[loneliest] < needed:
         return loneliest, f"shares a secret with {degrees[loneliest]} sites, and needs {needed}"
-    strictest = max(members, key=lambda site: terms.announcements[site].policy.min_sites)
-    if (fewest := terms.announcements[strictest].policy.min_sites) > len(members):
+    strictest = max(members, key=lambda site: terms.announcements[site].limits.min_sites)
+    if (fewest := terms.announcements[strictest].limits.min_sites) > len(members):
         return strictest, f"its policy needs {fewest} sites, and there are {len(members)}"
     for site in members:
-        limit = terms.announcements[site].policy.max_share
+        limit = terms.announcements[site].limits.max_share
         if limit < 1 and (share := _share(terms, site, members)) > limit:
             return site, f"its policy allows it {limit:.0%} of the weight, and it has {share:.0%}"
     return None

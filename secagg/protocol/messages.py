@@ -10,7 +10,8 @@ from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.shamir import SHARE_BYTES
 from secagg.errors import MAX_REASON, printable
 from secagg.identity.tokens import MAX_TOKEN_BYTES
-from secagg.protocol.plan import Policy, Weight
+from secagg.protocol.plan import Weight
+from secagg.protocol.policy import Limits
 from secagg.protocol.wire import (
     KIB,
     MAX_ITEMS,
@@ -167,7 +168,7 @@ class Announcement(Statement):
     length: Magnitude  # of all floating-point tensors together; used with a filter
     magnitudes: tuple[Magnitude, ...]  # of each tensor that has a scale of its own
     metrics: Annotated[dict[MetricName, Metric], Field(max_length=MAX_METRICS)]
-    policy: Policy
+    limits: Limits
     unpaired: Names  # members of the cohort with whom it has no pair secret
 
 

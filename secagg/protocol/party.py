@@ -9,7 +9,8 @@ from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import VerificationError
 from secagg.identity.tokens import Identity, verify_token
 from secagg.protocol.messages import Introduction
-from secagg.protocol.plan import Plan, Policy
+from secagg.protocol.plan import Plan
+from secagg.protocol.policy import Policy
 from secagg.protocol.wire import Scope, Signed
 
 _Introduction = TypeVar("_Introduction", bound=Introduction)

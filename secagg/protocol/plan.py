@@ -1,4 +1,4 @@
-"""The plan that every organisation signed, and the policy that a site keeps for itself."""
+"""The plan that every organisation signed."""
 
 from collections.abc import Container
 from typing import Annotated, Literal, Self
@@ -120,10 +120,3 @@ class Plan(Record):
     def quorum(self, cohort: int) -> int:
         # Two quorums share an honest site, and an honest site confirms only one verdict.
         return (cohort + self.colluders) // 2 + 1
-
-
-class Policy(Record):
-    """A site's own limits on the accepted set. It announces them, and every peer enforces them."""
-
-    min_sites: Annotated[int, Field(ge=0, le=MAX_SITES)] = 0
-    max_share: Annotated[float, Field(gt=0, le=1)] = 1.0

@@ -6,7 +6,7 @@ import pytest
 
 from secagg import SecAggError, provision
 from secagg.federation.folder import open_party
-from secagg.protocol.plan import Policy
+from secagg.protocol.policy import Policy
 
 
 @pytest.fixture

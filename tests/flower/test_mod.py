@@ -165,3 +165,11 @@ def test_a_node_beyond_the_plans_sites_answers_nothing(fed, caplog):
     (reply,) = grid.send_and_receive([Message(RecordDict(), grid.get_node_ids()[-1], "evaluate")])
     assert reply.has_error()
     assert "has 4 sites, and the partition-id here is 4" in caplog.text
+
+
+@pytest.mark.parametrize("policy", ["share_scores = false", "require_referee = true"])
+def test_a_sites_policy_can_keep_its_scores_at_home(tmp_path, policy):
+    (provision(tmp_path, SITES) / "sites/site-0/policy.toml").write_text(policy)
+    calls = []
+    assert ask(tmp_path, "evaluate", calls.append).error.reason.startswith("its policy")
+    assert calls == []

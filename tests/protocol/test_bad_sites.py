@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.exchange import Failure
-from secagg.protocol.plan import Policy
+from secagg.protocol.policy import Limits
 from secagg.protocol.wire import Signed
 from tests.simulator import Simulator, names, read
 
@@ -31,7 +31,7 @@ LIES = [
     ("train", {"round": 2}, "for round 2"),
     ("train", {"run": bytes(24)}, "another run"),
     ("train", {"unpaired": names(0, 1, 2)}, "shares a secret with 1 sites"),
-    ("train", {"policy": Policy(min_sites=1000)}, "policy needs 1000 sites"),
+    ("train", {"limits": Limits(min_sites=1000)}, "policy needs 1000 sites"),
     ("train", {"length": 40}, "announced an update about"),
     (
         "train",

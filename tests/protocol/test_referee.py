@@ -14,7 +14,8 @@ from secagg.errors import ConfigError, PeerError
 from secagg.federation.disk_store import DiskStore
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, Policy
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.policy import Policy
 from secagg.protocol.referee.machine import Docket
 from secagg.protocol.session import Session
 from secagg.protocol.wire import Signed

@@ -13,7 +13,8 @@ from secagg.crypto import shamir
 from secagg.errors import PeerError, UpdateError
 from secagg.federation.disk_store import DiskStore
 from secagg.protocol import messages as say
-from secagg.protocol.plan import COORDINATOR, Policy
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.policy import Policy
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.steps import Step
 from secagg.protocol.store import MemoryStore

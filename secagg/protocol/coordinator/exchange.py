@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from secagg.errors import PeerError, SecAggError, UpdateError, printable
+from secagg.errors import Declined, PeerError, SecAggError, printable
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet
@@ -18,7 +18,7 @@ class Failure:
 
     @classmethod
     def refusal(cls, error: SecAggError) -> "Failure":
-        if isinstance(error, UpdateError):
+        if isinstance(error, Declined):
             return cls(str(error))
         return cls(f"{'refused' if isinstance(error, PeerError) else 'failed'}: {error}")
 

@@ -91,7 +91,7 @@ def announce(
             )
             for name, values in metrics.items()
         },
-        policy=party.policy,
+        limits=party.policy.limits,
         unpaired=tuple(unpaired),
     )
 

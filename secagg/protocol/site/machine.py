@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from secagg.errors import PeerError
+from secagg.errors import Declined, PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.responder import SESSION, Answer, Responder
@@ -22,6 +22,7 @@ class Progress(Record):
 
     run: bytes
     round: int
+    begun: int = 0  # rounds, over all of this folder's runs
     state: RoundState | None = None
 
 
@@ -29,6 +30,8 @@ class Site(Responder):
     STEPS = SITE_STEPS
 
     def handle(self, packet: Packet, assignment: Assignment | None = None) -> Packet:
+        if packet.step not in (Step.CLOSE, Step.LEAVE):  # which only erase
+            self._party.policy.require_allows(self._party.plan, self._party.name)
         return self._respond(packet, partial(self._take_part, packet.step, assignment))
 
     def notice(self) -> str:
@@ -42,7 +45,7 @@ class Site(Responder):
         progress = Progress.find(self._store, _PROGRESS)
         if progress and progress.run == session.run:
             return progress
-        return Progress(run=session.run, round=0)
+        return Progress(run=session.run, round=0, begun=progress.begun if progress else 0)
 
     def _close(self, progress: Progress) -> None:
         progress.replace(state=None).save(self._store, _PROGRESS)
@@ -69,7 +72,7 @@ class Site(Responder):
             done = say.Acknowledgement.said(request.scope, self._party.name, request=digest)
             return self._packet(step, done)
         if isinstance(request, say.Train) and request.round > progress.round:
-            progress = self._begin(session, request, digest)
+            progress = self._begin(session, progress, request, digest)
         state = progress.state
         if state is None or request.round != progress.round:
             raise PeerError(
@@ -92,13 +95,14 @@ class Site(Responder):
         bulk = stored(self._store, UPLOAD_KEY) if step is Step.UPLOAD else b""
         return Packet(step, request.round, reply, bulk)
 
-    def _begin(self, session: Session, train: say.Train, digest: bytes) -> Progress:
+    def _begin(self, session: Session, last: Progress, train: say.Train, digest: bytes) -> Progress:
         if self._party.name not in train.cohort:
             raise PeerError(COORDINATOR, "asked this site to train outside the cohort")
         session.require_current_cohort(self._party, train)
-        progress = Progress(
-            run=session.run, round=train.round, state=RoundState.begin(train, digest)
-        )
+        if (most := self._party.policy.max_rounds) and last.begun >= most:
+            raise Declined(f"its policy allows {most} rounds, and it has begun them all")
+        state = RoundState.begin(train, digest)
+        progress = last.replace(round=train.round, begun=last.begun + 1, state=state)
         progress.save(self._store, _PROGRESS)
         self._store.erase(contribution.KEY)
         self._store.erase(_NOTICE)
