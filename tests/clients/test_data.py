@@ -42,7 +42,7 @@ def test_idx_files_are_read_packed_or_not_and_under_either_name(folder):
         ("train-labels.idx1-ubyte", idx(np.zeros(2, np.uint8)), "3 train images have 2 labels"),
         ("train-labels.idx1-ubyte", idx(np.full(3, 10, np.uint8)), "label is 10"),
         ("train-labels.idx1-ubyte", b"<html>Not found</html>", "not an IDX file of labels"),
-        ("train-images-idx3-ubyte.gz", gzip.compress(bytes(99))[:-9], "cannot read"),
+        ("train-images-idx3-ubyte.gz", gzip.compress(bytes(99), mtime=0)[:-9], "cannot read"),
         ("t10k-labels.idx1-ubyte", None, "has no t10k-labels"),
     ],
 )
