@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from pydantic import ValidationError
 
 from secagg.crypto.hashing import digest
@@ -22,7 +23,7 @@ FilterSettings = str | Mapping[str, object]  # a rule, or all that a config's [f
 
 
 def site_names(sites: int | Sequence[str]) -> list[str]:
-    if isinstance(sites, int) and 0 < sites <= MAX_SITES:
+    if isinstance(sites, int | np.integer) and 0 < sites <= MAX_SITES:
         return [f"site-{index}" for index in range(sites)]
     if isinstance(sites, str) or not isinstance(sites, Sequence):
         raise ConfigError(
