@@ -69,6 +69,9 @@ class RunDisplay:
         self._progress.update(self._bar, completed=report.round, description="training")
 
     def show_end(self, summary: Summary, out: Path) -> None:
+        if not self._progress.tasks[0].completed:
+            self._print(Text(f"the run in {out} was already complete, so nothing was done"))
+            return
         accuracy = summary.rounds[-1].metrics["accuracy"]
         seconds = time.monotonic() - self._started
         self._print(Text(f"test accuracy {accuracy:.3f} after {seconds:.0f} s", "bold green"))

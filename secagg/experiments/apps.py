@@ -15,7 +15,13 @@ from secagg.errors import ConfigError
 from secagg.experiments.referee_process import referee_process
 from secagg.federation.disk_store import PRIVATE_FILE, make_private_folder
 from secagg.federation.provisioning import write_federation
-from secagg.training.checkpoint import STATE, has_begun, mark_begun
+from secagg.training.checkpoint import (
+    STATE,
+    federation_in,
+    has_begun,
+    mark_begun,
+    require_no_results,
+)
 from secagg.training.config import Config
 from secagg.training.loop import Job
 from secagg.training.results import RoundReport
@@ -37,13 +43,14 @@ def prepared_apps(
     config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]
 ) -> Iterator[Apps]:
     state = out.absolute() / STATE
-    federation = state / "federation"
+    federation = federation_in(state)
     client_app = resolve_name("secagg_clients.app:build")(config, federation)
     task = load_task(config)
     plan = config.plan(task.weights)
     with ExitStack() as stack:
         stack.enter_context(_alone_in(state))
         if not has_begun(state):
+            require_no_results(out)  # again, since another run may have finished meanwhile
             shutil.rmtree(federation, ignore_errors=True)  # what a crash left of an earlier start
             write_federation(federation, plan)
             mark_begun(state, config)

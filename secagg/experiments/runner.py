@@ -7,17 +7,26 @@ from importlib import import_module
 from pathlib import Path
 
 from secagg.errors import ConfigError, SecAggError
-from secagg.training.checkpoint import STATE, has_begun, require_same_config
+from secagg.federation.folder import STATE as STORE
+from secagg.federation.folder import party_folder
+from secagg.protocol.coordinator.evidence import EVIDENCE
+from secagg.protocol.plan import COORDINATOR
+from secagg.training.checkpoint import (
+    STATE,
+    federation_in,
+    has_begun,
+    require_no_results,
+    require_same_config,
+)
 from secagg.training.config import Config
-from secagg.training.results import MODEL, SUMMARY, RoundReport, Summary
+from secagg.training.results import RoundReport, Summary
 
 
 def run_config(
     config: Config, out: Path, show: Callable[[RoundReport], None], *, resume: bool = False
 ) -> Summary:
-    state = out / STATE
     if resume and (earlier := Summary.find(out)) and earlier.status == "completed":
-        shutil.rmtree(state, ignore_errors=True)
+        _erase_state(out)
         return earlier
     _claim(config, out, resume)
     summary = Summary()
@@ -47,8 +56,16 @@ def run_config(
         # A run that never began leaves no summary, so the same folder can be used again.
         if summary.rounds:
             summary.write(out)
-    shutil.rmtree(state)  # with the run's keys
+    _erase_state(out)
     return summary
+
+
+def _erase_state(out: Path) -> None:
+    """The run's keys go, and any evidence against a liar stays."""
+    evidence = party_folder(federation_in(out / STATE), COORDINATOR) / STORE / EVIDENCE
+    if evidence.exists():
+        shutil.copytree(evidence, out / EVIDENCE, dirs_exist_ok=True)
+    shutil.rmtree(out / STATE, ignore_errors=True)
 
 
 def _claim(config: Config, out: Path, resume: bool) -> None:
@@ -59,8 +76,8 @@ def _claim(config: Config, out: Path, resume: bool) -> None:
                 f"{out} holds an unfinished run: add --resume, or choose another --out"
             )
         require_same_config(state, config)
-    elif taken := [name for name in (SUMMARY, MODEL) if (out / name).exists()]:
-        raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
+    else:
+        require_no_results(out)
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:

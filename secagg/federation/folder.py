@@ -92,7 +92,7 @@ def open_role(folder: Path, role: str) -> tuple[Path, Party, DiskStore]:
         root = party.roots[subject.organisation]
         verify_token(party.token, root, subject, party.plan.audience, party.clock())
     except VerificationError as error:
-        raise ConfigError(f"{own}: {error}; run secagg.provision again to renew it") from None
+        raise ConfigError(f"{own}: {error}; to renew it, provision again") from None
     return own, party, store
 
 

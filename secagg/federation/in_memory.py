@@ -157,6 +157,8 @@ class InMemoryFederation:
 
     def _silenced(self, drop: Mapping[int, str]) -> dict[str, Step]:
         steps = [step for step in SITE_STEPS if step is not Step.CLOSE]
+        if not isinstance(drop, Mapping):
+            raise ConfigError('drop: must map site indices to steps, such as {4: "upload"}')
         for index, step in drop.items():
             if index not in range(len(self._names)):
                 raise ConfigError(f"drop: there is no site {index!r}")

@@ -1,5 +1,6 @@
 """From a user's arguments to a plan, and from a plan to the parties' credentials."""
 
+import re
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from secagg.identity.evidence import software_evidence
 from secagg.identity.tokens import issue_token
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
-from secagg.protocol.wire import MAX_SITES
+from secagg.protocol.wire import MAX_SITES, NAME
 
 TOKEN_LIFETIME = 30 * 86_400
 
@@ -29,6 +30,10 @@ def site_names(sites: int | Sequence[str]) -> list[str]:
         raise ConfigError(
             f"sites: must be a whole number from 1 to {MAX_SITES}, or a list of names"
         )
+    if odd := [name for name in sites if not (isinstance(name, str) and re.fullmatch(NAME, name))]:
+        raise ConfigError(
+            f"sites: {odd[0]!r} is not a name: use up to 63 of a-z, 0-9, '.', '_' and '-'"
+        )
     if twice := [name for name, count in Counter(sites).items() if count > 1]:
         raise ConfigError(f"sites: {twice[0]!r} is listed twice")
     return list(sites)
@@ -37,7 +42,7 @@ def site_names(sites: int | Sequence[str]) -> list[str]:
 def checked_weights(weights: Sequence[float], sites: int) -> list[float]:
     try:
         numbers = [float(weight) for weight in weights]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ConfigError("weights: must be a list of numbers") from None
     if len(numbers) != sites:
         raise ConfigError(f"weights: there are {len(numbers)} for {sites} sites")
@@ -57,6 +62,10 @@ def draft_plan(
 ) -> Plan:
     """Each party is an organisation of its own. CKKS implies a referee."""
     names = site_names(sites)
+    if callable(filter):
+        raise ConfigError(
+            'filter: a plan names a rule, so give its import string, "module:function"'
+        )
     if not isinstance(colluders, int):
         raise ConfigError("colluders: must be a whole number")
     declared = [None] * len(names) if weights is None else checked_weights(weights, len(names))

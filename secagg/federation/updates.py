@@ -50,8 +50,9 @@ def _to_array(name: str, value: Any) -> Array:
 
 def _cast(mean: Array, like: Any) -> Any:
     if _is_torch(like):
-        tensor = sys.modules["torch"].from_numpy(mean)
-        return (tensor if like.is_floating_point() else tensor.round()).to(like.device, like.dtype)
+        if not like.is_floating_point():
+            mean = _cast(mean, _to_array(_ONLY, like))
+        return sys.modules["torch"].from_numpy(mean).to(like.device, like.dtype)
     if like.dtype.kind in "iu":
         limits = np.iinfo(like.dtype)
         mean = np.clip(mean, limits.min, np.nextafter(limits.max + 1.0, 0))

@@ -42,7 +42,7 @@ class SecureGrid(Grid):
         weight_key: str,
         referee: str | None,
         *,
-        resume: bool = False,
+        resume_after: int | None = None,
     ) -> None:
         own, self._party, store = files.open_role(folder, COORDINATOR)
         if weight_key != self._party.plan.weight_key:
@@ -52,10 +52,10 @@ class SecureGrid(Grid):
             )
         self._grid = grid
         self._weight_key = weight_key
-        self._ends_on_error = not resume  # a run that can be resumed needs its sites' secrets
+        self._ends_on_error = resume_after is None  # resuming needs the sites' secrets
         self._timeout: float | None = None
         link = referee_link(self._party.plan, folder, own, referee, lambda: self._timeout)
-        self._run = Run(self._party, store, link, resume=resume)
+        self._run = Run(self._party, store, link, resume_after=resume_after)
         self._directory: Directory | None = None
         self._last_transport: GridTransport | None = None
         self._integer_tensors: set[str] = set()
@@ -128,7 +128,14 @@ class SecureGrid(Grid):
             name: reason for name, each in by_name.items() if (reason := _absence(directory, each))
         }
         outcome = self._run.aggregate(transport, by_name.keys() - absent.keys(), tensors, digest)
-        outcome = self.last_outcome = replace(outcome, excluded={**outcome.excluded, **absent})
+        gone = {
+            site: "vanished: it is not connected"
+            for site in self._party.plan.ordered(directory.sites)
+            if directory.sites[site].address not in directory.connected
+        }
+        # A round that was resumed may have accepted a site that has not come back.
+        unlisted = {n: why for n, why in (gone | absent).items() if n not in outcome.weights}
+        outcome = self.last_outcome = replace(outcome, excluded=unlisted | dict(outcome.excluded))
         for name, reason in outcome.excluded.items():
             _log.warning("secagg: excluded %s: %s", name, reason)
         for name, reason in outcome.flagged.items():
@@ -144,8 +151,9 @@ class SecureGrid(Grid):
         for site, weight in outcome.weights.items():
             metrics = MetricRecord({**outcome.average.metrics, self._weight_key: weight})
             content = RecordDict({"arrays": ArrayRecord(array_dict=arrays), "metrics": metrics})
-            replies.append(Message(content, reply_to=by_name[site]))
-        return replies + [_error(by_name[n], f"{n}: {why}") for n, why in outcome.excluded.items()]
+            replies.append(Message(content, reply_to=by_name.get(site, messages[0])))
+        left_out = [name for name in outcome.excluded if name in by_name]
+        return replies + [_error(by_name[n], f"{n}: {outcome.excluded[n]}") for n in left_out]
 
     def _common_digest(self, messages: list[Message]) -> bytes:
         # Strategies usually put one content in every message, so it is hashed only once.

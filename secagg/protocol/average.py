@@ -71,6 +71,10 @@ def average(terms: Terms, accepted: Collection[str], total: Words) -> Average:
             change[name] = np.zeros(segment.slot.shape)
         else:
             change[name] = mean(segment)
+            if segment.slot.kind == "integer" and weight * terms.scale(segment) < 1 <= peak(
+                change[name]
+            ):
+                warnings.append(f"tensor {name!r} changed by too much for its mean to be exact")
     for segment in terms.metrics:
         name = segment.slot.name
         if _exceeds(terms, accepted, segment, total):

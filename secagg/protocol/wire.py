@@ -17,10 +17,11 @@ MAX_ITEMS = 16_384  # in any one list or map
 MAX_MEMORY = 2**24  # entries in a filter's memory, which only its own judge ever reads
 RUN_BYTES = 24
 KIB = 1024
+NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
 
 Digest = Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
 Seed = Annotated[bytes, Field(min_length=SEED_BYTES, max_length=SEED_BYTES)]
-Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9._-]{0,62}$")]
+Name = Annotated[str, Field(pattern=NAME)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 _Value = TypeVar("_Value")
 BySite = Annotated[dict[Name, _Value], Field(max_length=MAX_SITES + 1)]  # and the referee

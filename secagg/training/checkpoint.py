@@ -15,7 +15,7 @@ from secagg.federation.disk_store import write_private
 from secagg.federation.folder import read_file
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.config import Config
-from secagg.training.results import RoundReport, model_bytes, sha256
+from secagg.training.results import MODEL, SUMMARY, RoundReport, model_bytes, sha256
 
 STATE = "secagg-state"  # it is erased at the end, so its name must not be one of the user's
 _CONFIG = "config.json"
@@ -27,15 +27,19 @@ class _Header(BaseModel):
     format: Literal[1] = 1
     order: list[str]  # safetensors does not keep it, and the sites sign for it
     rounds: list[RoundReport]
+    protocol_round: int
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     model: Tensors
     rounds: list[RoundReport]
+    protocol_round: int  # which runs ahead when a round is repeated
 
     def write(self, state: Path) -> None:
-        header = _Header(order=list(self.model), rounds=self.rounds).model_dump_json()
+        header = _Header(
+            order=list(self.model), rounds=self.rounds, protocol_round=self.protocol_round
+        ).model_dump_json()
         arrays = {name: np.asarray(values, order="C") for name, values in self.model.items()}
         metadata = {"secagg": header, "digest": digest("checkpoint", header).hex()}
         write_private(state / _CHECKPOINT, save(arrays, metadata))
@@ -59,11 +63,20 @@ def read_checkpoint(state: Path) -> Checkpoint | None:
         raise damaged from None
     if sha256(model_bytes(model)) != header.rounds[-1].model_sha256:
         raise damaged
-    return Checkpoint(model, header.rounds)
+    return Checkpoint(model, header.rounds, header.protocol_round)
+
+
+def federation_in(state: Path) -> Path:
+    return state / "federation"
 
 
 def has_begun(state: Path) -> bool:
     return (state / _CONFIG).exists()
+
+
+def require_no_results(out: Path) -> None:
+    if taken := [name for name in (SUMMARY, MODEL) if (out / name).exists()]:
+        raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
 
 
 def mark_begun(state: Path, config: Config) -> None:

@@ -31,26 +31,31 @@ class Job:
 def run_rounds(job: Job, grid: Grid) -> None:
     """Goes on from the checkpoint and the protocol's stored state, if there are any."""
     config, state = job.config, job.out / STATE
-    done = read_checkpoint(state) or Checkpoint(job.task.initial_model(), [])
+    done = read_checkpoint(state) or Checkpoint(job.task.initial_model(), [], 0)
     if done.rounds:
         write_model(job.out, model_bytes(done.model))
     for report in done.rounds:
         job.report(report)
-    strategy = FedAvg(min_train_nodes=config.sites, min_available_nodes=config.sites)
+    # Flower would wait for ever for missing nodes. The plan says how many a round needs.
+    strategy = FedAvg(min_train_nodes=0, min_available_nodes=0)
     arrays = ArrayRecord({name: Array(values) for name, values in done.model.items()})
     with SecureGrid(
-        grid, job.federation, strategy.weighted_by_key, job.referee, resume=True
+        grid,
+        job.federation,
+        strategy.weighted_by_key,
+        job.referee,
+        resume_after=done.protocol_round,
     ) as secure:
         for number in range(len(done.rounds) + 1, config.rounds + 1):
             messages = strategy.configure_train(number, arrays, ConfigRecord(), secure)
             replies = secure.send_and_receive(messages, timeout=config.aggregation.timeout)
             arrays = strategy.aggregate_train(number, replies)[0] or arrays
-            if secure.last_outcome is None:
-                raise SecAggError(f"the strategy chose no site for round {number}")
+            if not replies or secure.last_outcome is None:
+                raise SecAggError(f"no site is connected in round {number}")
             model = {name: array.numpy() for name, array in arrays.items()}
             data = model_bytes(model)
             report = _report(number, secure.last_outcome, job.task.evaluate(model), sha256(data))
-            done = Checkpoint(model, [*done.rounds, report])
+            done = Checkpoint(model, [*done.rounds, report], secure.last_outcome.round)
             done.write(state)
             write_model(job.out, data)
             job.report(report)

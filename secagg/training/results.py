@@ -1,5 +1,6 @@
 """What a run writes: model.safetensors and summary.json, each replaced whole after every round."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -63,7 +64,10 @@ def write_model(out: Path, data: bytes) -> None:
 def _replace(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None

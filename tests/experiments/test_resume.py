@@ -7,6 +7,7 @@ import pytest
 from secagg_clients.task import Classification
 
 from secagg import SecAggError
+from secagg.experiments.local_grid import LocalGrid
 from secagg.experiments.runner import run_config
 from secagg.training.checkpoint import STATE
 from secagg.training.config import find_config, load_config
@@ -114,3 +115,44 @@ def test_a_damaged_checkpoint_is_named_and_the_results_are_kept(unfinished, dama
     with pytest.raises(SecAggError, match=r"checkpoint\.safetensors is damaged"):
         run(config(), unfinished, resume=True)
     assert summary.read_bytes() == before
+
+
+def test_without_its_checkpoint_a_run_does_not_open_earlier_rounds_again(tmp_path):
+    def stop_in_round_two(report):
+        if report.round == 2:
+            raise Crash
+
+    with pytest.raises(Crash):
+        run_config(config("rounds=3"), tmp_path, stop_in_round_two)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    (tmp_path / STATE / "checkpoint.safetensors").unlink()
+    with pytest.raises(SecAggError, match="checkpoint is missing or older"):
+        run(config("rounds=3"), tmp_path, resume=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+def test_a_node_that_goes_away_is_listed_and_the_run_goes_on(tmp_path, monkeypatch):
+    everyone = LocalGrid.get_node_ids
+
+    def lose_the_first_node(report):
+        monkeypatch.setattr(LocalGrid, "get_node_ids", lambda grid: everyone(grid)[1:])
+
+    summary = run_config(config("attack.count=0"), tmp_path, lose_the_first_node)
+    assert summary.rounds[1].status == "completed"
+    assert summary.rounds[1].excluded == {"site-0": "vanished: it is not connected"}
+
+
+def test_a_site_that_was_accepted_need_not_come_back_for_its_round_to_count(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Classification, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
+        with pytest.raises(Crash):
+            run(config("rounds=1"), tmp_path)
+    everyone = LocalGrid.get_node_ids
+    monkeypatch.setattr(LocalGrid, "get_node_ids", lambda grid: everyone(grid)[1:])
+    (round_,) = run(config("rounds=1"), tmp_path, resume=True).rounds
+    assert (round_.accepted, list(round_.excluded)) == (["site-0", "site-1", "site-2"], ["site-3"])
+
+
+def test_the_evidence_against_a_liar_outlives_the_runs_keys(tmp_path):
+    run(config("attack.name=false-sketch"), tmp_path)
+    assert {path.name for path in tmp_path.glob("evidence/*/*")} == {"statements", "upload-site-3"}

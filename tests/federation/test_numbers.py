@@ -225,3 +225,10 @@ def test_a_void_round_raises_with_the_numbers_and_the_next_one_works(aggregate):
     assert isinstance(caught.value, SecAggError)
     assert list(caught.value.excluded) == [1]
     assert aggregate([GOOD] * 3).accepted == [0, 1, 2]
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_the_largest_integers_do_not_wrap_and_their_rounding_is_warned_of(aggregate, make):
+    with pytest.warns(UserWarning, match="too much for its mean to be exact"):
+        mean = aggregate([make([2**63 - 1])] * 3).mean
+    assert int(mean[0]) == pytest.approx(2**63, rel=1e-6)

@@ -53,7 +53,7 @@ def test_a_key_that_was_moved_away_is_not_replaced(fed):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"sites": ["a", "b", "../c"]}, "sites.*pattern"),
+        ({"sites": ["a", "b", "../c"]}, "sites: .* is not a name"),
         ({"sites": ["a", "b", "a"]}, "'a' is listed twice"),
         ({"sites": ["a", "b", "coordinator"]}, "reserved"),
         ({"sites": 3, "weights": [1, 2, 0]}, "site-2.weight"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from secagg.errors import Declined
+from secagg.errors import Declined, PeerError
 from secagg.protocol.coordinator.enrolment import start_run
 from secagg.protocol.policy import Policy
 from tests.simulator import Simulator, names
@@ -48,3 +48,11 @@ def test_a_new_run_does_not_reset_the_most_rounds():
     start_run(*federation.coordinator)
     assert federation.begin().finish().excluded == {}
     assert "allows 2 rounds" in federation.begin().finish().excluded["site-4"]
+
+
+def test_a_site_neither_uploads_nor_sketches_for_a_cohort_below_its_own_minimum():
+    federation = Simulator(rule="norm")
+    federation.change(0, policy=Policy(min_sites=5))
+    fewer = dict(list(federation.begin().run_until("upload").statement().announcements.items())[:4])
+    with pytest.raises(PeerError, match="its policy needs 5 sites"):
+        federation.ask(0, federation.forge(announcements=fewer))

@@ -6,6 +6,8 @@ from secagg.protocol.messages import Disclosure
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Record, Signed
 
+EVIDENCE = "evidence"
+
 
 class Evidence(Record):
     """It holds only what the coordinator was told in the round. Keep it as private as the rest."""
@@ -25,7 +27,7 @@ def keep_evidence(ledger: Ledger) -> None:
     opened = [
         (site, other) for site, said in ledger.replies(Disclosure).items() for other in said.halves
     ]
-    place = f"evidence/{ledger.scope.run.hex()}-{ledger.scope.round}"
+    place = f"{EVIDENCE}/{ledger.scope.run.hex()}-{ledger.scope.round}"
     for site in state.liars:
         store.put(f"{place}/upload-{site}", ledger.hidden(site))
     Evidence(

@@ -25,6 +25,7 @@ from secagg.tensors.layout import raw
 _Statement = TypeVar("_Statement", bound=Statement)
 _STATE = f"{RUN}/state"
 _ROUND = f"{RUN}/round"
+TREND = f"{RUN}/trend"
 _STEP_OF = {move.reply: step for step, move in MOVES.items()}
 
 
@@ -68,6 +69,11 @@ class Ledger:
     @staticmethod
     def last_state(store: Store) -> RoundState | None:
         return RoundState.find(store, _STATE)
+
+    @staticmethod
+    def erase_all(store: Store) -> None:
+        for key in (_STATE, _ROUND, TREND):
+            store.erase(key)
 
     @classmethod
     def new_round(cls, party: Party, store: Store, state: RoundState) -> "Ledger":

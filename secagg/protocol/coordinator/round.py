@@ -27,6 +27,7 @@ from secagg.protocol.wire import Packet, Scope
 
 @dataclass(frozen=True)
 class Outcome:
+    round: int
     average: Average | None  # None if the round is void
     failure: str | None
     weights: Mapping[str, float]  # of the accepted sites
@@ -51,6 +52,7 @@ class Round:
         cohort: Collection[str],
         tensors: say.TensorSpecs,
         model: bytes,
+        repeats: Outcome | None = None,
     ) -> Self:
         directory, last = Directory.read(store), Ledger.last_state(store)
         scope = Scope(directory.run, last.opening.train.round + 1 if last else 1)
@@ -75,6 +77,9 @@ class Round:
             asked=(),
             excluded=excluded,
         )
+        if repeats:
+            warning = f"the round was repeated, because {repeats.failure}"
+            state = state.replace(excluded={**repeats.excluded, **excluded}, warnings=(warning,))
         Decisions(Ledger.new_round(party, store, state)).begin(directory)
         return cls(party, store)
 
@@ -119,7 +124,14 @@ class Round:
         excluded = {site: state.excluded[site] for site in self._plan.ordered(state.excluded)}
         flagged = {site: why for site, why in state.flagged.items() if site not in excluded}
         void = Outcome(
-            None, state.failure, {}, excluded, flagged, state.warnings, state.repeat_with
+            ledger.scope.round,
+            None,
+            state.failure,
+            {},
+            excluded,
+            flagged,
+            state.warnings,
+            state.repeat_with,
         )
         if state.failure:
             return void

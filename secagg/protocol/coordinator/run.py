@@ -1,7 +1,6 @@
 """A run as an engine sees it: enrol whoever is connected, then aggregate, again and again."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -26,14 +25,14 @@ class Run:
         store: Store,
         referee: RefereeLink | None = None,
         *,
-        resume: bool = False,
+        resume_after: int | None = None,
     ) -> None:
-        """With `resume`, go on with the run in `store`, if any, from where it stopped."""
+        """To go on with the run in `store`, give the last round whose outcome was kept, or 0."""
         self._referee = referee
         self._party = party
         self._store = store
-        self._interrupted = Ledger.last_state(store) if resume else None
-        if not (resume and has_run(store)):
+        self._resume_after = resume_after
+        if resume_after is None or not has_run(store):
             start_run(party, store)
 
     def enrol(self, transport: Transport, addresses: Collection[str]) -> Directory:
@@ -44,6 +43,7 @@ class Run:
 
     def end(self, transport: Transport) -> None:
         """Tell the sites to erase the run's secrets. Nothing depends on their answers."""
+        Ledger.erase_all(self._store)
         directory = Directory.read(self._store)
         leave = Leave.said(Scope(directory.run), COORDINATOR).sign(self._party.key)
         if requests := dict.fromkeys(directory.ready, Packet(Step.LEAVE, 0, leave.pack())):
@@ -54,26 +54,36 @@ class Run:
     ) -> Outcome:
         if self._party.plan.encrypted and Layout(tensors).size > MAX_ENCRYPTED_VALUES:
             raise ConfigError(f"CKKS takes at most {MAX_ENCRYPTED_VALUES:,} parameters: use masks")
-        round_ = self._round(cohort, tensors, model)
-        drive(round_, Routed(transport, self._referee))
-        first = round_.outcome()
-        if not first.repeat_with:
-            return first
-        # Nothing was opened, and the cohort shrinks each time.
-        second = self.aggregate(transport, first.repeat_with, tensors, model)
-        excluded = {**first.excluded, **second.excluded}
-        return replace(
-            second,
-            excluded={site: excluded[site] for site in self._party.plan.ordered(excluded)},
-            warnings=(f"the round was repeated, because {first.failure}", *second.warnings),
-        )
+        round_ = self._resumed(model) or self._begin(cohort, tensors, model)
+        while True:
+            drive(round_, Routed(transport, self._referee))
+            outcome = round_.outcome()
+            if not outcome.repeat_with:
+                return outcome
+            # Nothing was opened, and the cohort shrinks each time.
+            round_ = self._begin(outcome.repeat_with, tensors, model, outcome)
 
-    def _round(self, cohort: Collection[str], tensors: TensorSpecs, model: bytes) -> Round:
-        interrupted, self._interrupted = self._interrupted, None
-        # A new round for the same model could open a second sum of the same updates.
-        if interrupted and interrupted.opening.train.model == model:
-            return Round(self._party, self._store)
+    def _resumed(self, model: bytes) -> Round | None:
+        """A new round for an earlier model could open a second sum of the same updates."""
+        done, self._resume_after = self._resume_after, None
+        last = None if done is None else Ledger.last_state(self._store)
+        if last is None or last.opening.train.round == done:
+            return None
+        if last.opening.train.model != model:
+            raise ConfigError(
+                "the checkpoint is missing or older than the rounds that the sites have done, so "
+                "this run cannot go on"
+            )
+        return Round(self._party, self._store)
+
+    def _begin(
+        self,
+        cohort: Collection[str],
+        tensors: TensorSpecs,
+        model: bytes,
+        repeats: Outcome | None = None,
+    ) -> Round:
         try:
-            return Round.begin(self._party, self._store, cohort, tensors, model)
+            return Round.begin(self._party, self._store, cohort, tensors, model, repeats)
         except ValidationError as error:
             raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None

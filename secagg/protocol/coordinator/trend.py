@@ -6,7 +6,7 @@ import numpy as np
 
 from secagg.crypto.hashing import digest
 from secagg.crypto.masks import CHUNK, Words
-from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.ledger import TREND, Ledger
 from secagg.tensors import sketch
 from secagg.tensors.change import peak
 from secagg.tensors.fixed_point import encode, fit_scale
@@ -44,7 +44,7 @@ def _place(ledger: Ledger) -> tuple[str, np.dtype[np.floating]]:
     model = digest(
         "trend", dtype.name, *(part for slot in floats for part in (slot.name, slot.size))
     )
-    return f"run/trend/{model.hex()}", dtype
+    return f"{TREND}/{model.hex()}", dtype
 
 
 def _stored(ledger: Ledger) -> Array | None:

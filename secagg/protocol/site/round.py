@@ -94,6 +94,9 @@ class Round:
         opening = self._session.settle(self._party, self.state.opening, request.announcements)
         self.state = self.state.replace(opening=opening)
         hiding = self._encrypting(request.key) if self._party.plan.encrypted else self._masking
+        # The limits are checked again on the accepted set, but the sketch leaves before that.
+        if found := objection(self._terms, self._terms.cohort):
+            raise PeerError(COORDINATOR, f"put {found[0]} in the cohort, but {found[1]}")
         hasher = derivations.bulk_hasher(self._terms.context, self._site)
         with self._store.writer(UPLOAD_KEY, hiding.size) as keep:
 
