@@ -37,7 +37,7 @@ def test_the_quickstart_learns_and_excludes_only_its_attacker(tmp_path, config):
     assert result["rounds"][-1]["metrics"]["accuracy"] >= 0.90
     assert result["model_sha256"] == hashlib.sha256(model.read_bytes()).hexdigest()
     assert load_file(model)["1.weight"].shape == (64, 64)
-    assert done.stdout.count("excluded site-9: update") == 20
+    assert done.stdout.count("excluded site-9: ") == done.stdout.count("× the median length") == 20
 
 
 def test_with_no_filter_the_same_attack_wins(tmp_path):
