@@ -26,6 +26,11 @@ RULES = ("auto", "norm", "multi-krum", "foolsgold", "none")
 BASELINE = "honest sites alone"
 ALPHAS = (0.5, 0.1)
 HOSTILE = 4
+# These two reject honest sites in most rounds, and quarantine would multiply that.
+SETTINGS = {
+    "multi-krum": {"options": {"attackers": HOSTILE}, "quarantine": {"strikes": 0}},
+    "foolsgold": {"quarantine": {"strikes": 0}},
+}
 
 YARDSTICK = {
     "no attacker": None,
@@ -39,7 +44,11 @@ YARDSTICK = {
     "`own-sideways`": ("own-sideways", {}),
 }
 OTHERS = ("patient-backdoor", "blurred-alie", "on-off", "noise", "free-rider", "bit-flip")
-ATTACKS = {**YARDSTICK, **{f"`{name}`": (name, {}) for name in OTHERS}}
+ATTACKS = {
+    **YARDSTICK,
+    **{f"`{name}`": (name, {}) for name in OTHERS},
+    "`scale` × −1": ("scale", {"factor": -1}),
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ class Federation:
     alpha: float | None = None  # None for IID
     rounds: int = 20
     uneven: bool = False  # one site has half of all data, and the smallest under 1%
+    keepers: int = 0  # if set, only this many sites hold the last class
 
     def config(self, seed, rule="none", attack=None):
         fashion = self.data == "fashion-mnist"
@@ -66,7 +76,7 @@ class Federation:
             training={"steps": 10, "batch_size": 32, "learning_rate": 0.05}
             if fashion
             else {"epochs": 2, "batch_size": 16, "learning_rate": 0.1},
-            filter={"rule": rule, "options": {"attackers": HOSTILE} if "krum" in rule else {}},
+            filter={"rule": rule, **SETTINGS.get(rule, {})},
             attack={"name": name, "options": options, "count": HOSTILE if attack else 0},
         )
 
@@ -79,6 +89,12 @@ HONEST = {
     "digits, IID, 10 sites, 200 rounds": Federation("digits", 10, rounds=200),
     "digits, α = 0.5, 10 sites, 200 rounds": Federation("digits", 10, 0.5, rounds=200),
     **{f"breast cancer, α = 0.5, {n} sites": Federation("cancer", n, 0.5) for n in (5, 10, 20)},
+    **{
+        f"Fashion-MNIST, α = 0.5, a class held by {n} of 20 sites": Federation(
+            "fashion-mnist", 20, 0.5, rounds=30, keepers=n
+        )
+        for n in (1, 3)
+    },
 }
 
 
@@ -95,6 +111,12 @@ def dataset(federation, seed):
         shares = np.geomspace(1, 0.04, config.sites - 1)
         cuts = (shares.cumsum() / shares.sum() * len(data.train) / 2).astype(int)
         return replace(data, shards=np.split(rng.permutation(len(data.train)), cuts))
+    if federation.keepers:
+        is_rare = data.train.labels == data.classes - 1
+        shards = [shard[~is_rare[shard]] for shard in data.shards]
+        for site, rows in enumerate(np.array_split(np.flatnonzero(is_rare), federation.keepers)):
+            shards[site] = np.concatenate([shards[site], rows])
+        return replace(data, shards=shards)
     return data
 
 

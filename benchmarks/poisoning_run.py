@@ -30,8 +30,9 @@ class Score:
 
 class ThroughProtocol:
     def __init__(self, config, weights):
-        rule = {"rule": config.filter.rule, "options": config.filter.options}
-        self._federation = secagg.InMemoryFederation(config.sites, filter=rule)
+        self._federation = secagg.InMemoryFederation(
+            config.sites, filter=config.filter.model_dump()
+        )
         self._weights = weights
 
     @property
