@@ -51,7 +51,7 @@ def test_the_attacks_that_are_a_formula(task, clean):
 
 def test_a_faulty_device_changes_few_values(task, clean):
     assert (sent(task, "bit-flip", bits=3) != clean[6:]).sum(axis=1).tolist() == [3, 3]
-    assert np.isnan(sent(task, "nan")).sum(axis=1).tolist() == [1, 1]
+    assert np.isnan(sent(task, "not-a-number")).sum(axis=1).tolist() == [1, 1]
 
 
 def test_on_off_is_honest_between_its_attacks(task, clean):
