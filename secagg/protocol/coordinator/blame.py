@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from secagg.crypto.masks import WORD, Mask, Masker
+from secagg.crypto.masks import WORD
 from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.errors import VerificationError
 from secagg.protocol import claims, derivations
@@ -12,6 +12,7 @@ from secagg.protocol import messages as say
 from secagg.protocol.coordinator.enrolment import signed_half
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.schemes import Masks, Next
+from secagg.protocol.coordinator.unmasking import remove_masks
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import Step
 from secagg.tensors import sketch
@@ -109,7 +110,7 @@ class Inquiry:
         seeds, residuals = Masks(ledger).seeds(), {}
         for site in sites:
             words = np.frombuffer(ledger.hidden(site), WORD, ledger.terms.layout.float_size).copy()
-            Masker(-Mask(seed, other < site) for other, seed in seeds[site].items()).apply(words)
+            remove_masks(words, {site: seeds[site]})
             residuals[site] = claims.wrapped(
                 sketch.sketch(ledger.sketch_seed, sketch.chunks_of(words))
             )

@@ -43,7 +43,7 @@ def settle_cohort(ledger: Ledger) -> tuple[str, ...]:
         too_large = outsized(terms) if plan.filtered else {}
         if not (left_out := odd_settings(terms) | too_large or prune(terms, announced)):
             break
-        ledger.strike(too_large if plan.filter.enforce else {})
+        ledger.strike(too_large)
         ledger.exclude(left_out)
         announced = {site: entry for site, entry in announced.items() if site not in left_out}
     for site, weight in terms.weights.items():

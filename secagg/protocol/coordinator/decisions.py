@@ -114,7 +114,7 @@ class Decisions:
         # Under CKKS no site confirms the verdict, and the referee gets to see the sum.
         if found := objection(ledger.terms, verdict.accepted):
             raise RoundAborted(f"the referee accepted {found[0]}, but {found[1]}")
-        ledger.strike(verdict.flagged if self._plan.filter.enforce else {})
+        ledger.strike(verdict.flagged)
         if is_imprecise(ledger.terms, verdict.accepted):
             ledger.change(repeat_with=verdict.accepted)
             raise RoundAborted("the sites that were left out took up most of the scale's range")

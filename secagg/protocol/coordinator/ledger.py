@@ -119,6 +119,8 @@ class Ledger:
         self.remember(standings={**self.state.reputation.standings, site: standing})
 
     def strike(self, reasons: Mapping[str, str]) -> None:
+        if not self.party.plan.filter.enforce:
+            return
         terms, next_round = self.party.plan.filter.quarantine, self.scope.round + 1
         for site, reason in reasons.items():
             standing = self.standing(site).struck(terms, self.scope.round, reason)

@@ -99,9 +99,13 @@ def open_sum(terms: Terms, uploads: Iterable[Bytes], seeds: SeedsBySite) -> Word
     for hidden in uploads:
         total += np.frombuffer(hidden, WORD)
         del hidden  # before the next one is read
-    masks = (Mask(seed, other < site) for site in seeds for other, seed in seeds[site].items())
-    Masker(-mask for mask in masks).apply(total)
+    remove_masks(total, seeds)
     return total
+
+
+def remove_masks(words: Words, seeds: SeedsBySite) -> None:
+    masks = (Mask(seed, other < site) for site in seeds for other, seed in seeds[site].items())
+    Masker(-mask for mask in masks).apply(words)
 
 
 def _as_committed(terms: Terms, upload: Upload, seeds: Mapping[str, bytes]) -> bool:
