@@ -60,6 +60,8 @@ def load_examples(data: Data, rng: np.random.Generator) -> tuple[Examples, Examp
 
 
 def split(labels: Indices, sites: int, data: Data, rng: np.random.Generator) -> list[Indices]:
+    if data.split == "own":
+        return [np.arange(len(labels))] * sites
     if len(labels) < sites:
         raise ConfigError(f"sites: {sites} cannot share {len(labels)} training examples")
     order = rng.permutation(len(labels))

@@ -17,6 +17,10 @@ class ConfigError(SecAggError):
     """A config, an argument or a file of the user's own is wrong."""
 
 
+class DiskError(SecAggError):
+    """A file could not be written. What it held before is still there."""
+
+
 class Declined(SecAggError):
     """A site will not take part, for a reason that the coordinator may be told."""
 

@@ -12,6 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from secagg.errors import ConfigError, PeerError, VerificationError
 from secagg.federation import folder as files
+from secagg.federation.addresses import host_and_port
 from secagg.federation.tls import Credentials
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.referee.machine import Referee
@@ -28,9 +29,7 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def serving(folder: Path, listen: str) -> Iterator[str]:
     """Serve until the block ends. Gives the address, with the port that was taken."""
-    host, _, port = listen.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ConfigError(f"--listen {listen}: expected HOST:PORT")
+    host_and_port("--listen", listen)
     own, _, _ = files.open_role(folder, REFEREE)
     keys = Credentials.read(own)
     server = grpc.server(
@@ -58,7 +57,7 @@ def serving(folder: Path, listen: str) -> Iterator[str]:
         ) from None
     server.start()
     try:
-        yield f"{host}:{taken}"
+        yield f"{listen.rpartition(':')[0]}:{taken}"
     finally:
         status.enter_graceful_shutdown()
         server.stop(_GRACE_SECONDS).wait()

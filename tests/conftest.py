@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from secagg.experiments.environment import SWITCHES
+from secagg.deploy.switches import SWITCHES
 
 os.environ.update(SWITCHES)  # before anything imports Flower
 

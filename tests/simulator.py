@@ -8,7 +8,8 @@ import numpy as np
 from secagg.crypto.hashing import digest
 from secagg.errors import SecAggError
 from secagg.federation.planning import draft_plan, parties_in_memory
-from secagg.protocol.coordinator.enrolment import Enrolment, start_run
+from secagg.protocol.coordinator.directory import start_run
+from secagg.protocol.coordinator.enrolment import Enrolment
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.round import Round

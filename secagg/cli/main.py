@@ -1,82 +1,72 @@
-"""The commands and their options."""
+"""The secagg command. Each subcommand imports its slow dependencies only when it runs."""
 
-import glob
-import logging
+import os
 import signal
 import sys
 import threading
-from contextlib import suppress
-from datetime import datetime
-from pathlib import Path
-from pkgutil import resolve_name
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from secagg.cli.progress import RunDisplay
+from secagg.cli import enrolling, running, serving
+from secagg.deploy.switches import SWITCHES
 from secagg.errors import SecAggError
-from secagg.experiments.runner import run_config
-from secagg.training.config import find_config, load_config
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-referee_app = typer.Typer(no_args_is_help=True, help="Run a federation's referee.")
-app.add_typer(referee_app, name="referee")
 
 
 @app.callback()
-def secagg() -> None:
+def secagg(until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False) -> None:
     """Federated learning with updates that are hidden, authenticated and filtered."""
+    if until_stdin_closes:  # as it does when an engine that started this process dies
+        threading.Thread(target=lambda: os._exit(not os.read(0, 1)), daemon=True).start()
 
 
-@app.command()
-def run(
-    config: Annotated[
-        str, typer.Argument(help="A TOML file, or a shipped config's name, such as quickstart.")
-    ],
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where results go.", show_default="runs/NAME-TIME"),
-    ] = None,
-    engine: Annotated[
-        str | None,
-        typer.Option(metavar="simulation|inprocess|local", help="Overrides the config's engine."),
-    ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Overrides a config key. May be repeated."),
-    ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, or with the latest one.")
-    ] = False,
-) -> None:
-    """Train a model as a config describes."""
-    path = find_config(config)
-    settings = load_config(path, [*(overrides or []), *([f"engine={engine}"] if engine else [])])
-    if resume and out is None:
-        out = max(Path("runs").glob(f"{glob.escape(path.stem)}-{'[0-9]' * 8}-*"), default=None)
-    out = out or Path("runs", f"{path.stem}-{datetime.now():%Y%m%d-%H%M%S}")
-    with RunDisplay(path.stem, settings) as display:
-        summary = run_config(settings, out, display.show_round, resume=resume)
-    display.show_end(summary, out)
+app.command()(running.run)
+for command in (enrolling.accept, running.submit, serving.status):
+    app.command(rich_help_panel="Deployment")(command)
 
 
-@referee_app.command()
-def serve(
-    folder: Annotated[Path, typer.Argument(help="The referee's folder, as provision wrote it.")],
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")
-    ] = "127.0.0.1:9460",
-    until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
-) -> None:
-    """Judge sketches and open CKKS sums for one plan's coordinator, until stopped."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    with resolve_name("secagg_server.referee:serving")(folder, listen) as address:
-        print(f"referee listening on {address}", flush=True)
-        with suppress(KeyboardInterrupt):
-            sys.stdin.read() if until_stdin_closes else threading.Event().wait()
+def _group(name: str, purpose: str, **commands: Callable[..., None]) -> None:
+    group = typer.Typer(no_args_is_help=True, help=purpose)
+    for verb, function in commands.items():
+        group.command(verb)(function)
+    app.add_typer(group, name=name, rich_help_panel="Deployment")
+
+
+_group(
+    "org",
+    "Keep an organisation's root, and vouch for its members.",
+    init=enrolling.init_organisation,
+    enrol=enrolling.enrol,
+    renew=enrolling.renew,
+    revoke=enrolling.revoke,
+)
+_group("plan", "Agree on a plan.", propose=enrolling.propose, sign=enrolling.sign)
+_group(
+    "site",
+    "Run a site, which holds data.",
+    init=enrolling.init_site,
+    check=serving.check_site,
+    start=serving.start_site,
+)
+_group(
+    "coordinator",
+    "Run the coordinator, to which the sites connect.",
+    init=enrolling.init_coordinator,
+    start=serving.start_coordinator,
+)
+_group(
+    "referee",
+    "Run the referee, if the plan has one.",
+    init=enrolling.init_referee,
+    serve=serving.serve_referee,
+)
 
 
 def main() -> None:
+    os.environ.update(SWITCHES)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()

@@ -15,7 +15,8 @@ from secagg.training.results import MODEL, SUMMARY, RoundReport, Summary
 class RunDisplay:
     """Everything is printed as `Text`, so that no site's words are read as markup."""
 
-    def __init__(self, name: str, config: Config) -> None:
+    def __init__(self, name: str, config: Config, where: str) -> None:
+        self._where = where
         self._name = name
         self._config = config
         self._started = time.monotonic()
@@ -34,12 +35,16 @@ class RunDisplay:
 
     def __enter__(self) -> Self:
         config = self._config
-        referee = "a referee, " if config.plan().referee else ""
+        referee = (
+            "a referee, "
+            if config.aggregation.referee or config.aggregation.scheme == "ckks"
+            else ""
+        )
         self._print(
             Text(
                 f"{self._name}: {config.sites} sites on {config.data.name}, scheme "
                 f"{config.aggregation.scheme}, {referee}filter {config.filter.rule}, "
-                f"engine {config.engine}",
+                f"{self._where}",
                 "bold",
             )
         )
@@ -67,6 +72,9 @@ class RunDisplay:
                 self._warned.add(warning)
                 self._print(Text(f"  warning: {warning}", "yellow"))
         self._progress.update(self._bar, completed=report.round, description="training")
+
+    def note(self, text: str) -> None:
+        self._print(Text(text, "yellow"))
 
     def show_end(self, summary: Summary, out: Path) -> None:
         if not self._progress.tasks[0].completed:

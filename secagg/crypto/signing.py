@@ -7,7 +7,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA65PrivateKey, MLDSA65PublicKey
 
-from secagg.crypto.hashing import frame
+from secagg.crypto.hashing import digest, frame
 from secagg.errors import VerificationError
 
 _ED25519_KEY_BYTES = 32
@@ -16,6 +16,10 @@ _REMEMBERED_BYTES = 16_384
 PRIVATE_KEY_BYTES = _ED25519_KEY_BYTES + 32
 PUBLIC_KEY_BYTES = _ED25519_KEY_BYTES + 1952
 SIGNATURE_BYTES = _ED25519_SIGNATURE_BYTES + 3309
+
+
+def fingerprint(public_key: bytes) -> str:
+    return digest("fingerprint", public_key).hex()
 
 
 class VerifyingKey:

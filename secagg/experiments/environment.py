@@ -8,15 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-LOG = "engine.log"
+from secagg.deploy.switches import SWITCHES
+from secagg.training.results import LOG
 
-SWITCHES = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then listens on loopback alone, on Linux too
-}
+SECAGG = ("secagg.cli.main", "--until-stdin-closes")
+
 _WAYS_OUT = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy", "ray_address"}
 
 

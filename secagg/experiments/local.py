@@ -1,110 +1,66 @@
-"""The `local` engine: a SuperLink and a SuperNode for each site, on loopback, with TLS."""
+"""The `local` engine: the commands of a deployment, all on this machine's loopback."""
 
-import ipaddress
-import secrets
-import socket
+import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-from flwr.app import Context
-from flwr.serverapp import Grid, ServerApp
-
-from secagg.deploy import flower_runtime
-from secagg.deploy.process import LOOPBACK, Launch
+from secagg.deploy.code import code_hash
+from secagg.deploy.control import LOOPBACK, connections, coordinator_client
+from secagg.deploy.submit import run_on_coordinator
 from secagg.errors import SecAggError
 from secagg.experiments.apps import Apps
-from secagg.experiments.environment import LOG
-from secagg.federation import tls
+from secagg.experiments.environment import SECAGG
 from secagg.federation.disk_store import write_private
-from secagg.federation.folder import party_folder
+from secagg.federation.folder import POLICY, party_folder
+from secagg.protocol.plan import COORDINATOR
+from secagg.training.config import Config
+from secagg.training.results import LOG
 
 _START_SECONDS = 600
 
-_Processes = Mapping[str, "subprocess.Popen[bytes]"]
-
 
 def serve(apps: Apps) -> None:
-    """The keys made here admit a node to this SuperLink. Sites prove who they are separately."""
-    config, link = apps.job.config, apps.scratch / "superlink"
-    names = list(config.plan().sites)
-    link_port, *node_ports = _free_ports(1 + len(names))
-    address = f"{LOOPBACK}:{link_port}"
-    certificate = tls.own_certificate(
-        link, "superlink", x509.IPAddress(ipaddress.ip_address(LOOPBACK))
+    job, log = apps.job, apps.job.out / LOG
+    hub, anywhere = party_folder(job.federation, COORDINATOR), f"{LOOPBACK}:0"
+    with ExitStack() as stack:
+        options = (f"--listen={anywhere}", f"--metrics={anywhere}")
+        coordinator = _start(stack, "coordinator", "start", str(hub), *options)
+        if not (greeting := coordinator.stdout.readline() if coordinator.stdout else ""):
+            raise SecAggError(f"the coordinator did not start: see {log}")
+        sites = {}
+        for name in job.config.plan().sites:
+            folder = party_folder(job.federation, name)
+            _write_policy(folder, job.config)
+            address = f"--coordinator={greeting.split()[-1]}"
+            sites[name] = _start(stack, "site", "start", str(folder), address)
+        client = stack.enter_context(coordinator_client(hub))
+        deadline = time.monotonic() + _START_SECONDS
+        while away := [site for site, each in connections(client).items() if not each.connected]:
+            dead = [site for site in away if sites[site].poll() is not None]
+            if dead or time.monotonic() > deadline:
+                raise SecAggError(f"{(dead or away)[0]} did not start: see {log}")
+            time.sleep(0.2)
+        run_on_coordinator(job, client, print)
+
+
+def _write_policy(folder: Path, config: Config) -> None:
+    """Whoever runs the config is every site's operator, and has chosen its code and data."""
+    settings = {"code": [code_hash(config)], "data": config.data.path}
+    lines = (
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
+        for key, value in settings.items()
+        if value
     )
-    trusted = str(link / tls.CERTIFICATE)
-    node_keys = [ec.generate_private_key(ec.SECP384R1()) for _ in names]
-    with ExitStack() as stack:
-        arguments = ["--enable-supernode-auth", "--ssl-keyfile", str(link / tls.KEY)]
-        arguments += ["--ssl-certfile", trusted, "--ssl-ca-certfile", trusted]
-        superlink = Launch(arguments=arguments, port=link_port, secret=_secret(link))
-        processes = {"the SuperLink": _start(stack, superlink)}
-        wait = partial(_wait_until, processes, apps.job.out / LOG)
-        wait(partial(_is_listening, link_port))
-        flower_runtime.start_run(address, certificate, [key.public_key() for key in node_keys])
-        for index, (name, key, port) in enumerate(zip(names, node_keys, node_ports, strict=True)):
-            key_file = apps.scratch / name / "node-key"
-            write_private(
-                key_file, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
-            )
-            arguments = ["--superlink", address, "--root-certificates", trusted]
-            arguments += ["--auth-supernode-private-key", str(key_file)]
-            arguments += ["--node-config", f"partition-id={index}"]
-            site = Launch(
-                arguments=arguments,
-                port=port,
-                secret=_secret(key_file.parent),
-                site_folder=party_folder(apps.job.federation, name),
-                config=config,
-            )
-            processes[name] = _start(stack, site)
-        once_connected = ServerApp()
-
-        @once_connected.main()
-        def main(grid: Grid, context: Context) -> None:
-            wait(lambda: len(list(grid.get_node_ids())) == len(names))
-            apps.server(grid, context)
-
-        flower_runtime.execute_server_app(once_connected, address, certificate, superlink.secret)
+    write_private(folder / POLICY, "".join(lines).encode())
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
-
-
-def _secret(folder: Path) -> Path:
-    write_private(folder / "executor-secret", secrets.token_bytes(32))
-    return folder / "executor-secret"
-
-
-def _start(stack: ExitStack, launch: Launch) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-P", "-m", "secagg.deploy.process", launch.model_dump_json()]
-    process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+def _start(stack: ExitStack, *arguments: str) -> "subprocess.Popen[str]":
+    output = subprocess.PIPE if arguments[0] == "coordinator" else sys.stderr
+    command = [sys.executable, "-P", "-m", *SECAGG, *arguments]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, encoding="utf-8")
+    stack.enter_context(process)
     stack.callback(process.kill)
     return process
-
-
-def _is_listening(port: int) -> bool:
-    with suppress(OSError), socket.create_connection((LOOPBACK, port), timeout=1):
-        return True
-    return False
-
-
-def _wait_until(processes: _Processes, log: Path, ready: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while not ready():
-        if dead := [name for name, process in processes.items() if process.poll() is not None]:
-            raise SecAggError(f"{dead[0]} did not start: see {log}")
-        if time.monotonic() > deadline:
-            raise SecAggError(f"the federation did not start within {_START_SECONDS} s: see {log}")
-        time.sleep(0.1)

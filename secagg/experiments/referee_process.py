@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from secagg.errors import SecAggError
-from secagg.experiments.environment import LOG, quiet_child
+from secagg.experiments.environment import SECAGG, quiet_child
+from secagg.training.results import LOG
 
 
 @contextmanager
 def referee_process(federation: Path, scratch: Path, out: Path) -> Iterator[str]:
     """Gives its address."""
-    serve = ["referee", "serve", str(federation), "--listen=127.0.0.1:0", "--until-stdin-closes"]
-    with quiet_child(["secagg.cli.main", *serve], scratch, out) as process:
+    serve = ["referee", "serve", str(federation), "--listen=127.0.0.1:0"]
+    with quiet_child([*SECAGG, *serve], scratch, out) as process:
         try:
             if not (greeting := process.stdout.readline() if process.stdout else ""):
                 raise SecAggError(f"the referee did not start: see {out / LOG}")

@@ -9,9 +9,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from secagg.errors import SecAggError
-from secagg.experiments.environment import LOG, quiet_child
+from secagg.experiments.environment import quiet_child
 from secagg.training.config import Config
-from secagg.training.results import RoundReport
+from secagg.training.results import LOG, RoundReport
 
 _WORKER = "secagg.experiments.worker"
 

@@ -1,4 +1,4 @@
-"""A store in a folder that only its owner can read."""
+"""Writes that survive a crash, and a store in a folder that only its owner can read."""
 
 import os
 import shutil
@@ -10,40 +10,67 @@ from typing import Any
 from filelock import FileLock
 
 from secagg.crypto.hashing import Bytes
+from secagg.errors import DiskError
 from secagg.protocol.store import Write
 
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
+_AS_THE_UMASK_ALLOWS = 0o666
 
 
 def make_private_folder(path: Path) -> None:
     if not path.is_dir():
         make_private_folder(path.parent)
-        path.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        _flush_folder(path.parent)
+        with _writing(path):
+            path.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            _flush_folder(path.parent)
 
 
 def write_private(path: Path, data: Bytes) -> None:
-    with _private_writer(path) as write:
+    with _atomic_writer(path, PRIVATE_FILE) as write:
         write(data)
 
 
+def write_public(path: Path, data: Bytes) -> None:
+    with _atomic_writer(path, _AS_THE_UMASK_ALLOWS) as write:
+        write(data)
+
+
+def append(path: Path, data: Bytes, at: int) -> int:
+    """Write from byte `at` on, in place of whatever a crash left there. Gives the new length."""
+    with _writing(path), path.open("ab") as file:
+        file.truncate(min(at, file.tell()))
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+        return os.fstat(file.fileno()).st_size
+
+
 @contextmanager
-def _private_writer(path: Path) -> Iterator[Write]:
-    """Write with mode 0600, so that a crash leaves either the old file or the whole new one."""
+def _atomic_writer(path: Path, mode: int) -> Iterator[Write]:
+    """A crash leaves either the old file or the whole new one."""
     make_private_folder(path.parent)
     # A fixed name, so that the next write replaces whatever a crash left of a secret.
     partial = path.with_name(f".{path.name}.partial")
-    handle = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, PRIVATE_FILE)
+    with _writing(path):
+        handle = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                yield file.write
+                file.flush()
+                os.fsync(handle)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        _flush_folder(path.parent)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with os.fdopen(handle, "wb") as file:
-            yield file.write
-            file.flush()
-            os.fsync(handle)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    _flush_folder(path.parent)
+        yield
+    except OSError as error:
+        raise DiskError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _flush_folder(path: Path) -> None:
@@ -69,7 +96,7 @@ class DiskStore:
         write_private(self._root / key, value)
 
     def writer(self, key: str, size: int) -> AbstractContextManager[Write]:
-        return _private_writer(self._root / key)
+        return _atomic_writer(self._root / key, PRIVATE_FILE)
 
     def erase(self, key: str) -> None:
         path = self._root / key

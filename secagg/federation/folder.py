@@ -1,6 +1,8 @@
 """A party's folder: the files in it, their formats, and how they become a Party."""
 
+import codecs
 import tomllib
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self
@@ -11,54 +13,88 @@ from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import ConfigError, VerificationError, describe
 from secagg.federation.disk_store import DiskStore, write_private
 from secagg.federation.planning import plan_digest
+from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import verify_token
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.policy import Policy
+from secagg.protocol.revocations import Revocations
+from secagg.protocol.store import Store
 
 KEY = "key.json"
+OWN_ROOT = "own-root.json"
 TOKEN = "token.json"
 PLAN = "plan.json"
 SIGNATURES = "plan-signatures.json"
 ROOTS = "roots.json"
+REVOCATIONS = "revocations.json"
+NODES = "nodes.json"
 POLICY = "policy.toml"
 STATE = "state"
 PLAN_LABEL = "plan"
 
+_MAX_FILE_BYTES = 2**26
 
-class _File(BaseModel):
+
+class JsonFile(BaseModel):
     model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
 
     format: Literal[1] = 1
 
     def write(self, path: Path) -> None:
-        write_private(path, f"{self.model_dump_json(indent=2)}\n".encode())
+        write_private(path, self.text())
+
+    def text(self) -> bytes:
+        return f"{self.model_dump_json(indent=2)}\n".encode()
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.parse(path, read_file(path))
 
     @classmethod
     def parse(cls, path: Path, text: bytes) -> Self:
         try:
-            return cls.model_validate_json(text)
+            return cls.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
             raise ConfigError(f"{path} is damaged: {describe(error)}") from None
 
 
-class KeyFile(_File):
+class KeyFile(JsonFile):
     owner: str
     private_key: bytes
 
     @classmethod
-    def read(cls, path: Path) -> tuple[str, SigningKey]:
-        file = cls.parse(path, read_file(path))
+    def load(cls, path: Path) -> tuple[str, SigningKey]:
+        file = cls.read(path)
         try:
             return file.owner, SigningKey(file.private_key)
         except VerificationError as error:
             raise ConfigError(f"{path} is damaged: {error}") from None
 
+    @classmethod
+    def settle(cls, path: Path, owner: str) -> SigningKey:
+        """The key at `path`, which is made if there is none."""
+        if not path.exists():
+            cls(owner=owner, private_key=SigningKey.generate().raw).write(path)
+        found, key = cls.load(path)
+        if found != owner:
+            raise ConfigError(f"{path} is the key of {found!r}: give {owner} a folder of its own")
+        return key
 
-class ByOrganisation(_File):
-    """Each organisation's public root, or its signature on the plan."""
 
-    organisations: dict[str, bytes]
+class OwnRoot(JsonFile):
+    organisation: str
+    root: bytes
+
+
+class ByName(JsonFile):
+    """Organisations' roots, signatures on the plan or revocation lists; or sites' node keys."""
+
+    entries: dict[str, bytes]
+
+    @classmethod
+    def find(cls, path: Path) -> dict[str, bytes]:
+        return cls.read(path).entries if path.exists() else {}
 
 
 def party_folder(federation: Path, name: str) -> Path:
@@ -67,14 +103,24 @@ def party_folder(federation: Path, name: str) -> Path:
 
 def read_file(path: Path) -> bytes:
     try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
         return path.read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_party_key(folder: Path) -> tuple[str, SigningKey]:
+    if not (folder / KEY).exists():
+        raise ConfigError(
+            f"{folder} holds no party's key: make one with `secagg site init` or secagg.provision"
+        )
+    return KeyFile.load(folder / KEY)
+
+
 def parse_plan(path: Path, text: bytes) -> Plan:
     try:
-        return Plan.model_validate_json(text)
+        return Plan.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
         raise ConfigError(
             f"{path} is not a plan that this release reads: {describe(error)}"
@@ -83,59 +129,52 @@ def parse_plan(path: Path, text: bytes) -> Plan:
 
 def open_role(folder: Path, role: str) -> tuple[Path, Party, DiskStore]:
     """The coordinator or the referee, from its own folder or from all that `provision` wrote."""
-    own = folder if (folder / KEY).exists() else party_folder(folder, role)
+    own = party_folder(folder, role) if party_folder(folder, role).is_dir() else folder
     party, store = open_party(own)
     if party.name != role:
         raise ConfigError(f"{own} is the folder of {party.name}, not of the {role}")
-    subject = party.plan.subject(role)
-    try:
-        root = party.roots[subject.organisation]
-        verify_token(party.token, root, subject, party.plan.audience, party.clock())
-    except VerificationError as error:
-        raise ConfigError(f"{own}: {error}; to renew it, provision again") from None
+    vouched_until(own, party, store)
     return own, party, store
 
 
+def vouched_until(folder: Path, party: Party, store: Store) -> int:
+    """When the party's own credentials run out. Raises if its peers would refuse them now."""
+    subject, now = party.plan.subject(party.name), party.clock()
+    try:
+        root = party.roots[subject.organisation]
+        identity = verify_token(party.token, root, subject, party.plan.audience, now)
+        if identity.key.raw != party.key.public.raw:
+            raise VerificationError(f"its token is for another key than {KEY}")
+        return Revocations(party, store).vouched_until(
+            party.name, identity.key.raw, identity.expires
+        )
+    except VerificationError as error:
+        raise ConfigError(
+            f"{folder}: {error}; accept a new bulletin from {subject.organisation} "
+            "(`secagg org renew`), or provision again"
+        ) from None
+
+
 def open_party(folder: Path) -> tuple[Party, DiskStore]:
-    if not (folder / KEY).exists():
-        raise ConfigError(f"{folder} holds no party's key: make one with secagg.provision")
-    name, key = KeyFile.read(folder / KEY)
-    text = read_file(folder / PLAN)
-    plan, roots = _verified_plan(
-        folder, text, read_file(folder / SIGNATURES), read_file(folder / ROOTS)
-    )
-    if name not in (COORDINATOR, *plan.members):
+    name, key = read_party_key(folder)
+    if not (folder / PLAN).exists():
+        raise ConfigError(f"{folder} has no {PLAN}: give it the bulletins with `secagg accept`")
+    texts = [read_file(folder / file) for file in (PLAN, SIGNATURES, ROOTS, REVOCATIONS)]
+    try:
+        trust = _verified_trust(*texts)
+    except ConfigError as error:
+        raise ConfigError(f"in {folder}, {error}") from None
+    if name not in (COORDINATOR, *trust.plan.members):
         raise ConfigError(f"{folder / KEY} belongs to {name!r}, who is not in the plan")
     token = read_file(folder / TOKEN).decode(errors="replace")
-    party = Party(name, key, token, plan, plan_digest(text), roots, _policy(folder / POLICY))
+    party = Party(
+        name, key, token, trust.plan, trust.digest, trust.roots, trust.lists, read_policy(folder)
+    )
     return party, DiskStore(folder / STATE)
 
 
-# A site opens its folder for every message, and the same bytes need verifying only once.
-@lru_cache(maxsize=256)
-def _verified_plan(
-    folder: Path, text: bytes, signatures_text: bytes, roots_text: bytes
-) -> tuple[Plan, dict[str, VerifyingKey]]:
-    plan = parse_plan(folder / PLAN, text)
-    signatures = ByOrganisation.parse(folder / SIGNATURES, signatures_text).organisations
-    trusted = ByOrganisation.parse(folder / ROOTS, roots_text).organisations
-    if untrusted := [name for name in plan.organisations if name not in trusted]:
-        raise ConfigError(f"{folder / ROOTS} has no root for {untrusted[0]}, who is in the plan")
-    roots = {}
-    # Every trusted organisation must have signed, or one could write a plan without the others.
-    for organisation, root in trusted.items():
-        try:
-            roots[organisation] = VerifyingKey(root)
-            roots[organisation].verify(signatures.get(organisation, b""), PLAN_LABEL, text)
-        except VerificationError:
-            raise ConfigError(
-                f"{folder / PLAN} is not signed by {organisation}: it was changed after signing, "
-                "or belongs to another federation"
-            ) from None
-    return plan, roots
-
-
-def _policy(path: Path) -> Policy:
+def read_policy(folder: Path) -> Policy:
+    path = folder / POLICY
     if not path.exists():
         return Policy()
     try:
@@ -144,3 +183,39 @@ def _policy(path: Path) -> Policy:
         raise ConfigError(f"{path}: {describe(error)}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"{path} is not UTF-8 TOML: {error}") from None
+
+
+@dataclass(frozen=True)
+class _Trust:
+    plan: Plan
+    digest: bytes
+    roots: dict[str, VerifyingKey]
+    lists: dict[str, RevocationList]
+
+
+# A site opens its folder for every message, and the same bytes need verifying only once.
+@lru_cache(maxsize=16)
+def _verified_trust(text: bytes, signed: bytes, trusted: bytes, revoked: bytes) -> _Trust:
+    plan = parse_plan(Path(PLAN), text)
+    signatures = ByName.parse(Path(SIGNATURES), signed).entries
+    raw_roots = ByName.parse(Path(ROOTS), trusted).entries
+    raw_lists = ByName.parse(Path(REVOCATIONS), revoked).entries
+    if untrusted := [name for name in plan.organisations if name not in raw_roots]:
+        raise ConfigError(f"{ROOTS} has no root for {untrusted[0]}, who is in the plan")
+    roots, lists = {}, {}
+    # Every trusted organisation must have signed, or one could write a plan without the others.
+    for organisation, raw in raw_roots.items():
+        try:
+            root = roots[organisation] = VerifyingKey(raw)
+            root.verify(signatures.get(organisation, b""), PLAN_LABEL, text)
+        except VerificationError:
+            raise ConfigError(
+                f"{PLAN} is not signed by {organisation}: it was changed after signing, "
+                "or belongs to another federation"
+            ) from None
+        try:
+            signed_list = raw_lists.get(organisation, b"")
+            lists[organisation] = RevocationList.verify(signed_list, root, organisation)
+        except VerificationError as error:
+            raise ConfigError(f"{REVOCATIONS} is damaged: {error}") from None
+    return _Trust(plan, plan_digest(text), roots, lists)

@@ -13,14 +13,24 @@ from secagg.crypto.signing import SigningKey
 from secagg.errors import ConfigError, describe
 from secagg.filters.catalogue import check_rule
 from secagg.identity.evidence import software_evidence
+from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import issue_token
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.wire import MAX_SITES, NAME
 
-TOKEN_LIFETIME = 30 * 86_400
+DAY = 86_400
+TOKEN_DAYS = 30
+TOKEN_LIFETIME = TOKEN_DAYS * DAY
 
 FilterSettings = str | Mapping[str, object]  # a rule, or all that a config's [filter] table holds
+
+
+def require_name(key: str, name: object) -> None:
+    if not (isinstance(name, str) and re.fullmatch(NAME, name)):
+        raise ConfigError(
+            f"{key}: {name!r} is not a name: use up to 63 of a-z, 0-9, '.', '_' and '-'"
+        )
 
 
 def site_names(sites: int | Sequence[str]) -> list[str]:
@@ -30,10 +40,8 @@ def site_names(sites: int | Sequence[str]) -> list[str]:
         raise ConfigError(
             f"sites: must be a whole number from 1 to {MAX_SITES}, or a list of names"
         )
-    if odd := [name for name in sites if not (isinstance(name, str) and re.fullmatch(NAME, name))]:
-        raise ConfigError(
-            f"sites: {odd[0]!r} is not a name: use up to 63 of a-z, 0-9, '.', '_' and '-'"
-        )
+    for name in sites:
+        require_name("sites", name)
     if twice := [name for name, count in Counter(sites).items() if count > 1]:
         raise ConfigError(f"sites: {twice[0]!r} is listed twice")
     return list(sites)
@@ -58,9 +66,10 @@ def draft_plan(
     min_sites: int | None,
     referee: bool = False,
     weights: Sequence[float] | None = None,
+    organisations: Mapping[str, str] | None = None,
     **more: object,
 ) -> Plan:
-    """Each party is an organisation of its own. CKKS implies a referee."""
+    """Unless `organisations` names a party's, it is one of its own. CKKS implies a referee."""
     names = site_names(sites)
     if callable(filter):
         raise ConfigError(
@@ -68,13 +77,16 @@ def draft_plan(
         )
     if not isinstance(colluders, int):
         raise ConfigError("colluders: must be a whole number")
-    declared = [None] * len(names) if weights is None else checked_weights(weights, len(names))
+    declared: Sequence[float | None] = [None] * len(names)
+    if weights is not None:
+        declared = checked_weights(weights, len(names))
+    homes = organisations or {}
     fields = {
         "federation": secrets.token_hex(16),
-        "coordinator": COORDINATOR,
-        "referee": REFEREE if referee or scheme == "ckks" else None,
+        "coordinator": homes.get(COORDINATOR, COORDINATOR),
+        "referee": homes.get(REFEREE, REFEREE) if referee or scheme == "ckks" else None,
         "sites": {
-            name: {"organisation": name, "weight": weight}
+            name: {"organisation": homes.get(name, name), "weight": weight}
             for name, weight in zip(names, declared, strict=True)
         },
         "scheme": scheme,
@@ -114,10 +126,14 @@ def parties_in_memory(plan: Plan, now: float) -> dict[str, Party]:
     """Fresh keys and tokens for everyone in the plan, which never reach a disk."""
     roots = {organisation: SigningKey.generate() for organisation in plan.organisations}
     trusted = {organisation: root.public for organisation, root in roots.items()}
+    lists = {
+        organisation: RevocationList.issue(root, organisation, 1, now + TOKEN_LIFETIME, [])
+        for organisation, root in roots.items()
+    }
     signed = plan_digest(plan_text(plan))
     parties = {}
     for name in (COORDINATOR, *plan.members):
         key = SigningKey.generate()
         token = party_token(plan, name, roots[plan.subject(name).organisation], key, now)
-        parties[name] = Party(name, key, token, plan, signed, trusted)
+        parties[name] = Party(name, key, token, plan, signed, trusted, lists)
     return parties

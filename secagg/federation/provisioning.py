@@ -1,17 +1,16 @@
 """Setting up a whole federation on one machine."""
 
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from secagg.crypto.signing import SigningKey
 from secagg.errors import ConfigError
 from secagg.federation import folder as files
-from secagg.federation import tls
 from secagg.federation.disk_store import write_private
-from secagg.federation.planning import FilterSettings, draft_plan, party_token, plan_text
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.federation.joining import accept, make_party
+from secagg.federation.organisation import ROOT_KEY, found_organisation, open_organisation
+from secagg.federation.planning import FilterSettings, draft_plan, plan_text
+from secagg.protocol.plan import COORDINATOR, Plan
 
 
 def provision(
@@ -54,53 +53,47 @@ def provision(
         weight_key=weight_key,
         max_scalars=max_scalars,
     )
-    try:
-        write_federation(Path(folder), plan)
-    except OSError as error:
-        raise ConfigError(f"cannot write to {folder}: {error.strerror}") from None
+    write_federation(Path(folder), plan)
     return Path(folder)
 
 
 def write_federation(federation: Path, wanted: Plan) -> None:
-    plan, text = _settle_plan(federation / files.PLAN, wanted)
-    folders = {name: files.party_folder(federation, name) for name in (COORDINATOR, *plan.members)}
-    root_files = {name: federation / "roots" / f"{name}.json" for name in plan.organisations}
-    # Keys are written before any token. So once a token exists, a missing key was taken away.
-    if any((folder / files.TOKEN).exists() for folder in folders.values()):
-        for path in (*root_files.values(), *(folder / files.KEY for folder in folders.values())):
-            if not path.exists():
-                raise ConfigError(f"{path} is missing: put it back, or provision a new folder")
-    roots = {name: _key(path, name) for name, path in root_files.items()}
-    keys = {name: _key(folder / files.KEY, name) for name, folder in folders.items()}
-    if plan.referee:
-        tls.introduce(folders[COORDINATOR], folders[REFEREE])
-    trusted = {name: root.public.raw for name, root in roots.items()}
-    signatures = {name: root.sign(files.PLAN_LABEL, text) for name, root in roots.items()}
+    """What separate organisations do with the commands, with each party one of its own."""
+    earlier = _earlier_plan(federation / files.PLAN, wanted)
+    homes = {name: federation / "roots" / name for name in wanted.organisations}
+    folders = {
+        name: files.party_folder(federation, name) for name in (COORDINATOR, *wanted.members)
+    }
+    # Keys are written before the plan. So once it exists, a missing key was taken away.
+    keys = [home / ROOT_KEY for home in homes.values()] + [f / files.KEY for f in folders.values()]
+    if earlier and (missing := [path for path in keys if not path.exists()]):
+        raise ConfigError(f"{missing[0]} is missing: put it back, or provision a new folder")
+    roots, bulletins = {}, {}
     for name, folder in folders.items():
-        write_private(folder / files.PLAN, text)
-        files.ByOrganisation(organisations=signatures).write(folder / files.SIGNATURES)
-        files.ByOrganisation(organisations=trusted).write(folder / files.ROOTS)
-        root = roots[plan.subject(name).organisation]
-        token = party_token(plan, name, root, keys[name], time.time())
-        write_private(folder / files.TOKEN, token.encode())
+        found_organisation(homes[name], name)
+        with open_organisation(homes[name]) as organisation:
+            role = wanted.subject(name).role
+            organisation.enrol(make_party(folder, role, name, organisation.bulletin)[0])
+            roots[name] = organisation.bulletin.fingerprint
+    plan = earlier or wanted.replace(roots=roots)
+    write_private(federation / files.PLAN, plan_text(plan))
+    for name, home in homes.items():
+        with open_organisation(home) as organisation:
+            organisation.sign(plan)
+            bulletins[name] = organisation.bulletin
+    for folder in folders.values():
+        accept(folder, bulletins)
 
 
-def _settle_plan(path: Path, wanted: Plan) -> tuple[Plan, bytes]:
+def _earlier_plan(path: Path, wanted: Plan) -> Plan | None:
     if not path.exists():
-        write_private(path, plan_text(wanted))
-    text = files.read_file(path)
-    plan = files.parse_plan(path, text)
-    wanted = wanted.replace(federation=plan.federation)
+        return None
+    plan = files.parse_plan(path, files.read_file(path))
+    wanted = wanted.replace(federation=plan.federation, roots=plan.roots)
     for field in Plan.model_fields:
         if getattr(plan, field) != getattr(wanted, field):
             raise ConfigError(
                 f"{path.parent} already holds a plan with a different {field!r}: "
                 "provision a new folder"
             )
-    return plan, text
-
-
-def _key(path: Path, owner: str) -> SigningKey:
-    if not path.exists():
-        files.KeyFile(owner=owner, private_key=SigningKey.generate().raw).write(path)
-    return files.KeyFile.read(path)[1]
+    return plan

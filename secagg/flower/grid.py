@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -13,17 +14,19 @@ from flwr.supercore.run import Run as FlowerRun
 
 from secagg.errors import ConfigError, SecAggError, UpdateError, VerificationError, printable
 from secagg.federation import folder as files
+from secagg.federation.links import Trip
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
 from secagg.flower.referee_link import referee_link
 from secagg.flower.scalars import excess, odd_scores
 from secagg.flower.transport import GridTransport, round_trips
-from secagg.protocol.coordinator.enrolment import Directory
-from secagg.protocol.coordinator.exchange import Failure
+from secagg.protocol.coordinator.directory import Directory
+from secagg.protocol.coordinator.exchange import Failure, RefereeLink, Reply
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.messages import TensorSpecs
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.wire import Packet
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, kind_of
 
@@ -55,17 +58,29 @@ class SecureGrid(Grid):
         self._ends_on_error = resume_after is None  # resuming needs the sites' secrets
         self._timeout: float | None = None
         link = referee_link(self._party.plan, folder, own, referee, lambda: self._timeout)
-        self._run = Run(self._party, store, link, resume_after=resume_after)
+        self._folder = own
+        self._trips: list[Trip] = []
+        timed = partial(self._timed, link) if link else None
+        self._run = Run(self._party, store, timed, resume_after=resume_after)
         self._directory: Directory | None = None
         self._last_transport: GridTransport | None = None
         self._integer_tensors: set[str] = set()
         self.last_outcome: Outcome | None = None
 
-    def __enter__(self) -> Self:
-        # Nodes connect while the ServerApp starts, and a strategy samples only those that it sees.
+    def await_nodes(self) -> None:
+        """Nodes connect while the ServerApp starts, and a strategy samples only those it sees."""
         deadline = time.monotonic() + _ARRIVAL_SECONDS
         while len(self.get_node_ids()) < self._party.site_count and time.monotonic() < deadline:
             time.sleep(0.05)
+
+    def last_trips(self) -> list[Trip]:
+        """Those of the latest round. One to a node that never proved who it is has no site."""
+        members = self._directory.sites if self._directory else {}
+        names = {entry.address: site for site, entry in members.items()}
+        known = (trip for trip in self._trips if trip.site in names)
+        return [trip.model_copy(update={"site": names[trip.site]}) for trip in known]
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -111,14 +126,22 @@ class SecureGrid(Grid):
 
     def _transport(self, sample: Message, timeout: float | None) -> GridTransport:
         kind = sample.metadata.message_type
-        return GridTransport(self._grid, kind, timeout, sample.content)
+        return GridTransport(self._grid, kind, timeout, sample.content, self._trips)
+
+    def _timed(self, link: RefereeLink, request: Packet) -> Reply:
+        started = time.monotonic()
+        reply = link(request)
+        self._trips.append(Trip.of(REFEREE, request, reply, started))
+        return reply
 
     def _enrol(self, transport: GridTransport) -> Directory:
         self._last_transport = transport
+        self._run.renew(files.open_role(self._folder, COORDINATOR)[1])
         self._directory = self._run.enrol(transport, [str(node) for node in self.get_node_ids()])
         return self._directory
 
     def _train(self, messages: list[Message], timeout: float | None) -> list[Message]:
+        self._trips.clear()
         digest = self._common_digest(messages)
         model, tensors = self._model(messages[0].content)
         transport = self._transport(messages[0], timeout)
@@ -130,8 +153,9 @@ class SecureGrid(Grid):
         outcome = self._run.aggregate(transport, by_name.keys() - absent.keys(), tensors, digest)
         gone = {
             site: "vanished: it is not connected"
-            for site in self._party.plan.ordered(directory.sites)
-            if directory.sites[site].address not in directory.connected
+            for site in self._party.plan.sites
+            if site not in directory.sites
+            or directory.sites[site].address not in directory.connected
         }
         # A round that was resumed may have accepted a site that has not come back.
         unlisted = {n: why for n, why in (gone | absent).items() if n not in outcome.weights}

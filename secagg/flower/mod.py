@@ -12,6 +12,7 @@ from flwr.common.constant import ErrorCode
 from secagg.errors import (
     ConfigError,
     Declined,
+    DiskError,
     PeerError,
     SecAggError,
     UpdateError,
@@ -49,6 +50,9 @@ class SecureMod:
         except (PeerError, Declined) as error:
             _log.warning("secagg: %s", error)
             reason = Failure.refusal(error).reason
+        except DiskError as error:
+            _log.error("secagg: %s", error)
+            reason = "failed: it cannot write to its disk; the site's own log has the details"
         except SecAggError as error:
             _log.error("secagg: %s", error)
             reason = "failed: its folder is missing or damaged; the site's own log has the details"

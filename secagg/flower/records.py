@@ -16,6 +16,7 @@ from secagg.tensors import layout
 HEADER = "secagg"
 PAYLOAD = "secagg.payload"  # Flower sends arrays in chunks, and a config's bytes in one piece
 _RAW = "secagg.bytes"
+_INLINE_BYTES = 2**20  # an array costs three more requests at every hop
 
 
 def category(message: Message) -> str:
@@ -24,6 +25,9 @@ def category(message: Message) -> str:
 
 def packet_records(packet: Packet) -> RecordDict:
     header = ConfigRecord({"step": str(packet.step), "round": packet.round})
+    if packet.size <= _INLINE_BYTES and not len(packet.bulk):
+        header["message"] = packet.message
+        return RecordDict({HEADER: header})
     parts = {"message": packet.message, "bulk": packet.bulk}
     arrays = {
         name: Array("uint8", (len(v),), _RAW, bytes(v)) for name, v in parts.items() if len(v)
@@ -33,11 +37,12 @@ def packet_records(packet: Packet) -> RecordDict:
 
 def read_packet(content: RecordDict) -> Packet:
     header, payload = content.get(HEADER), content.get(PAYLOAD)
-    if isinstance(header, ConfigRecord) and isinstance(payload, ArrayRecord):
+    if isinstance(header, ConfigRecord):
+        parts = {k: v.data for k, v in payload.items()} if isinstance(payload, ArrayRecord) else {}
         step, number = header.get("step"), header.get("round")
-        if isinstance(step, str) and isinstance(number, int) and "message" in payload:
-            bulk = payload["bulk"].data if "bulk" in payload else b""
-            return Packet(step, number, payload["message"].data, bulk)
+        message = parts.get("message", header.get("message"))
+        if isinstance(step, str) and isinstance(number, int) and isinstance(message, bytes):
+            return Packet(step, number, message, parts.get("bulk", b""))
     raise VerificationError("it is not a secagg message")
 
 

@@ -39,6 +39,7 @@ class SecureStrategy:
         """Takes the arguments of the strategy's own `start`, and returns its result."""
         weight_key = getattr(layers(self._strategy)[-1], "weighted_by_key", "num-examples")
         with SecureGrid(grid, self._folder, weight_key, self._referee) as secure:
+            secure.await_nodes()
             result = self._strategy.start(secure, initial_arrays, *args, **kwargs)
         if not result.arrays:  # as Flower leaves it when every round was void
             result.arrays = initial_arrays

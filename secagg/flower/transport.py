@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from google.protobuf.message import DecodeError
 
 from secagg.errors import VerificationError
+from secagg.federation.links import Trip
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
 from secagg.protocol.coordinator.exchange import Failure, Reply
@@ -30,15 +31,26 @@ class GridTransport:
     message_type: str
     timeout: float | None
     instructions: RecordDict
+    trips: list[Trip]  # by address, and added to as replies come
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
         timeout = self.timeout
         if next(iter(requests.values())).step in (Step.CLOSE, Step.LEAVE):
             timeout = min(timeout or math.inf, _FAREWELL_TIMEOUT)
         messages = (self._message(address, packet) for address, packet in requests.items())
-        for request, reply in round_trips(self.grid, messages, timeout):
-            yield str(request.dst_node_id), reply if isinstance(reply, Failure) else _packet(reply)
-            del reply
+        started = time.monotonic()
+        for request, content in round_trips(self.grid, messages, timeout):
+            address = str(request.dst_node_id)
+            reply = content if isinstance(content, Failure) else _packet(content)
+            self.trips.append(self._trip(address, requests[address], reply, started))
+            yield address, reply
+            del content, reply
+
+    def _trip(self, address: str, request: Packet, reply: Reply, started: float) -> Trip:
+        trip = Trip.of(address, request, reply, started)
+        if request.step == Step.TRAIN:
+            trip.request_bytes += sum(record.count_bytes() for record in self.instructions.values())
+        return trip
 
     def _message(self, address: str, packet: Packet) -> Message:
         content = records.packet_records(packet)

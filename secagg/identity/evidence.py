@@ -1,11 +1,14 @@
 """The evidence behind a token."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from secagg.crypto.hashing import digest
+
+_CODE = (".py", ".pyc", ".so", ".pyd")
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,16 @@ class Evidence:
 @cache
 def software_evidence() -> Evidence:
     """A hash of the installed library. It shows drift, not honesty: no hardware vouches for it."""
-    package = Path(__file__).parent.parent
-    files = sorted(path.relative_to(package).as_posix() for path in package.rglob("*.py"))
-    parts = (part for name in files for part in (name.encode(), (package / name).read_bytes()))
-    return Evidence("software", f"sha256:{digest('software', *parts).hex()}")
+    return Evidence("software", hash_sources({"secagg": [Path(__file__).parent.parent]}))
+
+
+def hash_sources(packages: Mapping[str, Iterable[Path]]) -> str:
+    """Each package is a module's file or its folders. Where they are installed does not count."""
+    parts: list[str | bytes] = []
+    for package, places in packages.items():
+        for place in places:
+            found = place.rglob("*") if place.is_dir() else [place]
+            for path in sorted(found, key=Path.as_posix):
+                if path.suffix in _CODE and "__pycache__" not in path.parts:
+                    parts += [package, path.relative_to(place).as_posix(), path.read_bytes()]
+    return f"sha256:{digest('software', *parts).hex()}"

@@ -20,7 +20,7 @@ PROFILE = "urn:secagg:token:1"
 
 _ALGORITHMS = ("Ed25519", "ML-DSA-65")
 _TEXT_PLAIN = 0  # the CoAP content format of a measurement
-_Time = Annotated[int, Field(ge=0, lt=2**37)]
+Time = Annotated[int, Field(ge=0, lt=2**37)]
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class _Claims(_Strict):
     iss: str
     sub: str
     aud: str
-    iat: _Time
-    exp: _Time
+    iat: Time
+    exp: Time
     eat_nonce: str
     eat_profile: Literal["urn:secagg:token:1"]
     measurements: tuple[tuple[Literal[0], str]]
@@ -142,7 +142,7 @@ def verify_token(
 
 def require_current(expires: int, now: float) -> None:
     if expires <= now:
-        raise VerificationError(f"its token has expired (valid until {_date(expires)})")
+        raise VerificationError(f"its token has expired (valid until {date(expires)})")
 
 
 def _verified_payload(token: str, root: VerifyingKey, subject: Subject) -> bytes:
@@ -169,5 +169,5 @@ def _verified_payload(token: str, root: VerifyingKey, subject: Subject) -> bytes
     return bytes(single.payload)
 
 
-def _date(seconds: int) -> str:
+def date(seconds: int) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Collection
 
+from secagg.protocol.policy import exposed_share
 from secagg.protocol.terms import Terms
 
 
@@ -19,9 +20,10 @@ def objection(terms: Terms, accepted: Collection[str]) -> tuple[str, str] | None
     strictest = max(members, key=lambda site: terms.announcements[site].limits.min_sites)
     if (fewest := terms.announcements[strictest].limits.min_sites) > len(members):
         return strictest, f"its policy needs {fewest} sites, and there are {len(members)}"
+    weights = {site: terms.weights[site] for site in members}
     for site in members:
         limit = terms.announcements[site].limits.max_share
-        if limit < 1 and (share := _share(terms, site, members)) > limit:
+        if limit < 1 and (share := exposed_share(weights, site, colluders)) > limit:
             return site, f"its policy allows it {limit:.0%} of the weight, and it has {share:.0%}"
     return None
 
@@ -42,9 +44,3 @@ def odd_settings(terms: Terms) -> dict[str, str]:
     return {
         site: "its run config is not the other sites'" for site in given if given[site] != usual
     }
-
-
-def _share(terms: Terms, site: str, members: Collection[str]) -> float:
-    # Colluders can subtract their own updates, so the heaviest others do not count.
-    others = sorted((terms.weights[other] for other in members if other != site), reverse=True)
-    return terms.weights[site] / (terms.weights[site] + sum(others[terms.plan.colluders :]))

@@ -5,6 +5,7 @@ from typing import Self
 
 from secagg.identity.tokens import Identity
 from secagg.protocol.messages import Join
+from secagg.protocol.revocations import Revocations
 from secagg.protocol.wire import RUN_BYTES, Record
 
 _TIME_BYTES = 8
@@ -30,6 +31,9 @@ class Member(Record):
     @classmethod
     def of(cls, join: Join, identity: Identity) -> Self:
         return cls(key=identity.key.raw, expires=identity.expires, sealing_key=join.sealing_key)
+
+    def checked(self, name: str, revocations: Revocations) -> Self:
+        return self.replace(expires=revocations.vouched_until(name, self.key, self.expires))
 
     @property
     def public_keys(self) -> bytes:

@@ -9,6 +9,7 @@ from secagg.crypto import sealing
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.shamir import SHARE_BYTES
 from secagg.errors import MAX_REASON, printable
+from secagg.identity.revocation import MAX_LIST_BYTES
 from secagg.identity.tokens import MAX_TOKEN_BYTES
 from secagg.protocol.plan import Weight
 from secagg.protocol.policy import Limits
@@ -40,6 +41,7 @@ MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
 Reason = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
 MetricName = Annotated[str, Field(max_length=MAX_METRIC_NAME)]
+_Revocations = Annotated[bytes, Field(max_length=MAX_LIST_BYTES)]
 _TrendValue = Annotated[float, Field(gt=-(2.0**MAX_MAGNITUDE), lt=2.0**MAX_MAGNITUDE)]
 _Dimension = Annotated[int, Field(ge=0, le=MAX_VALUES)]
 _Shape = Annotated[tuple[_Dimension, ...], Field(max_length=32)]
@@ -78,6 +80,7 @@ class Introduction(Statement):
     max_items: ClassVar[int] = 16  # it is parsed before it can be verified
 
     token: Annotated[str, Field(max_length=MAX_TOKEN_BYTES)]
+    revocations: _Revocations  # its own organisation's, so that a renewal needs no other courier
     plan: Digest
     challenge: Digest
 
@@ -93,6 +96,11 @@ class Join(Introduction):
 class Roster(Request):
     version: Count
     joins: BySite[Signed]
+    revocations: Annotated[dict[Name, _Revocations], Field(max_length=MAX_SITES + 2)]
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        return super().max_bytes(sites) + (sites + 2) * MAX_LIST_BYTES
 
 
 class Half(Statement):

@@ -1,4 +1,4 @@
-"""What a party brings to a run from its own disk: its key, its token, the plan and the roots."""
+"""What a party brings to a run from its own disk: its key, its token, the plan, whom it trusts."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import VerificationError
+from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import Identity, verify_token
 from secagg.protocol.messages import Introduction
 from secagg.protocol.plan import Plan
@@ -24,6 +25,7 @@ class Party:
     plan: Plan
     plan_digest: bytes
     roots: Mapping[str, VerifyingKey]
+    revocations: Mapping[str, RevocationList]
     policy: Policy = field(default_factory=Policy)
     clock: Callable[[], float] = time.time
 

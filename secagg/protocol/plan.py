@@ -3,10 +3,11 @@
 from collections.abc import Container
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from secagg.filters.catalogue import NO_FILTER
 from secagg.filters.plugins import Options
+from secagg.identity.revocation import Fingerprint
 from secagg.identity.tokens import Subject
 from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
 
@@ -60,6 +61,8 @@ class Plan(Record):
     trust_weights: bool = False  # whatever weight a site announces counts as declared
     weight_key: str = "num-examples"  # the one training metric that leaves a site in the clear
     max_scalars: Annotated[int, Field(ge=0)] = 64
+    roots: dict[Name, Fingerprint] = {}  # by organisation; signing the plan vouches for them
+    experiment: dict[str, JsonValue] | None = None  # what is trained, in a config's keys
 
     @model_validator(mode="after")
     def _can_hide_a_site(self) -> Self:
@@ -113,6 +116,11 @@ class Plan(Record):
         if name == REFEREE and self.referee:
             return Subject(self.referee, "referee", name)
         return Subject(self.sites[name].organisation, "site", name)
+
+    def names(self, subject: Subject) -> bool:
+        return (
+            subject.name in (COORDINATOR, *self.members) and self.subject(subject.name) == subject
+        )
 
     def ordered(self, names: Container[str]) -> tuple[str, ...]:
         return tuple(name for name in self.sites if name in names)

@@ -1,5 +1,6 @@
 """The policy that a site keeps on its own disk, and that nothing from the server can change."""
 
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -23,6 +24,8 @@ class Policy(Limits):
     require_referee: bool = False
     max_rounds: Annotated[int, Field(gt=0)] | None = None
     share_scores: bool = True
+    data: str | None = None
+    code: list[str] | None = None
 
     @property
     def limits(self) -> Limits:
@@ -37,3 +40,28 @@ class Policy(Limits):
             raise Declined(f"its policy does not allow the scheme {plan.scheme!r}")
         if self.require_referee and not plan.referee:
             raise Declined("its policy requires a referee, and the plan has none")
+
+    def require_another_round(self, begun: int) -> None:
+        if self.max_rounds and begun >= self.max_rounds:
+            raise Declined(f"its policy allows {self.max_rounds} rounds, and it has begun them all")
+
+    def require_can_be_met(self, plan: Plan, name: str) -> None:
+        """Whether its limits hold even with every site there, as far as the plan's weights tell."""
+        if self.min_sites > len(plan.sites):
+            raise Declined(
+                f"its policy needs {self.min_sites} sites, and the plan has {len(plan.sites)}"
+            )
+        weights = {site: each.weight for site, each in plan.sites.items() if each.weight}
+        if (
+            len(weights) == len(plan.sites)
+            and (share := exposed_share(weights, name, plan.colluders)) > self.max_share
+        ):
+            raise Declined(
+                f"its policy allows it {self.max_share:.0%} of the weight, and it has {share:.0%}"
+            )
+
+
+def exposed_share(weights: Mapping[str, float], site: str, colluders: int) -> float:
+    """Its share of what is left when the coordinator takes away its heaviest accomplices."""
+    others = sorted((weight for name, weight in weights.items() if name != site), reverse=True)
+    return weights[site] / (weights[site] + sum(others[colluders:]))

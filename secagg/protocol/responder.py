@@ -9,6 +9,7 @@ from secagg.protocol import messages as say
 from secagg.protocol.pairing import deal_halves, pair_up
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.revocations import Revocations
 from secagg.protocol.session import Session, accept_roster, join
 from secagg.protocol.steps import ENROLMENT_STEPS, MOVES, Step
 from secagg.protocol.store import Store
@@ -55,8 +56,9 @@ class Responder(ABC):
                 signed = packet.signed(MOVES[step].request, self._party.site_count)
                 session = Session.find(self._store, SESSION)
                 if step is Step.HELLO:
-                    return self._enrolled(step, session, *join(self._party, session, signed))
-                if session is None or session.has_ended:
+                    joined = join(self._party, session, signed, self._revocations())
+                    return self._enrolled(step, session, *joined)
+                if session is None or session.is_over(self._party):
                     raise PeerError(
                         COORDINATOR, f"sent {step} while {self._party.name} is in no run"
                     )
@@ -83,7 +85,7 @@ class Responder(ABC):
     ) -> tuple[Session, Statement]:
         match request:
             case say.Roster():
-                session = accept_roster(self._party, session, request, digest)
+                session = accept_roster(self._party, session, request, digest, self._revocations())
                 return session, deal_halves(self._party, session)
             case say.Pair():
                 session = pair_up(self._party, session, request)
@@ -96,10 +98,13 @@ class Responder(ABC):
     ) -> Packet:
         if session != before:
             # A round rests on the keys that it began with, so it ends when they change.
-            if before:
+            if before and session.replace(coordinator_expires=before.coordinator_expires) != before:
                 self._end_round(before)
             session.save(self._store, SESSION)
         return self._packet(step, reply)
+
+    def _revocations(self) -> Revocations:
+        return Revocations(self._party, self._store)
 
     def _packet(self, step: Step, reply: Statement) -> Packet:
         return Packet(step, reply.round, reply.sign(self._party.key).pack())

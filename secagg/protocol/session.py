@@ -1,7 +1,8 @@
 """What a site or the referee knows of its run: whom it has verified, and the secrets it shares."""
 
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 from secagg.crypto.hashing import SEED_BYTES
@@ -14,6 +15,7 @@ from secagg.protocol.members import Member, run_started
 from secagg.protocol.messages import Announcement, Hello, Join, Roster, Train
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.revocations import Revocations
 from secagg.protocol.terms import Announced, Opening, require_fitting
 from secagg.protocol.wire import Record, Scope, Signed, Statement
 
@@ -35,6 +37,7 @@ class Link(Record):
 
 class Session(Record):
     run: bytes
+    plan: bytes
     coordinator_key: bytes
     coordinator_expires: int
     sealing_key: bytes
@@ -45,9 +48,8 @@ class Session(Record):
     links: dict[str, Link] = {}
     disclosed: tuple[bytes, ...] = ()  # the keys of links whose secret was opened in a dispute
 
-    @property
-    def has_ended(self) -> bool:
-        return not self.sealing_key
+    def is_over(self, party: Party) -> bool:
+        return not self.sealing_key or self.plan != party.plan_digest
 
     def ended(self) -> "Session":
         """Without its secrets, a folder stolen later opens nothing that was recorded in the run."""
@@ -86,18 +88,16 @@ class Session(Record):
         announced = {}
         for site, signed in announcements.items():
             said = self.verify_peer(party, Announcement, signed, site, opening.train.scope)
-            try:
+            with _blaming_coordinator(f"relayed {site}'s announcement"):
                 require_fitting(party.plan, opening, said)
-            except VerificationError as error:
-                raise PeerError(
-                    COORDINATOR, f"relayed {site}'s announcement, but {error}"
-                ) from None
             announced[site] = Announced(announcement=said, digest=signed.digest)
         if len({entry.announcement.settings for entry in announced.values()}) > 1:
             raise PeerError(COORDINATOR, "gave the sites of one cohort different run configs")
         return opening.replace(announced=announced)
 
-    def require_cohort(self, party: Party, train: Train) -> None:
+    def require_cohort(self, party: Party, train: Train, revocations: Revocations) -> None:
+        """A list that came by another road than the coordinator counts from the next round."""
+        revocations.about(COORDINATOR).require_not_revoked(self.coordinator_key)
         if train.roster != self.roster:
             raise PeerError(COORDINATOR, "began a round on another roster")
         if REFEREE in train.cohort:
@@ -105,15 +105,23 @@ class Session(Record):
         for site in (*train.cohort, REFEREE) if party.plan.referee else train.cohort:
             if site not in self.members:
                 raise PeerError(COORDINATOR, f"put {site}, who is not enrolled, in a round")
+            with _blaming_coordinator(f"put {site} in a round"):
+                revocations.about(site).require_not_revoked(self.members[site].key)
 
-    def require_current_cohort(self, party: Party, train: Train) -> None:
+    def require_current_cohort(self, party: Party, train: Train, revocations: Revocations) -> None:
         """Only as a round begins: a token that runs out later must not void the round."""
-        self.require_cohort(party, train)
+        self.require_cohort(party, train, revocations)
         for name in self.members.keys() & {*train.cohort, REFEREE}:
-            try:
+            with _blaming_coordinator(f"put {name} in a round"):
                 require_current(self.members[name].expires, party.clock())
-            except VerificationError as error:
-                raise PeerError(COORDINATOR, f"put {name} in a round, but {error}") from None
+
+
+@contextmanager
+def _blaming_coordinator(act: str) -> Iterator[None]:
+    try:
+        yield
+    except VerificationError as error:
+        raise PeerError(COORDINATOR, f"{act}, but {error}") from None
 
 
 def require_minimum(plan: Plan, sites: int, what: str) -> None:
@@ -123,38 +131,49 @@ def require_minimum(plan: Plan, sites: int, what: str) -> None:
         )
 
 
-def join(party: Party, session: Session | None, signed: Signed) -> tuple[Session, Join]:
+def join(
+    party: Party, session: Session | None, signed: Signed, revocations: Revocations
+) -> tuple[Session, Join]:
     scope = Scope(Hello.peek(signed, party.site_count).run)
     hello, coordinator = party.identify(Hello, signed, COORDINATOR, scope)
+    revocations.learn({party.plan.coordinator: hello.revocations})
+    expires = revocations.vouched_until(COORDINATOR, coordinator.key.raw, coordinator.expires)
     # A party is in one run at a time and never returns to one, so no old round can be replayed.
-    if session and (hello.run < session.run or (hello.run == session.run and session.has_ended)):
+    if session and (
+        hello.run < session.run or (hello.run == session.run and session.is_over(party))
+    ):
         raise PeerError(COORDINATOR, "sent an invitation to a run that is over")
     if run_started(hello.run) > party.clock() + _DAY:
         raise PeerError(COORDINATOR, "dated its run in the future: check the clocks")
-    known = {"coordinator_key": coordinator.key.raw, "coordinator_expires": coordinator.expires}
+    known = {"coordinator_key": coordinator.key.raw, "coordinator_expires": expires}
     if session and hello.run == session.run:
         session = session.replace(**known)
     else:
         fresh = SealingKey.generate().raw, secrets.token_bytes(SEED_BYTES)
         session = Session.model_validate(
-            {"run": hello.run, "sealing_key": fresh[0], "half_seed": fresh[1], **known}
+            {"run": hello.run, "plan": hello.plan, "sealing_key": fresh[0], "half_seed": fresh[1]}
+            | known
         )
     return session, Join.said(
         scope,
         party.name,
         token=party.token,
+        revocations=revocations.about(party.name).signed,
         plan=party.plan_digest,
         challenge=hello.challenge,
         sealing_key=SealingKey(session.sealing_key).public,
     )
 
 
-def accept_roster(party: Party, session: Session, roster: Roster, digest: bytes) -> Session:
+def accept_roster(
+    party: Party, session: Session, roster: Roster, digest: bytes, revocations: Revocations
+) -> Session:
     if roster.version <= session.roster_version and digest != session.roster:
         raise PeerError(
             COORDINATOR, f"sent roster {roster.version} after roster {session.roster_version}"
         )
-    members = {site: _member(party, roster, site) for site in roster.joins}
+    revocations.learn(roster.revocations)
+    members = {site: _member(party, roster, site, revocations) for site in roster.joins}
     own = members.get(party.name)
     if own is None or own.sealing_key != SealingKey(session.sealing_key).public:
         raise PeerError(COORDINATOR, "sent a roster that lacks its recipient's own key")
@@ -164,10 +183,9 @@ def accept_roster(party: Party, session: Session, roster: Roster, digest: bytes)
     )
 
 
-def _member(party: Party, roster: Roster, site: str) -> Member:
+def _member(party: Party, roster: Roster, site: str, revocations: Revocations) -> Member:
     if site not in party.plan.members:
         raise PeerError(COORDINATOR, f"listed {site}, who is not in the plan")
-    try:
-        return Member.of(*party.identify(Join, roster.joins[site], site, roster.scope))
-    except VerificationError as error:
-        raise PeerError(COORDINATOR, f"listed {site}, but {error}") from None
+    with _blaming_coordinator(f"listed {site}"):
+        member = Member.of(*party.identify(Join, roster.joins[site], site, roster.scope))
+        return member.checked(site, revocations)

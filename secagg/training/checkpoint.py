@@ -12,13 +12,16 @@ from safetensors.numpy import save
 from secagg.crypto.hashing import digest
 from secagg.errors import ConfigError
 from secagg.federation.disk_store import write_private
-from secagg.federation.folder import read_file
+from secagg.federation.folder import open_role, read_file
+from secagg.protocol.coordinator.directory import current_run, start_run
+from secagg.protocol.plan import COORDINATOR
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.config import Config
 from secagg.training.results import MODEL, SUMMARY, RoundReport, model_bytes, sha256
 
 STATE = "secagg-state"  # it is erased at the end, so its name must not be one of the user's
 _CONFIG = "config.json"
+_RUN = "run-id"
 _CHECKPOINT = "checkpoint.safetensors"
 _MAY_CHANGE: dict[str, Any] = {"engine": True, "aggregation": {"timeout"}}
 
@@ -28,6 +31,7 @@ class _Header(BaseModel):
     order: list[str]  # safetensors does not keep it, and the sites sign for it
     rounds: list[RoundReport]
     protocol_round: int
+    lengths: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,14 @@ class Checkpoint:
     model: Tensors
     rounds: list[RoundReport]
     protocol_round: int  # which runs ahead when a round is repeated
+    lengths: dict[str, int]  # of the files that each round adds to
 
     def write(self, state: Path) -> None:
         header = _Header(
-            order=list(self.model), rounds=self.rounds, protocol_round=self.protocol_round
+            order=list(self.model),
+            rounds=self.rounds,
+            protocol_round=self.protocol_round,
+            lengths=self.lengths,
         ).model_dump_json()
         arrays = {name: np.asarray(values, order="C") for name, values in self.model.items()}
         metadata = {"secagg": header, "digest": digest("checkpoint", header).hex()}
@@ -63,7 +71,7 @@ def read_checkpoint(state: Path) -> Checkpoint | None:
         raise damaged from None
     if sha256(model_bytes(model)) != header.rounds[-1].model_sha256:
         raise damaged
-    return Checkpoint(model, header.rounds, header.protocol_round)
+    return Checkpoint(model, header.rounds, header.protocol_round, header.lengths)
 
 
 def federation_in(state: Path) -> Path:
@@ -79,8 +87,23 @@ def require_no_results(out: Path) -> None:
         raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
 
 
-def mark_begun(state: Path, config: Config) -> None:
+def run_in(state: Path) -> bytes:
+    """The protocol's id for this run."""
+    return read_file(state / _RUN) if (state / _RUN).exists() else b""
+
+
+def begin(state: Path, config: Config, coordinator: Path) -> None:
+    _, party, store = open_role(coordinator, COORDINATOR)
+    write_private(state / _RUN, start_run(party, store))
     write_private(state / _CONFIG, config.model_dump_json(indent=2).encode())
+
+
+def require_same_run(state: Path, coordinator: Path) -> None:
+    if current_run(open_role(coordinator, COORDINATOR)[2]) != run_in(state):
+        raise ConfigError(
+            f"the coordinator has begun another run since the one in {state.parent}, "
+            "so that one cannot go on: start again with a new --out"
+        )
 
 
 def require_same_config(state: Path, config: Config) -> None:

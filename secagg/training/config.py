@@ -3,7 +3,7 @@
 import os
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,11 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from secagg.errors import ConfigError, describe
 from secagg.federation.planning import draft_plan
 from secagg.filters.plugins import Options
+from secagg.protocol.party import Party
 from secagg.protocol.plan import Filter, Plan
 from secagg.protocol.wire import MAX_SITES
 
 _Positive = Annotated[int, Field(gt=0)]
 _PositiveNumber = Annotated[float, Field(gt=0)]
+
+_IN_PLAN = {"rounds", "seed", "data", "model", "training", "attack"}
 
 
 class _Table(BaseModel):
@@ -27,7 +30,7 @@ class _Table(BaseModel):
 class Data(_Table):
     name: Literal["digits", "fashion-mnist"] = "digits"
     path: str | None = None
-    split: Literal["iid", "dirichlet"] = "iid"
+    split: Literal["iid", "dirichlet", "own"] = "iid"
     alpha: _PositiveNumber = 0.5
 
 
@@ -79,15 +82,67 @@ class Config(_Table):
             raise ValueError("aggregation.referee: CKKS needs one, to hold the key")
         return self
 
-    def plan(self, weights: Sequence[float] | None = None) -> Plan:
+    @classmethod
+    def of_plan(cls, plan: Plan) -> Self:
+        if plan.experiment is None:
+            raise ConfigError("the plan does not say what is trained: use `secagg plan propose`")
+        aggregation = {
+            "scheme": plan.scheme,
+            "referee": bool(plan.referee),
+            "colluders": plan.colluders,
+            "min_sites": plan.min_sites,
+        }
+        settled = {"sites": len(plan.sites), "aggregation": aggregation, "filter": plan.filter}
+        try:
+            config = cls.model_validate({**plan.experiment, **settled})
+        except ValidationError as error:
+            raise ConfigError(f"the plan's experiment: {describe(error)}") from None
+        # Above all a path, which would let the plan choose what a site reads.
+        if config.data.path is not None or not plan.experiment.keys() <= _IN_PLAN:
+            raise ConfigError("the plan's experiment sets what only a party itself may set")
+        return config
+
+    @classmethod
+    def of_party(cls, party: Party, folder: Path) -> "Config":
+        """The plan's experiment, on the data that the party's own policy names."""
+        config, path = cls.of_plan(party.plan), party.policy.data
+        if path is None:
+            return config
+        return config.changed(data={**config.data.model_dump(), "path": _anchored(path, folder)})
+
+    @property
+    def site_packages(self) -> list[str]:
+        """What a site imports for this config, besides secagg."""
+        names = [self.attack.name]
+        if self.attack.count:  # an attacker rehearses against the rule
+            names.append(self.filter.rule)
+        return [name.partition(":")[0].partition(".")[0] for name in names if ":" in name]
+
+    def changed(self, **tables: object) -> "Config":
+        try:
+            return Config.model_validate({**self.model_dump(), **tables})
+        except ValidationError as error:
+            raise ConfigError(describe(error)) from None
+
+    def experiment(self) -> dict[str, Any]:
+        return self.model_dump(include=_IN_PLAN, exclude={"data": {"path"}})
+
+    def plan(
+        self,
+        weights: Sequence[float] | None = None,
+        names: Sequence[str] | None = None,
+        organisations: Mapping[str, str] | None = None,
+    ) -> Plan:
         return draft_plan(
-            self.sites,
+            names or self.sites,
             scheme=self.aggregation.scheme,
             referee=bool(self.aggregation.referee),
             filter=self.filter.model_dump(),
             colluders=self.aggregation.colluders,
             min_sites=self.aggregation.min_sites,
             weights=weights,
+            organisations=organisations,
+            experiment=self.experiment(),
         )
 
 
@@ -145,7 +200,11 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 def _anchor_data_path(tables: dict[str, Any], base: Path) -> None:
     data = tables.get("data")
     if isinstance(data, dict) and isinstance(data.get("path"), str):
-        data["path"] = str((base / os.path.expanduser(data["path"])).absolute())  # noqa: PTH111
+        data["path"] = _anchored(data["path"], base)
+
+
+def _anchored(path: str, base: Path) -> str:
+    return str((base / os.path.expanduser(path)).absolute())  # noqa: PTH111
 
 
 def _find_modules_in(tables: dict[str, Any], *folders: Path) -> None:

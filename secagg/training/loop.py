@@ -10,11 +10,13 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from secagg.errors import SecAggError
+from secagg.federation.disk_store import append
+from secagg.federation.links import LinkReport, LinkWatch
 from secagg.flower.grid import SecureGrid
 from secagg.protocol.coordinator.round import Outcome
-from secagg.training.checkpoint import STATE, Checkpoint, read_checkpoint
+from secagg.training.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.training.config import Config
-from secagg.training.results import RoundReport, model_bytes, sha256, write_model
+from secagg.training.results import LINKS, RoundReport, model_bytes, sha256, write_model
 from secagg.training.task import Task
 
 
@@ -26,12 +28,15 @@ class Job:
     referee: str | None  # its address
     out: Path
     report: Callable[[RoundReport], None]
+    await_sites: Callable[[bool], None] | None = None  # told whether the round is its first
+    watch: Callable[[RoundReport, LinkReport], None] = lambda report, links: None
 
 
 def run_rounds(job: Job, grid: Grid) -> None:
     """Goes on from the checkpoint and the protocol's stored state, if there are any."""
     config, state = job.config, job.out / STATE
-    done = read_checkpoint(state) or Checkpoint(job.task.initial_model(), [], 0)
+    done = read_checkpoint(state) or Checkpoint(job.task.initial_model(), [], 0, {})
+    require_same_run(state, job.federation)
     if done.rounds:
         write_model(job.out, model_bytes(done.model))
     for report in done.rounds:
@@ -39,6 +44,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
     # Flower would wait for ever for missing nodes. The plan says how many a round needs.
     strategy = FedAvg(min_train_nodes=0, min_available_nodes=0)
     arrays = ArrayRecord({name: Array(values) for name, values in done.model.items()})
+    watch, first = LinkWatch(), len(done.rounds) + 1
     with SecureGrid(
         grid,
         job.federation,
@@ -46,7 +52,11 @@ def run_rounds(job: Job, grid: Grid) -> None:
         job.referee,
         resume_after=done.protocol_round,
     ) as secure:
-        for number in range(len(done.rounds) + 1, config.rounds + 1):
+        for number in range(first, config.rounds + 1):
+            if job.await_sites:
+                job.await_sites(number == first)
+            elif number == first:
+                secure.await_nodes()
             messages = strategy.configure_train(number, arrays, ConfigRecord(), secure)
             replies = secure.send_and_receive(messages, timeout=config.aggregation.timeout)
             arrays = strategy.aggregate_train(number, replies)[0] or arrays
@@ -55,10 +65,20 @@ def run_rounds(job: Job, grid: Grid) -> None:
             model = {name: array.numpy() for name, array in arrays.items()}
             data = model_bytes(model)
             report = _report(number, secure.last_outcome, job.task.evaluate(model), sha256(data))
-            done = Checkpoint(model, [*done.rounds, report], secure.last_outcome.round)
+            links = watch.report(number, secure.last_trips())
+            report.warnings += [f"{site}: {links.flags[site]}" for site in watch.newly_flagged]
+            lengths = {
+                LINKS: _append(job.out / LINKS, done, f"{links.model_dump_json()}\n".encode())
+            }
+            done = Checkpoint(model, [*done.rounds, report], secure.last_outcome.round, lengths)
             done.write(state)
             write_model(job.out, data)
+            job.watch(report, links)
             job.report(report)
+
+
+def _append(path: Path, done: Checkpoint, data: bytes) -> int:
+    return append(path, data, done.lengths.get(path.name, 0))
 
 
 def _report(

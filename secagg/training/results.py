@@ -1,6 +1,5 @@
 """What a run writes: model.safetensors and summary.json, each replaced whole after every round."""
 
-import os
 from pathlib import Path
 from typing import Literal
 
@@ -9,11 +8,13 @@ from cryptography.hazmat.primitives import hashes
 from pydantic import BaseModel, ValidationError
 from safetensors.numpy import save
 
-from secagg.errors import ConfigError
+from secagg.federation.disk_store import write_public
 from secagg.tensors.layout import Tensors
 
 MODEL = "model.safetensors"
 SUMMARY = "summary.json"
+LINKS = "links.jsonl"
+LOG = "engine.log"
 
 
 class RoundReport(BaseModel):
@@ -43,7 +44,7 @@ class Summary(BaseModel):
             return None
 
     def write(self, out: Path) -> None:
-        _replace(out / SUMMARY, f"{self.model_dump_json(indent=2)}\n".encode())
+        write_public(out / SUMMARY, f"{self.model_dump_json(indent=2)}\n".encode())
 
 
 def model_bytes(model: Tensors) -> bytes:
@@ -58,16 +59,4 @@ def sha256(data: bytes) -> str:
 
 
 def write_model(out: Path, data: bytes) -> None:
-    _replace(out / MODEL, data)
-
-
-def _replace(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    write_public(out / MODEL, data)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from secagg.experiments.environment import SWITCHES
+from secagg.deploy.switches import SWITCHES
 
 SECAGG = Path(sys.executable).with_name("secagg")
 SMALL = ("--set", "rounds=2", "--set", "sites=4")

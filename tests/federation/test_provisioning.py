@@ -25,12 +25,12 @@ def test_each_party_gets_its_own_key_and_no_other_and_only_its_owner_can_read_it
         if b"private_key" in text
     }
     assert len(set(keys.values())) == len(keys) == 8
-    assert [path.name for path in keys if "north" in path.parts] == ["key.json"]
+    assert [path.name for path in keys if path.parent == fed / "sites/north"] == ["key.json"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in keys} == {0o600}
 
 
 def test_provisioning_again_renews_tokens_and_replaces_no_key(fed):
-    kept = contents(fed, "key.json") | contents(fed / "roots", "*") | contents(fed, "plan.json")
+    kept = contents(fed, "*key.*") | contents(fed, "plan.json")
     tokens = contents(fed, "token.json")
     provision(fed, sites=["north", "south", "west"])
     assert {path: path.read_bytes() for path in kept} == kept
@@ -70,9 +70,7 @@ def edit(path, change):
 
 
 def without(organisation):
-    return lambda file: {
-        "organisations": {k: v for k, v in file["organisations"].items() if k != organisation}
-    }
+    return lambda file: {"entries": {k: v for k, v in file["entries"].items() if k != organisation}}
 
 
 @pytest.mark.parametrize(
@@ -84,6 +82,7 @@ def without(organisation):
         ("roots.json", without("west"), "no root for west"),
         ("key.json", lambda key: {**key, "private_key": "AAAA"}, "key.json is damaged"),
         ("key.json", lambda key: {**key, "owner": "east"}, "'east', who is not in the plan"),
+        ("revocations.json", without("west"), "west's revocation list is bad"),
         ("key.json", lambda key: [key], "key.json is damaged"),
     ],
 )

@@ -229,12 +229,12 @@ def test_odd_scores_from_one_site_do_not_end_the_run(fed, scores):
 
 def test_a_folder_serves_one_run_after_another_and_keeps_no_secret_of_them(fed):
     assert_same_model(secure_run(fed), secure_run(fed))
-    assert Session.load(open_party(fed / "sites/site-0")[1], "session").has_ended
+    assert Session.load(open_party(fed / "sites/site-0")[1], "session").sealing_key == b""
     assert not (fed / "coordinator/state/run/round").exists()
 
 
 def test_a_wrong_folder_or_an_expired_token_is_refused_before_training(fed, tmp_path, monkeypatch):
-    with pytest.raises(SecAggError, match=r"make one with secagg\.provision"):
+    with pytest.raises(SecAggError, match=r"make one with .* secagg\.provision"):
         secure_run(tmp_path / "nothing")
     with pytest.raises(SecAggError, match="folder of site-0, not of the coordinator"):
         secure_run(fed / "sites/site-0")

@@ -9,8 +9,9 @@ from secagg.crypto.sealing import SealingKey
 from secagg.crypto.signing import SigningKey
 from secagg.errors import PeerError
 from secagg.federation.planning import TOKEN_LIFETIME, party_token
+from secagg.identity.revocation import RevocationList
 from secagg.protocol import messages as say
-from secagg.protocol.coordinator.enrolment import start_run
+from secagg.protocol.coordinator.directory import start_run
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.session import Session
 from secagg.protocol.store import MemoryStore
@@ -22,8 +23,10 @@ def reissue(federation, who, root=None, plan=None, now=None):
     """Give `who` a token from a root that everyone trusts for it, unless `root` is another."""
     party, trusted = federation.parties[who], SigningKey.generate()
     organisation = federation.plan.subject(who).organisation
+    empty = RevocationList.issue(trusted, organisation, 1, federation.now + TOKEN_LIFETIME, [])
     for each, other in list(federation.parties.items()):
-        federation.change(each, roots={**other.roots, organisation: trusted.public})
+        roots = {**other.roots, organisation: trusted.public}
+        federation.change(each, roots=roots, revocations={**other.revocations, organisation: empty})
     token = party_token(plan or party.plan, who, root or trusted, party.key, now or time.time())
     federation.change(who, token=token)
     return trusted

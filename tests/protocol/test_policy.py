@@ -3,7 +3,7 @@
 import pytest
 
 from secagg.errors import Declined, PeerError
-from secagg.protocol.coordinator.enrolment import start_run
+from secagg.protocol.coordinator.directory import start_run
 from secagg.protocol.policy import Policy
 from tests.simulator import Simulator, names
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from secagg.protocol import messages as say
 from secagg.protocol.admission import odd_settings, prune
-from secagg.protocol.coordinator.enrolment import Directory
+from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.ledger import Ledger, Reputation
 from secagg.protocol.judging import outsized
 from secagg.protocol.party import Party

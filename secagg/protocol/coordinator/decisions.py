@@ -9,7 +9,7 @@ from secagg.protocol.admission import objection
 from secagg.protocol.average import is_imprecise, unfiltered_fault
 from secagg.protocol.coordinator.blame import BLAME_STEPS, Inquiry
 from secagg.protocol.coordinator.cohort import settle_cohort
-from secagg.protocol.coordinator.enrolment import Directory
+from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.evidence import keep_evidence
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.schemes import CheckFailed, Next, scheme_of

@@ -4,60 +4,23 @@ import secrets
 from collections.abc import Collection
 from typing import Self
 
-from secagg.crypto.hashing import SEED_BYTES, derive
+from secagg.crypto.hashing import SEED_BYTES, derive, digest
 from secagg.crypto.sealing import seal
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import VerificationError, printable
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.coordinator.directory import RUN, Directory, Enrolled
 from secagg.protocol.coordinator.exchange import Failure, Reply
-from secagg.protocol.members import Member, new_run
+from secagg.protocol.members import Member
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.revocations import Revocations
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Record, Scope, Signed, Statement
 
-RUN = "run"
-_DIRECTORY = f"{RUN}/directory"
-
-
-class Enrolled(Record):
-    member: Member
-    address: str
-    dealt: int = 0  # the last roster for which it dealt halves
-    paired: int = 0  # the last state of the halves that it acknowledged
-
-
-class Directory(Record):
-    run: bytes
-    challenge: bytes = b""
-    connected: tuple[str, ...] = ()
-    sites: dict[str, Enrolled] = {}
-    refused: dict[str, str] = {}  # by address
-    roster_version: int = 0
-    roster: bytes = b""  # its digest; empty while the roster is out of date
-    halves_version: int = 1
-    step: str | None = None
-    waiting: tuple[str, ...] = ()
-
-    @classmethod
-    def read(cls, store: Store) -> Self:
-        return cls.load(store, _DIRECTORY)
-
-    @property
-    def ready(self) -> dict[str, str]:
-        """The members that can take part in a round, by address."""
-        return {
-            entry.address: site
-            for site, entry in self.sites.items()
-            if entry.address in self.connected
-            and entry.address not in self.refused
-            and entry.dealt == self.roster_version
-        }
-
-    def site_at(self, address: str) -> str | None:
-        return next((site for site, entry in self.sites.items() if entry.address == address), None)
+_ROSTER = f"{RUN}/roster"
 
 
 class _DealtHalves(Record):
@@ -69,19 +32,12 @@ def signed_join(store: Store, member: str) -> Signed:
     return Signed.load(store, f"{RUN}/joins/{member}")
 
 
+def signed_roster(store: Store) -> Signed:
+    return Signed.load(store, _ROSTER)
+
+
 def signed_half(store: Store, dealer: str, recipient: str) -> Signed:
     return _DealtHalves.load(store, f"{RUN}/halves/{dealer}").halves[recipient]
-
-
-def has_run(store: Store) -> bool:
-    return store.get(_DIRECTORY) is not None
-
-
-def start_run(party: Party, store: Store) -> None:
-    previous = Directory.find(store, _DIRECTORY)
-    run = new_run(party.clock(), previous.run if previous else None)
-    store.erase(RUN)
-    Directory(run=run).save(store, _DIRECTORY)
 
 
 class Enrolment:
@@ -92,20 +48,23 @@ class Enrolment:
         self._store = store
         self.directory = Directory.read(store)
         self._scope = Scope(self.directory.run)
+        self._revocations = Revocations(party, store)
+        # Members know how long the coordinator is vouched for only from its latest hello.
+        self._greeting = digest(
+            "greeting", party.token, self._revocations.about(COORDINATOR).signed
+        )
 
     @classmethod
     def begin(cls, party: Party, store: Store, addresses: Collection[str]) -> Self:
         self = cls(party, store)
-        known = self.directory.sites
-        sites = {site: entry for site, entry in known.items() if entry.member.lasts(party.clock())}
+        self._change(connected=tuple(addresses), refused={})
+        self._drop_lapsed()
+        entries = self.directory.sites.values()
+        greeted = {entry.address for entry in entries if entry.greeting == self._greeting}
         self._save(
             challenge=secrets.token_bytes(SEED_BYTES),
-            connected=tuple(addresses),
-            sites=sites,
-            refused={},
-            roster=self.directory.roster if sites == known else b"",
             step=Step.HELLO.value,
-            waiting=tuple(sorted(set(addresses) - {entry.address for entry in sites.values()})),
+            waiting=tuple(sorted(set(addresses) - greeted)),
         )
         return self
 
@@ -120,7 +79,7 @@ class Enrolment:
         if self.step is Step.HELLO:
             return {address: self._packet(self._hello(address)) for address in waiting}
         if self.step is Step.ROSTER:
-            return dict.fromkeys(waiting, self._packet(self._roster()))
+            return dict.fromkeys(waiting, Packet(Step.ROSTER, 0, signed_roster(self._store).pack()))
         dealt = {
             site: _DealtHalves.load(self._store, f"{RUN}/halves/{site}").halves
             for site, entry in self.directory.sites.items()
@@ -145,15 +104,19 @@ class Enrolment:
     def advance(self) -> None:
         late = dict.fromkeys(self.directory.waiting, f"did not answer (at {self.step})")
         self._change(refused={**self.directory.refused, **late})
-        if self.step is Step.HELLO and not self.directory.roster:
-            self._change(roster_version=self.directory.roster_version + 1)
-            self._change(roster=self._roster().digest)
+        if self.step is Step.HELLO:
+            # A member that has just joined may have brought a list that revokes another.
+            self._change(refused=self.directory.refused | self._drop_lapsed())
+            if not self.directory.roster:
+                self._make_roster()
         directory = self.directory
         if self.step is Step.HELLO:
             waiting = tuple(
                 entry.address
                 for entry in directory.sites.values()
-                if entry.address in directory.connected and entry.dealt != directory.roster_version
+                if entry.address in directory.connected
+                and entry.address not in directory.refused
+                and entry.dealt != directory.roster_version
             )
             self._save(step=Step.ROSTER.value, waiting=waiting)
         elif self.step is Step.ROSTER:
@@ -167,9 +130,26 @@ class Enrolment:
         else:
             self._save(step=None, waiting=())
 
+    def _drop_lapsed(self) -> dict[str, str]:
+        """Take out whoever is revoked or about to expire, and give the reasons by address."""
+        kept, reasons = {}, {}
+        for site, entry in self.directory.sites.items():
+            try:
+                kept[site] = entry.replace(member=self._lasting(site, entry.member))
+            except VerificationError as error:
+                reasons[entry.address] = f"it claims to be {site}, but {error}"
+        self._change(sites=kept, roster=b"" if reasons else self.directory.roster)
+        return reasons
+
+    def _lasting(self, site: str, member: Member) -> Member:
+        member = member.checked(site, self._revocations)
+        if not member.lasts(self._party.clock()):
+            raise VerificationError("its token is about to expire")
+        return member
+
     def _accept(self, step: Step, address: str, signed: Signed) -> None:
         site = self.directory.site_at(address)
-        if site is None:
+        if step is Step.HELLO or site is None:
             self._accept_join(address, signed)
             return
         entry = self.directory.sites[site]
@@ -187,6 +167,8 @@ class Enrolment:
         site = say.Join.peek(signed, self._party.site_count).sender
         if site not in self._party.plan.members:
             raise VerificationError(f"it claims to be {site}, who is not in the plan")
+        if (known := self.directory.site_at(address)) not in (None, site):
+            raise VerificationError(f"it claims to be {site}, on the connection of {known}")
         if (site == REFEREE) != (address == REFEREE):
             raise VerificationError(f"it claims to be {site}, on a connection for another role")
         try:
@@ -195,18 +177,19 @@ class Enrolment:
                 raise VerificationError("it answers another challenge")
             # A key that nobody can seal to would make every peer refuse the roster.
             seal(join.sealing_key, b"", b"")
-            entry = Enrolled(member=Member.of(join, identity), address=address)
-            if not entry.member.lasts(self._party.clock()):
-                raise VerificationError("its token is about to expire")
+            self._revocations.learn({self._party.plan.subject(site).organisation: join.revocations})
+            member = self._lasting(site, Member.of(join, identity))
         except VerificationError as error:
             raise VerificationError(f"it claims to be {site}, but {error}") from None
         earlier = self.directory.sites.get(site)
-        if earlier and earlier.address in self.directory.connected:
+        if earlier and earlier.address != address and earlier.address in self.directory.connected:
             raise VerificationError(f"{site} is already here, on another connection")
-        if earlier and earlier.member == entry.member:
-            # Only its address is new. The roster stands, and so does a round that is under way.
-            self._change(sites={**self.directory.sites, site: earlier.replace(address=address)})
+        if earlier and earlier.member.public_keys == member.public_keys:
+            # Its keys are the same, so the roster stands, and so does a round that is under way.
+            entry = earlier.replace(address=address, greeting=self._greeting)
+            self._change(sites={**self.directory.sites, site: entry})
             return
+        entry = Enrolled(member=member, address=address, greeting=self._greeting)
         signed.save(self._store, f"{RUN}/joins/{site}")
         self._change(sites={**self.directory.sites, site: entry}, roster=b"")
 
@@ -233,15 +216,25 @@ class Enrolment:
             self._scope,
             COORDINATOR,
             token=self._party.token,
+            revocations=self._revocations.about(COORDINATOR).signed,
             plan=self._party.plan_digest,
             challenge=self._challenge(address),
         )
 
-    def _roster(self) -> say.Roster:
-        sites = [name for name in self._party.plan.members if name in self.directory.sites]
-        joins = {site: signed_join(self._store, site) for site in sites}
-        version = self.directory.roster_version
-        return say.Roster.said(self._scope, COORDINATOR, version=version, joins=joins)
+    def _make_roster(self) -> None:
+        plan, version = self._party.plan, self.directory.roster_version + 1
+        members = [name for name in plan.members if name in self.directory.sites]
+        roster = say.Roster.said(
+            self._scope,
+            COORDINATOR,
+            version=version,
+            joins={name: signed_join(self._store, name) for name in members},
+            revocations={
+                name: self._revocations.newest(name).signed for name in plan.organisations
+            },
+        )
+        roster.sign(self._party.key).save(self._store, _ROSTER)
+        self._change(roster_version=version, roster=roster.digest)
 
     def _pair(self, address: str, dealt: dict[str, dict[str, Signed]]) -> say.Pair:
         site = self.directory.ready[address]
@@ -259,4 +252,4 @@ class Enrolment:
 
     def _save(self, **changes: object) -> None:
         self._change(**changes)
-        self.directory.save(self._store, _DIRECTORY)
+        self.directory.write(self._store)

@@ -11,7 +11,7 @@ from secagg.crypto.masks import WORD, Words
 from secagg.errors import RoundAborted, SecAggError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.coordinator.enrolment import RUN
+from secagg.protocol.coordinator.directory import RUN
 from secagg.protocol.coordinator.halving import Search
 from secagg.protocol.coordinator.standing import Standing
 from secagg.protocol.party import Party

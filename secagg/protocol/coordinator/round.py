@@ -14,7 +14,7 @@ from secagg.protocol.average import Average, average
 from secagg.protocol.coordinator import conversation
 from secagg.protocol.coordinator.cohort import kept_out
 from secagg.protocol.coordinator.decisions import Decisions
-from secagg.protocol.coordinator.enrolment import Directory
+from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.exchange import Failure, Reply
 from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
 from secagg.protocol.party import Party
@@ -88,7 +88,9 @@ class Round:
         return Step(self._ledger.state.step) if self._ledger.state.step else None
 
     def requests(self) -> dict[str, Packet]:
-        waiting = [site for site in self._ledger.state.asked if self._awaits(site)]
+        # A round that is resumed may have asked a site that has since been revoked.
+        asked = (site for site in self._ledger.state.asked if site in self._members)
+        waiting = [site for site in asked if self._awaits(site)]
         if self.step is None or not waiting:
             return {}
         packets = conversation.requests(self._ledger, self.step, waiting)

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from pydantic import ValidationError
 
 from secagg.errors import ConfigError, describe
-from secagg.protocol.coordinator.enrolment import Directory, Enrolment, has_run, start_run
+from secagg.protocol.coordinator.directory import Directory, start_run
+from secagg.protocol.coordinator.enrolment import Enrolment
 from secagg.protocol.coordinator.exchange import RefereeLink, Routed, Transport, drive
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.round import Outcome, Round
@@ -32,8 +33,14 @@ class Run:
         self._party = party
         self._store = store
         self._resume_after = resume_after
-        if resume_after is None or not has_run(store):
+        if resume_after is None:
             start_run(party, store)
+
+    def renew(self, party: Party) -> None:
+        """Go on with the credentials that the coordinator holds now."""
+        if party.plan_digest != self._party.plan_digest:
+            raise ConfigError("the coordinator's folder was given another plan during this run")
+        self._party = party
 
     def enrol(self, transport: Transport, addresses: Collection[str]) -> Directory:
         everyone = [*addresses, REFEREE] if self._referee else addresses

@@ -16,6 +16,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.referee.arbitration import Case
 from secagg.protocol.referee.opening import Expected
+from secagg.protocol.revocations import Revocations
 from secagg.protocol.session import Session
 from secagg.protocol.terms import Opening, Terms
 from secagg.tensors import sketch
@@ -31,10 +32,15 @@ class Heard:
 
 
 def hear(
-    party: Party, session: Session, hearing: say.Hearing, key: bytes, memory: Mapping[str, float]
+    party: Party,
+    session: Session,
+    hearing: say.Hearing,
+    key: bytes,
+    memory: Mapping[str, float],
+    revocations: Revocations,
 ) -> Heard:
     train = session.verify_coordinator(party, say.Train, hearing.train, hearing.scope)
-    session.require_cohort(party, train)
+    session.require_cohort(party, train, revocations)
     opening = Opening(train=train, train_digest=hearing.train.digest, announced={}, key=key)
     opening = session.settle(party, opening, hearing.announcements)
     terms = Terms(party.plan, party.plan_digest, opening)

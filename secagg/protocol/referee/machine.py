@@ -104,7 +104,7 @@ class Referee(Responder):
     def _judge(
         self, session: Session, docket: Docket, hearing: say.Hearing
     ) -> tuple[Docket, Signed]:
-        heard = hear(self._party, session, hearing, docket.key, docket.memory)
+        heard = hear(self._party, session, hearing, docket.key, docket.memory, self._revocations())
         docket = docket.replace(
             memory=heard.decision.memory, expected=heard.expected, case=heard.case
         )

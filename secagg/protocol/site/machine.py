@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from secagg.errors import Declined, PeerError
+from secagg.errors import PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.responder import SESSION, Answer, Responder
@@ -11,6 +11,7 @@ from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.round import UPLOAD_KEY, Round, RoundState
 from secagg.protocol.steps import MOVES, SITE_STEPS, Step
+from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Record, Statement, stored
 
 _PROGRESS = "progress"
@@ -24,6 +25,10 @@ class Progress(Record):
     round: int
     begun: int = 0  # rounds, over all of this folder's runs
     state: RoundState | None = None
+
+
+def latest_progress(store: Store) -> Progress | None:
+    return Progress.find(store, _PROGRESS)
 
 
 class Site(Responder):
@@ -42,7 +47,7 @@ class Site(Responder):
         self._close(self._progress(session))
 
     def _progress(self, session: Session) -> Progress:
-        progress = Progress.find(self._store, _PROGRESS)
+        progress = latest_progress(self._store)
         if progress and progress.run == session.run:
             return progress
         return Progress(run=session.run, round=0, begun=progress.begun if progress else 0)
@@ -98,9 +103,8 @@ class Site(Responder):
     def _begin(self, session: Session, last: Progress, train: say.Train, digest: bytes) -> Progress:
         if self._party.name not in train.cohort:
             raise PeerError(COORDINATOR, "asked this site to train outside the cohort")
-        session.require_current_cohort(self._party, train)
-        if (most := self._party.policy.max_rounds) and last.begun >= most:
-            raise Declined(f"its policy allows {most} rounds, and it has begun them all")
+        session.require_current_cohort(self._party, train, self._revocations())
+        self._party.policy.require_another_round(last.begun)
         state = RoundState.begin(train, digest)
         progress = last.replace(round=train.round, begun=last.begun + 1, state=state)
         progress.save(self._store, _PROGRESS)

@@ -1,0 +1,145 @@
+"""The commands that make keys, and that pass public files between organisations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secagg.cli.running import ConfigName, Overrides
+from secagg.deploy import proposal
+from secagg.errors import ConfigError
+from secagg.federation import joining
+from secagg.federation.disk_store import write_public
+from secagg.federation.folder import PLAN, open_party, parse_plan, read_file, vouched_until
+from secagg.federation.organisation import Organisation, found_organisation, open_organisation
+from secagg.federation.planning import plan_text
+from secagg.federation.public_files import Bulletin, Request, Role, read_bulletins
+from secagg.identity.tokens import date
+from secagg.training.config import find_config, load_config
+
+_Root = Annotated[Path, typer.Argument(metavar="ROOT", help="The organisation's folder.")]
+_Folder = Annotated[Path, typer.Argument(help="The party's own folder, which holds its keys.")]
+_Name = Annotated[str, typer.Option(help="Lower-case letters, digits, '.', '_' and '-'.")]
+_Org = Annotated[Path, typer.Option(metavar="BULLETIN", help="Its own organisation's bulletin.")]
+_Bulletins = Annotated[list[Path], typer.Argument(help="Files named ORGANISATION.bulletin.json.")]
+
+
+def init_organisation(root: _Root, name: _Name) -> None:
+    """Make an organisation's root key, unless the folder has one."""
+    found_organisation(root, name)
+    with _publishing(root) as organisation:
+        print(f"{name} has the root {organisation.bulletin.fingerprint}")
+
+
+def init_site(folder: _Folder, name: _Name, org: _Org) -> None:
+    """Make a site's keys, on the site, and the request that its organisation enrols."""
+    _init_party(folder, "site", name, org)
+
+
+def init_coordinator(folder: _Folder, org: _Org) -> None:
+    """Make the coordinator's keys, and the request that its organisation enrols."""
+    _init_party(folder, "coordinator", "coordinator", org)
+
+
+def init_referee(folder: _Folder, org: _Org) -> None:
+    """Make the referee's keys, and the request that its organisation enrols."""
+    _init_party(folder, "referee", "referee", org)
+
+
+def enrol(
+    root: _Root,
+    request: Annotated[Path, typer.Argument(help="A file named NAME.request.json.")],
+    weight: Annotated[
+        float | None, typer.Option(help="A site's number of examples, for plans to declare.")
+    ] = None,
+) -> None:
+    """Vouch for the keys in a request."""
+    asked = Request.read_signed(request)
+    with _publishing(root) as organisation:
+        organisation.enrol(asked, weight)
+        print(f"enrolled {asked.name}, with the key {asked.fingerprint}")
+
+
+def renew(
+    root: _Root,
+    days: Annotated[
+        float | None, typer.Option(help="How long it is valid.", show_default="as last time, or 30")
+    ] = None,
+) -> None:
+    """Issue fresh tokens and a fresh revocation list."""
+    with _publishing(root) as organisation:
+        organisation.renew(days)
+
+
+def revoke(root: _Root, name: Annotated[str, typer.Argument(help="A member's name.")]) -> None:
+    """Stop vouching for a member's key, for good."""
+    with _publishing(root) as organisation:
+        organisation.revoke(name)
+        print(f"revoked {name}; this counts wherever the new bulletin is accepted")
+
+
+def propose(
+    config: ConfigName,
+    bulletins: _Bulletins,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Where the plan goes.")] = Path(PLAN),
+) -> None:
+    """Write a plan for the members that the bulletins list."""
+    found = read_bulletins(bulletins)
+    sites = sum(m.request.role == "site" for each in found.values() for m in each.members.values())
+    settings = load_config(
+        find_config(config), [*(overrides or []), *[f"sites={sites}"] * bool(sites)]
+    )
+    plan = proposal.propose(settings, found)
+    if not out.exists():
+        write_public(out, plan_text(plan))
+    elif (earlier := parse_plan(out, read_file(out))) != plan.replace(
+        federation=earlier.federation
+    ):
+        raise ConfigError(f"{out} holds another plan: move it away, or choose another --out")
+    print(f"wrote {out}, for each organisation to sign")
+
+
+def sign(
+    root: _Root,
+    plan: Annotated[Path, typer.Argument(help="The file that `plan propose` wrote.")],
+    yes: Annotated[bool, typer.Option("--yes", help="Sign without asking.")] = False,
+) -> None:
+    """Show a plan in plain words, and sign it if you agree."""
+    proposed = parse_plan(plan, read_file(plan))
+    with _publishing(root) as organisation:
+        organisation.require_can_sign(proposed)
+        print(f"{proposal.in_plain_words(proposed)}\n")
+        if (earlier := organisation.plan) and earlier != proposed:
+            print(f"This ends the renewal of your tokens for plan {earlier.federation}.")
+        if not yes:
+            typer.confirm(f"Sign this plan for {organisation.name}?", abort=True)
+        organisation.sign(proposed)
+
+
+def accept(folder: _Folder, bulletins: _Bulletins) -> None:
+    """Take a signed plan, renewals and revocations from bulletins. A running party sees them."""
+    joining.accept(folder, read_bulletins(bulletins))
+    party, store = open_party(folder)
+    until = date(vouched_until(folder, party, store))
+    print(f"{party.name} is in plan {party.plan.federation}, vouched for until {until}")
+
+
+def _init_party(folder: Path, role: Role, name: str, org: Path) -> None:
+    bulletin = Bulletin.read_signed(org)
+    request, key = joining.make_party(folder, role, name, bulletin)
+    request.write_signed(key, path := Path(f"{name}.request.json"))
+    print(
+        f"{name} trusts the root {bulletin.fingerprint}\n{name} has the key {request.fingerprint}"
+    )
+    print(f"wrote {path}, for {bulletin.name} to enrol")
+
+
+@contextmanager
+def _publishing(root: Path) -> Iterator[Organisation]:
+    with open_organisation(root) as organisation:
+        yield organisation
+        path, revoked = organisation.export(Path()), organisation.bulletin.revocation_list
+    print(f"wrote {path}, version {revoked.version}, valid until {date(revoked.expires)}")

@@ -1,0 +1,75 @@
+"""The commands that start a party's service, and that look at one."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Annotated
+
+import typer
+
+_Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
+_Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")]
+_Coordinator = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the coordinator is.")]
+
+
+def start_coordinator(
+    folder: _Folder, listen: _Listen = "127.0.0.1:9092", metrics: _Listen = "127.0.0.1:9464"
+) -> None:
+    """Let the plan's sites connect, and serve Prometheus metrics, until stopped."""
+    from secagg.deploy.coordinator import serve_coordinator
+
+    def ready(address: str, scraped: str) -> None:
+        print(
+            f"metrics at http://{scraped}/metrics, coordinator listening on {address}", flush=True
+        )
+
+    with _service():
+        serve_coordinator(folder, listen, metrics, ready)
+
+
+def start_site(folder: _Folder, coordinator: _Coordinator) -> None:
+    """Connect to the coordinator and take part in its runs, until stopped."""
+    from secagg.deploy.site import serve_site
+
+    with _service():
+        serve_site(folder, coordinator)
+
+
+def serve_referee(folder: _Folder, listen: _Listen = "127.0.0.1:9460") -> None:
+    """Judge sketches and open CKKS sums for one plan's coordinator, until stopped."""
+    with _service(), resolve_name("secagg_server.referee:serving")(folder, listen) as address:
+        print(f"referee listening on {address}", flush=True)
+        threading.Event().wait()
+
+
+def check_site(folder: _Folder, coordinator: _Coordinator) -> None:
+    """Check everything that a site needs, and say how to fix what is wrong."""
+    from secagg.deploy.preflight import network_checks, own_checks
+
+    passed = True
+    for check in itertools.chain(network_checks(folder, coordinator), own_checks(folder)):
+        print(f"{'ok' if check.passed else 'FAIL':5}{check.name:13}{check.finding}", flush=True)
+        passed &= check.passed
+    raise typer.Exit(not passed)
+
+
+def status(folder: Annotated[Path, typer.Argument(help="A party's or a root's folder.")]) -> None:
+    """Show what a folder holds, and on the coordinator the sites and the run."""
+    from secagg.deploy.status import status
+
+    print(*status(folder), sep="\n")
+
+
+@contextmanager
+def _service() -> Iterator[None]:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
+    logging.getLogger("flwr").handlers.clear()  # Flower's own logs every request
+    logging.getLogger("flwr").setLevel(logging.WARNING)
+    for name in ("flwr.secagg", "secagg_server"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    with suppress(KeyboardInterrupt):
+        yield

@@ -1,0 +1,107 @@
+"""A plan made from a config and the organisations' bulletins, and a plan put in plain words."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from secagg.errors import ConfigError
+from secagg.federation.public_files import Bulletin
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
+from secagg.training.config import Config
+from secagg.training.task import load_task
+
+
+def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
+    """Its sites are those that the bulletins list, in place of the config's count."""
+    homes: dict[str, str] = {}
+    for organisation, bulletin in sorted(bulletins.items()):
+        for name in bulletin.members:
+            if homes.setdefault(name, organisation) != organisation:
+                raise ConfigError(f"both {homes[name]} and {organisation} have enrolled {name}")
+    names = sorted(homes.keys() - {COORDINATOR, REFEREE})
+    if COORDINATOR not in homes or not names:
+        what = "a site" if COORDINATOR in homes else "a coordinator"
+        raise ConfigError(f"no bulletin lists {what}: enrol one with `secagg org enrol`")
+    config = config.changed(sites=len(names))
+    plan = config.plan(names=names, organisations=homes)
+    if plan.referee and REFEREE not in homes:
+        raise ConfigError("the config needs a referee, and no bulletin lists one")
+    if idle := sorted(bulletins.keys() - set(plan.organisations)):
+        raise ConfigError(f"{idle[0]} has enrolled nobody who has a part: leave its bulletin out")
+    shares = [None] * len(names) if config.data.split == "own" else load_task(config).weights
+    sites = {
+        name: PlannedSite(
+            organisation=homes[name], weight=bulletins[homes[name]].members[name].weight or share
+        )
+        for name, share in zip(names, shares, strict=True)
+    }
+    roots = {name: bulletins[name].fingerprint for name in plan.organisations}
+    return plan.replace(sites=sites, roots=roots)
+
+
+def in_plain_words(plan: Plan) -> str:
+    return "\n".join([*_parties(plan), "", *_promises(plan), "", *_experiment(plan)])
+
+
+def _parties(plan: Plan) -> Iterator[str]:
+    yield f"Plan {plan.federation}"
+    yield ""
+    yield "Who takes part. Confirm each root's fingerprint with its owner, by another channel:"
+    for organisation in plan.organisations:
+        parts = [
+            f"the site {name}" + (f" (weight {site.weight:,g})" if site.weight else "")
+            for name, site in plan.sites.items()
+            if site.organisation == organisation
+        ]
+        parts += ["the coordinator"] * (organisation == plan.coordinator)
+        parts += ["the referee"] * (organisation == plan.referee)
+        yield f"  {organisation} runs {' and '.join(parts)}"
+        yield f"    root {plan.roots.get(organisation)}"
+
+
+def _promises(plan: Plan) -> Iterator[str]:
+    sites, fewest = len(plan.sites), plan.min_sites
+    yield "What is protected:"
+    if plan.encrypted:
+        yield "  Updates are encrypted. The referee and the coordinator together could read them."
+    else:
+        yield "  Updates are masked, and only their sum is opened."
+    yield f"  A sum holds at least {fewest} of the {sites} sites."
+    yield f"  This holds while at most {plan.colluders} of them collude with the coordinator."
+    yield f"  Up to {sites - fewest} may be missing or rejected in a round; with more, it is void."
+    if not plan.encrypted and (quorum := plan.quorum(sites)) > fewest:
+        yield f"  If all begin a round, up to {sites - quorum} may drop out during it."
+    if plan.filtered:
+        judge = (
+            "referee" if plan.referee else "coordinator, who can test guesses about it against them"
+        )
+        effect = "can reject it" if plan.filter.enforce else "only reports"
+        yield f"  512 measurements of each update go to the {judge}."
+        yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"
+    else:
+        yield "  There is no filter, so one hostile site can spoil the model."
+    yield f"  A site shows its weight, the metric {_quoted(plan.weight_key)}, in the clear."
+    if plan.trust_weights:
+        yield "  Whatever weight a site claims counts in full."
+    yield f"  A site may be asked for up to {plan.max_scalars} scores at a time, in the clear."
+
+
+def _experiment(plan: Plan) -> Iterator[str]:
+    if plan.experiment is None:
+        yield "The plan does not say what is trained."
+        return
+    config = Config.of_plan(plan)
+    yield f"What is trained, for {config.rounds} rounds:"
+    for table, settings in config.experiment().items():
+        if table not in ("rounds", "attack"):
+            yield f"  {table}: {_quoted(settings)}"
+    if count := config.attack.count:
+        attack = _quoted(config.attack.model_dump())
+        hostile = ", ".join(list(plan.sites)[-count:])
+        yield f"  As a drill, {hostile} will ATTACK the model: {attack}"
+    for package in config.site_packages:
+        yield f"  Sites run code from {_quoted(package)}, once their policy pins it."
+
+
+def _quoted(value: object) -> str:
+    """Whole, and unable to steer a terminal."""
+    return json.dumps(value)

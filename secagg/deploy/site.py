@@ -1,0 +1,61 @@
+"""A site's service: a SuperNode that runs the plan's experiment, as far as the policy allows."""
+
+import logging
+from functools import lru_cache
+from pathlib import Path
+from pkgutil import resolve_name
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+
+from secagg.deploy.code import require_pinned
+from secagg.deploy.control import SERVING, holding
+from secagg.deploy.flower_runtime.supernode import run_supernode
+from secagg.deploy.preflight import open_site, own_checks
+from secagg.errors import ConfigError, SecAggError
+from secagg.federation import tls
+from secagg.federation.addresses import host_and_port
+from secagg.federation.folder import STATE
+from secagg.flower.mod import REFUSED
+from secagg.protocol.policy import Policy
+from secagg.training.config import Config
+
+_log = logging.getLogger("flwr.secagg")
+
+
+def serve_site(folder: Path, coordinator: str) -> None:
+    host_and_port("--coordinator", coordinator)
+    folder = folder.absolute()
+    open_site(folder)
+    with holding(folder / STATE / SERVING, f"a site already runs in {folder}"):
+        if failed := [check for check in own_checks(folder) if not check.passed]:
+            raise ConfigError(failed[0].finding)
+        _app_for(folder)
+
+        def handle(message: Message, context: Context) -> Message:
+            try:
+                app, context.node_config["partition-id"] = _app_for(folder)
+                return app(message, context)
+            except SecAggError as error:
+                _log.error("secagg: %s", error)
+            except Exception:  # the SuperNode takes no other message until this one is answered
+                _log.exception("secagg: no handler took this message")
+            reason = "failed: it cannot run this plan; the site's own log has the details"
+            return Message(Error(REFUSED, reason), reply_to=message)
+
+        run_supernode(coordinator, tls.pinning(folder), tls.read_key(folder / tls.NODE_KEY), handle)
+
+
+def _app_for(folder: Path) -> tuple[ClientApp, int]:
+    """A new plan or policy holds from the next message."""
+    party, config = open_site(folder)
+    app = _app(folder, config.model_dump_json(), party.policy.model_dump_json())
+    return app, list(party.plan.sites).index(party.name)
+
+
+@lru_cache(maxsize=1)
+def _app(folder: Path, config_json: str, policy_json: str) -> ClientApp:
+    config = Config.model_validate_json(config_json)
+    require_pinned(config, Policy.model_validate_json(policy_json))
+    app: ClientApp = resolve_name("secagg_clients.app:build")(config, folder)
+    return app

@@ -1,0 +1,14 @@
+"""Network addresses, as users type them."""
+
+import re
+
+from secagg.errors import ConfigError
+
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})", re.ASCII)
+
+
+def host_and_port(option: str, address: str) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(address)
+    if not found or int(found[3]) > 65535:
+        raise ConfigError(f"{option} {address}: expected HOST:PORT")
+    return found[1] or found[2], int(found[3])

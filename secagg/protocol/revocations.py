@@ -1,0 +1,57 @@
+"""The newest revocation list that a party has seen of each organisation. It never goes back."""
+
+from collections.abc import Mapping
+
+from secagg.crypto.signing import fingerprint
+from secagg.identity.revocation import RevocationList
+from secagg.protocol.party import Party
+from secagg.protocol.store import Store
+from secagg.protocol.wire import Record
+
+_KEY = "revocations"
+
+
+class _Learnt(Record):
+    lists: dict[str, bytes] = {}  # by root, since an organisation with a new root counts anew
+
+
+class Revocations:
+    """The lists in a party's own folder, and the newer ones that it has learnt from its peers."""
+
+    def __init__(self, party: Party, store: Store) -> None:
+        self._party = party
+        self._store = store
+        self._learnt = (_Learnt.find(store, _KEY) or _Learnt()).lists
+
+    def newest(self, organisation: str) -> RevocationList:
+        own = self._party.revocations[organisation]
+        if (signed := self._learnt.get(self._root(organisation))) is None:
+            return own
+        return max(own, RevocationList.trusted(signed), key=lambda each: each.version)
+
+    def about(self, name: str) -> RevocationList:
+        return self.newest(self._party.plan.subject(name).organisation)
+
+    def learn(self, lists: Mapping[str, bytes]) -> None:
+        newer = {}
+        for organisation in lists.keys() & self._party.roots.keys():
+            signed, known = lists[organisation], self.newest(organisation)
+            if signed != known.signed:
+                offered = RevocationList.verify(
+                    signed, self._party.roots[organisation], organisation
+                )
+                if offered.version > known.version:
+                    newer[self._root(organisation)] = signed
+        if newer:
+            self._learnt = self._learnt | newer
+            _Learnt(lists=self._learnt).save(self._store, _KEY)
+
+    def vouched_until(self, name: str, key: bytes, token_expires: int) -> int:
+        """Raises if the key is revoked, or if the list that would say so has expired."""
+        newest = self.about(name)
+        newest.require_not_revoked(key)
+        newest.require_current(self._party.clock())
+        return min(token_expires, newest.expires)
+
+    def _root(self, organisation: str) -> str:
+        return fingerprint(self._party.roots[organisation].raw)
