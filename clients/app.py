@@ -9,6 +9,9 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from secagg import SecureMod
+from secagg.errors import PeerError
+from secagg.protocol.plan import COORDINATOR
+from secagg.tensors.layout import Tensors
 from secagg.training.config import Config
 
 from .adversary import Adversary, load_attack, load_cheat
@@ -31,6 +34,9 @@ def build(config: Config, federation: Path) -> ClientApp:
         task, site = _task(config_json), int(context.node_config["partition-id"])
         model = {name: a.numpy() for name, a in message.content.array_records["arrays"].items()}
         round_ = int(str(message.content.config_records["config"]["server-round"]))
+        # The sketch of a far smaller model would give away the whole update.
+        if _shapes(model) != _shapes(task.initial_model()):
+            raise PeerError(COORDINATOR, "sent another model than the one in the plan")
         trained, metrics = task.train(model, site, round_)
         if site >= first_hostile:
             with np.errstate(over="ignore", invalid="ignore"):  # an attack may mean to overflow
@@ -41,6 +47,10 @@ def build(config: Config, federation: Path) -> ClientApp:
         return Message(RecordDict({"arrays": arrays, "metrics": scores}), reply_to=message)
 
     return app
+
+
+def _shapes(model: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape for name, values in model.items()}
 
 
 # The engine hands a worker the app anew with every message, and data takes seconds to load.

@@ -1,6 +1,7 @@
 """The shipped data sets, and how one is split among sites."""
 
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -77,11 +78,15 @@ def split(labels: Indices, sites: int, data: Data, rng: np.random.Generator) -> 
     return [np.concatenate(shard) for shard in shards]
 
 
-def _digits(rng: np.random.Generator) -> tuple[Examples, Examples]:
-    from sklearn.datasets import load_digits  # slow to import, and only this data set needs it
+def sklearn_file(name: str) -> Path:
+    """Importing scikit-learn to load it would add two seconds to every process's start."""
+    return Path(str(distribution("scikit-learn").locate_file(f"sklearn/datasets/data/{name}")))
 
-    digits = load_digits()
-    everything = Examples((digits.images / 16).astype(np.float32), digits.target.astype(np.int64))
+
+def _digits(rng: np.random.Generator) -> tuple[Examples, Examples]:
+    pixels, labels = np.hsplit(np.loadtxt(sklearn_file("digits.csv.gz"), delimiter=","), [-1])
+    images = (pixels.reshape(-1, 8, 8) / 16).astype(np.float32)
+    everything = Examples(images, labels.ravel().astype(np.int64))
     test, train = np.split(rng.permutation(len(everything)), [len(everything) // 5])
     return everything.take(train), everything.take(test)
 

@@ -13,7 +13,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from secagg.errors import ConfigError, PeerError, VerificationError
 from secagg.federation import folder as files
 from secagg.federation.addresses import host_and_port
+from secagg.federation.code import import_strings, require_pinned
 from secagg.federation.tls import Credentials
+from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.steps import MOVES
@@ -30,7 +32,8 @@ _log = logging.getLogger(__name__)
 def serving(folder: Path, listen: str) -> Iterator[str]:
     """Serve until the block ends. Gives the address, with the port that was taken."""
     host_and_port("--listen", listen)
-    own, _, _ = files.open_role(folder, REFEREE)
+    own, party, _ = files.open_role(folder, REFEREE)
+    _require_pinned_rule(party)
     keys = Credentials.read(own)
     server = grpc.server(
         ThreadPoolExecutor(_WORKERS),
@@ -63,11 +66,16 @@ def serving(folder: Path, listen: str) -> Iterator[str]:
         server.stop(_GRACE_SECONDS).wait()
 
 
+def _require_pinned_rule(party: Party) -> None:
+    require_pinned(import_strings(party.plan.filter.rule), party.policy)
+
+
 def _exchange(
     folder: Path, frames: Iterator[Frame], context: grpc.ServicerContext
 ) -> Iterator[Frame]:
     try:
         party, store = files.open_party(folder)  # each time, so that a renewed token takes effect
+        _require_pinned_rule(party)
         referee = Referee(party, store)
         limits = {
             step.value: move.request.max_packet_bytes(party.site_count)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from secagg.crypto.hashing import digest
+from secagg.crypto.signing import SigningKey
 from secagg.errors import SecAggError
 from secagg.federation.planning import draft_plan, parties_in_memory
 from secagg.protocol.coordinator.directory import start_run
@@ -47,9 +48,10 @@ class Simulator:
         self.plan = draft_plan(sites, filter=rule, **plan)
         self.names = list(self.plan.sites)
         self.now = time.time()
+        self.roots = {name: SigningKey.generate() for name in self.plan.organisations}
         self.parties = {
             who: replace(party, clock=lambda: self.now)
-            for who, party in parties_in_memory(self.plan, self.now).items()
+            for who, party in parties_in_memory(self.plan, self.now, self.roots).items()
         }
         self.stores = {who: store(who) for who in self.parties}
         self.aliases = {}  # addresses that are not their site's name

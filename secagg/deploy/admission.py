@@ -1,6 +1,7 @@
 """Which node keys the coordinator admits, and which of them it has seen in two places at once."""
 
 import logging
+import math
 import threading
 import time
 from pathlib import Path
@@ -29,13 +30,13 @@ class Admission:
                 self._keys, self._version = ByName.read(self._path).entries, version
             return self._keys
 
-    def contested(self, key: bytes) -> None:
-        """Someone proved that it holds `key`, while an earlier connection still counts as alive."""
-        self._contested[key] = time.time()
+    def connecting(self, key: bytes, contested: bool) -> None:
+        """Someone has proved that it holds `key`, perhaps while another still counts as alive."""
+        self._contested[key] = time.time() if contested else math.inf
 
     def heard(self, key: bytes, asked_at: float) -> None:
         """A restart contests a key too, but then the earlier connection is never heard again."""
-        if asked_at > self._contested.get(key, asked_at):
+        if asked_at > self._contested.get(key, math.inf):
             if key not in self._doubled:
                 sites = " and ".join(site for site, own in self.keys.items() if own == key)
                 _log.warning("secagg: the key of %s is in use on two connections", sites)

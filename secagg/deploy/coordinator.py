@@ -11,6 +11,7 @@ from typing import Any
 
 import uvicorn
 from prometheus_client import CollectorRegistry, make_asgi_app
+from uvicorn.loops.auto import auto_loop_factory
 
 from secagg.deploy.admission import Admission
 from secagg.deploy.control import CONTROL, LOOPBACK, SERVING, Control, holding
@@ -36,7 +37,7 @@ def serve_coordinator(
         wanted = [("--listen", listen), ("--metrics", metrics), ("loopback", f"{LOOPBACK}:0")]
         public, scraped, private = (stack.enter_context(_listener(*each)) for each in wanted)
         admission = Admission(own)
-        link = SuperLink(own / tls.CERTIFICATE, own / tls.KEY, admission.contested)
+        link = SuperLink(own / tls.CERTIFICATE, own / tls.KEY, admission.connecting)
         gate = Gate(own, link, admission, secrets.token_urlsafe())
         registry = CollectorRegistry()
         registry.register(Metrics(own, lambda: admission.connections(link.connected())))
@@ -50,7 +51,8 @@ def serve_coordinator(
                 _serve(make_asgi_app(registry), scraped),
             )
 
-        asyncio.run(serve())
+        with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+            runner.run(serve())
 
 
 def _listener(option: str, address: str) -> socket.socket:

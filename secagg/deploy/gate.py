@@ -20,13 +20,14 @@ from secagg.deploy.control import (
     PROBE_ROUTE,
     SECRET_HEADER,
 )
-from secagg.deploy.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink
+from secagg.deploy.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink, is_signed
 from secagg.federation.folder import PLAN, read_file
 from secagg.federation.planning import plan_digest
 from secagg.federation.tls import NODE_KEY_HEADER
 
 MAX_BODY_BYTES = 2**23  # Flower sends arrays in chunks of 5 MiB
 
+_SMALL_BODY_BYTES = 2**14
 _HOLD_SECONDS = 3.0
 _GLANCE_SECONDS = 0.01
 
@@ -49,6 +50,8 @@ class Gate:
             answer = Response(status_code=HTTPStatus.UNAUTHORIZED)
         elif "transfer-encoding" in headers or int(size) > MAX_BODY_BYTES:
             answer = Response(status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        elif int(size) > _SMALL_BODY_BYTES and not is_signed(headers, key):
+            answer = Response(status_code=HTTPStatus.UNAUTHORIZED)
         elif path == PROBE_ROUTE:
             answer = Response(
                 headers={PLAN_HEADER: plan_digest(read_file(self.folder / PLAN)).hex()}
@@ -73,6 +76,7 @@ class Gate:
         if not hmac.compare_digest(given.encode(), self.secret.encode()):
             await Response(status_code=HTTPStatus.UNAUTHORIZED)(scope, receive, send)
         elif scope["path"] == CONNECTIONS_ROUTE:
+            self.link.drop_all_but(self.admission.keys.values())  # this is asked before each round
             connections = self.admission.connections(self.link.connected())
             await Response(CONNECTIONS.dump_json(connections))(scope, receive, send)
         else:

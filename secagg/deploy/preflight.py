@@ -10,11 +10,11 @@ from pathlib import Path
 
 import httpx
 
-from secagg.deploy.code import require_pinned
 from secagg.deploy.control import PLAN_HEADER, PROBE_ROUTE
 from secagg.errors import ConfigError, Declined, SecAggError, printable
 from secagg.federation import tls
 from secagg.federation.addresses import host_and_port
+from secagg.federation.code import code_hash, require_pinned
 from secagg.federation.folder import POLICY, open_party, vouched_until
 from secagg.federation.planning import DAY
 from secagg.identity.tokens import date
@@ -46,7 +46,7 @@ def own_checks(folder: Path) -> Iterator[Check]:
     party, config = open_site(folder)
     yield _check("token", partial(_token, folder))
     yield _check("policy", partial(_policy, folder, party))
-    yield (code := _check("code", partial(require_pinned, config, party.policy)))
+    yield (code := _check("code", partial(_code, party, config)))
     if code.passed:  # reading the data runs that code
         yield _check("data", partial(_data, party, config))
 
@@ -97,15 +97,17 @@ def _policy(folder: Path, party: Party) -> str:
     return "it allows the plan"
 
 
+def _code(party: Party, config: Config) -> str:
+    require_pinned(config.site_imports, party.policy)
+    return code_hash(config.site_imports)
+
+
 def _data(party: Party, config: Config) -> str:
-    if config.data.split == "own" and party.policy.data is None:
-        raise ConfigError(
-            f'the plan trains on each site\'s own data: put data = "PATH" in {POLICY}'
-        )
+    key = "data" if config.data.split == "own" else "shared_data"
     try:
         examples = load_task(config).weights[list(party.plan.sites).index(party.name)]
     except ConfigError as error:
-        raise ConfigError(str(error).replace("data.path:", f"data in {POLICY}:", 1)) from None
+        raise ConfigError(str(error).replace("data.path:", f"{key} in {POLICY}:", 1)) from None
     declared = party.plan.sites[party.name].weight
     capped = declared is not None and party.plan.filtered and declared < examples
     return f"{examples:,} examples" + (

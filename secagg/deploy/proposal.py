@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 
 from secagg.errors import ConfigError
+from secagg.federation.code import import_strings
 from secagg.federation.public_files import Bulletin
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
 from secagg.training.config import Config
@@ -77,6 +78,8 @@ def _promises(plan: Plan) -> Iterator[str]:
         effect = "can reject it" if plan.filter.enforce else "only reports"
         yield f"  512 measurements of each update go to the {judge}."
         yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"
+        if import_strings(plan.filter.rule):
+            yield "  That rule is code, which whoever judges will RUN, once its policy pins it."
     else:
         yield "  There is no filter, so one hostile site can spoil the model."
     yield f"  A site shows its weight, the metric {_quoted(plan.weight_key)}, in the clear."
@@ -90,7 +93,9 @@ def _experiment(plan: Plan) -> Iterator[str]:
         yield "The plan does not say what is trained."
         return
     config = Config.of_plan(plan)
-    yield f"What is trained, for {config.rounds} rounds:"
+    data = "each site's OWN data" if config.data.split == "own" else "data that all sites hold"
+    yield f"What is trained, on {data}:"
+    yield f"  A run has {config.rounds} rounds. Only max_rounds in a site's policy limits the runs."
     for table, settings in config.experiment().items():
         if table not in ("rounds", "attack"):
             yield f"  {table}: {_quoted(settings)}"
@@ -98,8 +103,8 @@ def _experiment(plan: Plan) -> Iterator[str]:
         attack = _quoted(config.attack.model_dump())
         hostile = ", ".join(list(plan.sites)[-count:])
         yield f"  As a drill, {hostile} will ATTACK the model: {attack}"
-    for package in config.site_packages:
-        yield f"  Sites run code from {_quoted(package)}, once their policy pins it."
+    for name in config.site_imports:
+        yield f"  Sites RUN the code {_quoted(name)}, once their policy pins it."
 
 
 def _quoted(value: object) -> str:

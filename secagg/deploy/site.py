@@ -1,20 +1,20 @@
 """A site's service: a SuperNode that runs the plan's experiment, as far as the policy allows."""
 
 import logging
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from pkgutil import resolve_name
 
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
-from secagg.deploy.code import require_pinned
 from secagg.deploy.control import SERVING, holding
 from secagg.deploy.flower_runtime.supernode import run_supernode
 from secagg.deploy.preflight import open_site, own_checks
 from secagg.errors import ConfigError, SecAggError
 from secagg.federation import tls
 from secagg.federation.addresses import host_and_port
+from secagg.federation.code import require_pinned
 from secagg.federation.folder import STATE
 from secagg.flower.mod import REFUSED
 from secagg.protocol.policy import Policy
@@ -43,7 +43,9 @@ def serve_site(folder: Path, coordinator: str) -> None:
             reason = "failed: it cannot run this plan; the site's own log has the details"
             return Message(Error(REFUSED, reason), reply_to=message)
 
-        run_supernode(coordinator, tls.pinning(folder), tls.read_key(folder / tls.NODE_KEY), handle)
+        run_supernode(
+            coordinator, partial(tls.pinning, folder), tls.read_key(folder / tls.NODE_KEY), handle
+        )
 
 
 def _app_for(folder: Path) -> tuple[ClientApp, int]:
@@ -56,6 +58,6 @@ def _app_for(folder: Path) -> tuple[ClientApp, int]:
 @lru_cache(maxsize=1)
 def _app(folder: Path, config_json: str, policy_json: str) -> ClientApp:
     config = Config.model_validate_json(config_json)
-    require_pinned(config, Policy.model_validate_json(policy_json))
+    require_pinned(config.site_imports, Policy.model_validate_json(policy_json))
     app: ClientApp = resolve_name("secagg_clients.app:build")(config, folder)
     return app

@@ -17,6 +17,7 @@ from secagg.deploy.control import (
 )
 from secagg.deploy.flower_runtime.server_run import new_run
 from secagg.errors import ConfigError
+from secagg.federation.code import require_pinned
 from secagg.federation.folder import STATE as STORE
 from secagg.federation.folder import open_role
 from secagg.federation.links import LinkReport
@@ -46,6 +47,8 @@ def submit(
         raise ConfigError(
             f"--referee: the plan {'needs one' if party.plan.referee else 'has none'}"
         )
+
+    require_pinned(config.coordinator_imports, party.policy)
 
     def execute(report: Callable[[RoundReport], None]) -> None:
         with coordinator_client(own) as client:

@@ -1,22 +1,17 @@
 """The `local` engine: the commands of a deployment, all on this machine's loopback."""
 
-import json
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
-from secagg.deploy.code import code_hash
 from secagg.deploy.control import LOOPBACK, connections, coordinator_client
 from secagg.deploy.submit import run_on_coordinator
 from secagg.errors import SecAggError
 from secagg.experiments.apps import Apps
 from secagg.experiments.environment import SECAGG
-from secagg.federation.disk_store import write_private
-from secagg.federation.folder import POLICY, party_folder
+from secagg.federation.folder import party_folder, write_policy
 from secagg.protocol.plan import COORDINATOR
-from secagg.training.config import Config
 from secagg.training.results import LOG
 
 _START_SECONDS = 600
@@ -33,7 +28,8 @@ def serve(apps: Apps) -> None:
         sites = {}
         for name in job.config.plan().sites:
             folder = party_folder(job.federation, name)
-            _write_policy(folder, job.config)
+            # Whoever runs the config is every site's operator, and has chosen its code and data.
+            write_policy(folder, code=job.config.site_imports, shared_data=job.config.data.path)
             address = f"--coordinator={greeting.split()[-1]}"
             sites[name] = _start(stack, "site", "start", str(folder), address)
         client = stack.enter_context(coordinator_client(hub))
@@ -44,17 +40,6 @@ def serve(apps: Apps) -> None:
                 raise SecAggError(f"{(dead or away)[0]} did not start: see {log}")
             time.sleep(0.2)
         run_on_coordinator(job, client, print)
-
-
-def _write_policy(folder: Path, config: Config) -> None:
-    """Whoever runs the config is every site's operator, and has chosen its code and data."""
-    settings = {"code": [code_hash(config)], "data": config.data.path}
-    lines = (
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
-        for key, value in settings.items()
-        if value
-    )
-    write_private(folder / POLICY, "".join(lines).encode())
 
 
 def _start(stack: ExitStack, *arguments: str) -> "subprocess.Popen[str]":

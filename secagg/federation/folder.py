@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from secagg.crypto.signing import SigningKey, VerifyingKey
@@ -171,6 +172,11 @@ def open_party(folder: Path) -> tuple[Party, DiskStore]:
         name, key, token, trust.plan, trust.digest, trust.roots, trust.lists, read_policy(folder)
     )
     return party, DiskStore(folder / STATE)
+
+
+def write_policy(folder: Path, **settings: object) -> None:
+    policy = {key: value for key, value in settings.items() if value is not None}
+    write_private(folder / POLICY, tomli_w.dumps(policy).encode())
 
 
 def read_policy(folder: Path) -> Policy:

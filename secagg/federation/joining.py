@@ -4,11 +4,13 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from filelock import FileLock
+
 from secagg.crypto.signing import SigningKey
 from secagg.errors import ConfigError, VerificationError
 from secagg.federation import folder as files
 from secagg.federation import tls
-from secagg.federation.disk_store import write_private
+from secagg.federation.disk_store import PRIVATE_FILE, write_private
 from secagg.federation.organisation import ROOT_KEY
 from secagg.federation.planning import require_name
 from secagg.federation.public_files import Bulletin, Request, Role
@@ -52,6 +54,12 @@ def accept(folder: Path, bulletins: Mapping[str, Bulletin]) -> None:
     Nothing is written unless every bulletin is good.
     """
     name, key = files.read_party_key(folder)
+    # Otherwise a renewal could write over a revocation that was accepted at the same time.
+    with FileLock(folder / ".lock", mode=PRIVATE_FILE):
+        _accept(folder, name, key, bulletins)
+
+
+def _accept(folder: Path, name: str, key: SigningKey, bulletins: Mapping[str, Bulletin]) -> None:
     own = files.OwnRoot.read(folder / files.OWN_ROOT)
     held = files.read_file(folder / files.PLAN) if (folder / files.PLAN).exists() else b""
     text = _plan_text(own, bulletins.get(own.organisation), held)
@@ -85,8 +93,9 @@ def accept(folder: Path, bulletins: Mapping[str, Bulletin]) -> None:
             for site, link in nodes.items()
             if plan.sites[site].organisation != organisation
         } | {site: link for site, link in links.items() if site in plan.sites}
-        if peer := links.get(REFEREE if name == COORDINATOR else COORDINATOR):
-            changed[tls.PEER] = peer
+        peer = REFEREE if name == COORDINATOR else COORDINATOR
+        if plan.organisation_of(peer) == organisation:
+            changed[tls.PEER] = links.get(peer, b"")  # empty while that peer is revoked
     if missing := [each for each in plan.organisations if each not in signatures]:
         raise ConfigError(
             f"the plan still needs the signature of {', '.join(missing)}: accept the bulletin "
@@ -141,5 +150,5 @@ def _links(plan: Plan, bulletin: Bulletin) -> dict[str, bytes]:
     return {
         name: listing.request.link
         for name, listing in bulletin.members.items()
-        if name in (COORDINATOR, *plan.members) and plan.subject(name).organisation == bulletin.name
+        if plan.organisation_of(name) == bulletin.name
     }

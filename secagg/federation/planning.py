@@ -122,9 +122,11 @@ def party_token(plan: Plan, name: str, root: SigningKey, key: SigningKey, now: f
     )
 
 
-def parties_in_memory(plan: Plan, now: float) -> dict[str, Party]:
+def parties_in_memory(
+    plan: Plan, now: float, roots: Mapping[str, SigningKey] | None = None
+) -> dict[str, Party]:
     """Fresh keys and tokens for everyone in the plan, which never reach a disk."""
-    roots = {organisation: SigningKey.generate() for organisation in plan.organisations}
+    roots = roots or {organisation: SigningKey.generate() for organisation in plan.organisations}
     trusted = {organisation: root.public for organisation, root in roots.items()}
     lists = {
         organisation: RevocationList.issue(root, organisation, 1, now + TOKEN_LIFETIME, [])

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from secagg.errors import ConfigError
 from secagg.federation import folder as files
+from secagg.federation.code import import_strings
 from secagg.federation.disk_store import write_private
 from secagg.federation.joining import accept, make_party
 from secagg.federation.organisation import ROOT_KEY, found_organisation, open_organisation
 from secagg.federation.planning import FilterSettings, draft_plan, plan_text
-from secagg.protocol.plan import COORDINATOR, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 
 
 def provision(
@@ -83,6 +84,10 @@ def write_federation(federation: Path, wanted: Plan) -> None:
             bulletins[name] = organisation.bulletin
     for folder in folders.values():
         accept(folder, bulletins)
+    # Whoever provisions has chosen the rule, and holds the referee's keys.
+    rule = import_strings(plan.filter.rule)
+    if rule and plan.referee and not (folders[REFEREE] / files.POLICY).exists():
+        files.write_policy(folders[REFEREE], code=rule)
 
 
 def _earlier_plan(path: Path, wanted: Plan) -> Plan | None:

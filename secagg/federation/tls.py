@@ -39,7 +39,7 @@ class Credentials:
             x509.load_pem_x509_certificate(certificate)
             x509.load_pem_x509_certificate(peer)
         except (ValueError, TypeError):
-            raise ConfigError(f"one of {folder}/tls-*.pem is damaged") from None
+            raise ConfigError(f"one of {folder}/tls-*.pem is damaged or was revoked") from None
         return cls(key, certificate, peer)
 
 
@@ -61,7 +61,9 @@ def pinning(folder: Path) -> ssl.SSLContext:
     try:
         context.load_verify_locations(cadata=read_file(folder / PEER).decode())
     except (ssl.SSLError, ValueError, TypeError):
-        raise ConfigError(f"{folder / PEER} is damaged: accept the bulletins again") from None
+        raise ConfigError(
+            f"{folder / PEER} is damaged or was revoked: accept the latest bulletins"
+        ) from None
     return context
 
 

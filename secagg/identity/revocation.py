@@ -72,6 +72,9 @@ class RevocationList:
                 f"(valid until {date(self.expires)})"
             )
 
+    def revokes(self, key: bytes) -> bool:
+        return fingerprint(key) in self.keys
+
     def require_not_revoked(self, key: bytes) -> None:
-        if fingerprint(key) in self.keys:
+        if self.revokes(key):
             raise VerificationError(f"its key was revoked by {self.organisation}")

@@ -91,6 +91,7 @@ class Hello(Introduction):
 
 class Join(Introduction):
     sealing_key: Annotated[bytes, _exactly(sealing.PUBLIC_KEY_BYTES)]
+    news: _Revocations = b""  # any organisation's, if the coordinator has shown only an older one
 
 
 class Roster(Request):

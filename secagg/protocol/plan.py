@@ -117,6 +117,9 @@ class Plan(Record):
             return Subject(self.referee, "referee", name)
         return Subject(self.sites[name].organisation, "site", name)
 
+    def organisation_of(self, name: str) -> str | None:
+        return self.subject(name).organisation if name in (COORDINATOR, *self.members) else None
+
     def names(self, subject: Subject) -> bool:
         return (
             subject.name in (COORDINATOR, *self.members) and self.subject(subject.name) == subject

@@ -25,6 +25,7 @@ class Policy(Limits):
     max_rounds: Annotated[int, Field(gt=0)] | None = None
     share_scores: bool = True
     data: str | None = None
+    shared_data: str | None = None
     code: list[str] | None = None
 
     @property

@@ -76,6 +76,7 @@ class Responder(ABC):
             MOVES[step].request,
             Scope(session.run, 0 if step in ENROLMENT_STEPS else round_),
         )
+        self._revocations().about(COORDINATOR).require_not_revoked(session.coordinator_key)
         if kind is say.Verdict and self._party.plan.referee:
             return session.verify_peer(self._party, kind, signed, REFEREE, scope)
         return session.verify_coordinator(self._party, kind, signed, scope)

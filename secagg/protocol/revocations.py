@@ -16,7 +16,7 @@ class _Learnt(Record):
 
 
 class Revocations:
-    """The lists in a party's own folder, and the newer ones that it has learnt from its peers."""
+    """The lists in a party's own folder, and those that it has learnt from its peers."""
 
     def __init__(self, party: Party, store: Store) -> None:
         self._party = party
@@ -25,9 +25,7 @@ class Revocations:
 
     def newest(self, organisation: str) -> RevocationList:
         own = self._party.revocations[organisation]
-        if (signed := self._learnt.get(self._root(organisation))) is None:
-            return own
-        return max(own, RevocationList.trusted(signed), key=lambda each: each.version)
+        return max(own, self._from_peers(organisation) or own, key=lambda each: each.version)
 
     def about(self, name: str) -> RevocationList:
         return self.newest(self._party.plan.subject(name).organisation)
@@ -35,16 +33,25 @@ class Revocations:
     def learn(self, lists: Mapping[str, bytes]) -> None:
         newer = {}
         for organisation in lists.keys() & self._party.roots.keys():
-            signed, known = lists[organisation], self.newest(organisation)
-            if signed != known.signed:
-                offered = RevocationList.verify(
-                    signed, self._party.roots[organisation], organisation
-                )
-                if offered.version > known.version:
-                    newer[self._root(organisation)] = signed
+            signed, root = lists[organisation], self._party.roots[organisation]
+            offered = self._party.revocations[organisation]
+            if signed not in (offered.signed, self._learnt.get(self._root(organisation))):
+                offered = RevocationList.verify(signed, root, organisation)
+            if offered.signed == signed and offered.version > self._learnt_version(organisation):
+                newer[self._root(organisation)] = signed
         if newer:
             self._learnt = self._learnt | newer
             _Learnt(lists=self._learnt).save(self._store, _KEY)
+
+    def news(self) -> bytes:
+        """One list from the party's own folder that revokes more than its peers have shown it."""
+        for organisation, own in self._party.revocations.items():
+            learnt = self._from_peers(organisation)
+            if own.keys - (learnt.keys if learnt else set()) and own.version > self._learnt_version(
+                organisation
+            ):
+                return own.signed
+        return b""
 
     def vouched_until(self, name: str, key: bytes, token_expires: int) -> int:
         """Raises if the key is revoked, or if the list that would say so has expired."""
@@ -52,6 +59,14 @@ class Revocations:
         newest.require_not_revoked(key)
         newest.require_current(self._party.clock())
         return min(token_expires, newest.expires)
+
+    def _from_peers(self, organisation: str) -> RevocationList | None:
+        signed = self._learnt.get(self._root(organisation))
+        return RevocationList.trusted(signed) if signed else None
+
+    def _learnt_version(self, organisation: str) -> int:
+        learnt = self._from_peers(organisation)
+        return learnt.version if learnt else -1
 
     def _root(self, organisation: str) -> str:
         return fingerprint(self._party.roots[organisation].raw)

@@ -97,7 +97,6 @@ class Session(Record):
 
     def require_cohort(self, party: Party, train: Train, revocations: Revocations) -> None:
         """A list that came by another road than the coordinator counts from the next round."""
-        revocations.about(COORDINATOR).require_not_revoked(self.coordinator_key)
         if train.roster != self.roster:
             raise PeerError(COORDINATOR, "began a round on another roster")
         if REFEREE in train.cohort:
@@ -138,6 +137,8 @@ def join(
     hello, coordinator = party.identify(Hello, signed, COORDINATOR, scope)
     revocations.learn({party.plan.coordinator: hello.revocations})
     expires = revocations.vouched_until(COORDINATOR, coordinator.key.raw, coordinator.expires)
+    if session and revocations.about(COORDINATOR).revokes(session.coordinator_key):
+        session = None  # or whoever stole that key could lock out its successor with a late date
     # A party is in one run at a time and never returns to one, so no old round can be replayed.
     if session and (
         hello.run < session.run or (hello.run == session.run and session.is_over(party))
@@ -160,6 +161,7 @@ def join(
         token=party.token,
         revocations=revocations.about(party.name).signed,
         plan=party.plan_digest,
+        news=revocations.news(),
         challenge=hello.challenge,
         sealing_key=SealingKey(session.sealing_key).public,
     )

@@ -31,7 +31,9 @@ Names = Annotated[tuple[Name, ...], Field(max_length=MAX_SITES)]
 class Record(BaseModel):
     """An immutable value with a checked, versioned MessagePack form."""
 
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True
+    )
     max_items: ClassVar[int] = MAX_ITEMS
 
     def __repr_args__(self) -> tuple[()]:

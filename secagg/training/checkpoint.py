@@ -13,7 +13,7 @@ from secagg.crypto.hashing import digest
 from secagg.errors import ConfigError
 from secagg.federation.disk_store import write_private
 from secagg.federation.folder import open_role, read_file
-from secagg.protocol.coordinator.directory import current_run, start_run
+from secagg.protocol.coordinator.directory import Directory, start_run
 from secagg.protocol.plan import COORDINATOR
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.config import Config
@@ -99,10 +99,12 @@ def begin(state: Path, config: Config, coordinator: Path) -> None:
 
 
 def require_same_run(state: Path, coordinator: Path) -> None:
-    if current_run(open_role(coordinator, COORDINATOR)[2]) != run_in(state):
+    _, party, store = open_role(coordinator, COORDINATOR)
+    directory = Directory.read(store)
+    if (directory.run, directory.plan) != (run_in(state), party.plan_digest):
         raise ConfigError(
-            f"the coordinator has begun another run since the one in {state.parent}, "
-            "so that one cannot go on: start again with a new --out"
+            f"the coordinator has begun another run or taken another plan since the run in "
+            f"{state.parent}, so that one cannot go on: start again with a new --out"
         )
 
 

@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from secagg.errors import ConfigError, describe
+from secagg.federation.code import import_strings
+from secagg.federation.folder import POLICY
 from secagg.federation.planning import draft_plan
 from secagg.filters.plugins import Options
 from secagg.protocol.party import Party
@@ -105,18 +107,26 @@ class Config(_Table):
     @classmethod
     def of_party(cls, party: Party, folder: Path) -> "Config":
         """The plan's experiment, on the data that the party's own policy names."""
-        config, path = cls.of_plan(party.plan), party.policy.data
+        config = cls.of_plan(party.plan)
+        # Two keys, so that a plan that looks like a rehearsal can never read a site's own data.
+        own = config.data.split == "own"
+        path = party.policy.data if own else party.policy.shared_data
+        if path is None and own:
+            raise ConfigError(
+                f'the plan uses each party\'s own data: put data = "PATH" in {folder / POLICY}'
+            )
         if path is None:
             return config
         return config.changed(data={**config.data.model_dump(), "path": _anchored(path, folder)})
 
     @property
-    def site_packages(self) -> list[str]:
-        """What a site imports for this config, besides secagg."""
-        names = [self.attack.name]
-        if self.attack.count:  # an attacker rehearses against the rule
-            names.append(self.filter.rule)
-        return [name.partition(":")[0].partition(".")[0] for name in names if ":" in name]
+    def site_imports(self) -> list[str]:
+        # An attacker rehearses against the rule.
+        return import_strings(self.attack.name, *[self.filter.rule] * bool(self.attack.count))
+
+    @property
+    def coordinator_imports(self) -> list[str]:
+        return import_strings(self.filter.rule)
 
     def changed(self, **tables: object) -> "Config":
         try:

@@ -13,9 +13,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from secagg.deploy.switches import SWITCHES
+from secagg.experiments.runner import run_config
+from secagg.training.config import find_config, load_config
 
 SECAGG = Path(sys.executable).with_name("secagg")
 SMALL = ("--set", "rounds=2", "--set", "sites=4")
+UNDISTURBED = ("engine=inprocess", "aggregation.scheme=mask", "aggregation.referee=false")
+RESULTS = {"engine.log", "links.jsonl", "model.safetensors", "summary.json"}
 
 
 def secagg(*arguments, cwd):
@@ -78,31 +82,6 @@ def test_a_run_in_which_every_round_is_void_fails(tmp_path):
     assert "void: too few sites: 3 were accepted" in done.stdout
 
 
-def test_every_engine_and_both_schemes_give_the_same_model(tmp_path):
-    for engine, scheme in [("inprocess", "mask"), ("simulation", "ckks"), ("local", "mask")]:
-        options = ("--set=filter.rule=none", f"--set=aggregation.scheme={scheme}")
-        done = secagg("local", *SMALL, *options, "--engine", engine, "--out", engine, cwd=tmp_path)
-        assert (done.returncode, done.stderr) == (0, "")
-        assert summary(tmp_path / engine) == summary(tmp_path / "inprocess")
-
-
-def test_a_run_that_was_killed_ends_with_the_same_model_on_another_engine(tmp_path):
-    config = ("quickstart", "--set=filter.rule=none", "--set=sites=4", "--set=rounds=4")
-    secagg(*config, "--engine=inprocess", "--out=alone", cwd=tmp_path)
-    with subprocess.Popen([SECAGG, "run", *config], cwd=tmp_path, stdout=subprocess.PIPE) as run:
-        next(line for line in run.stdout if line.startswith(b"round"))
-        time.sleep(0.3)  # somewhere in the second round
-        run.kill()
-    assert secagg(*config, "--engine=inprocess", "--resume", cwd=tmp_path).returncode == 0
-    (out,) = (tmp_path / "runs").iterdir()
-    assert summary(out) == summary(tmp_path / "alone")
-    assert {path.name for path in out.iterdir()} == {
-        "engine.log",
-        "model.safetensors",
-        "summary.json",
-    }
-
-
 def processes_marked(mark):
     """Each live process that inherited `mark`, with its environment."""
     found = {}
@@ -131,14 +110,32 @@ def listening_addresses(pids):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
-    ("engine", "ending"),
-    [("simulation", signal.SIGINT), ("simulation", signal.SIGKILL), ("local", signal.SIGKILL)],
+    ("engine", "setting", "ending", "resumed_on"),
+    [
+        # Its updates are larger than the gate's limit on one request.
+        ("local", "model.hidden=[30000]", signal.SIGKILL, "local"),
+        ("simulation", "aggregation.scheme=ckks", signal.SIGKILL, "simulation"),
+        ("simulation", "aggregation.referee=true", signal.SIGINT, "inprocess"),
+    ],
 )
-def test_an_engine_stays_on_loopback_and_leaves_no_process_behind(tmp_path, engine, ending):
+def test_an_engine_that_is_killed_leaves_nothing_behind_and_resumes_to_the_same_model(
+    tmp_path, engine, setting, ending, resumed_on
+):
+    settings = ["filter.rule=none", "sites=3", "rounds=3", "attack.count=0", "training.steps=2"]
+    config = ["local", *(f"--set={each}" for each in (*settings, setting))]
+    kill_in_second_round([*config, "--engine", engine], tmp_path, ending)
+    done = secagg(*config, "--engine", resumed_on, "--resume", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    (out,) = (tmp_path / "runs").iterdir()
+    alone = load_config(find_config("local"), [*settings, setting, *UNDISTURBED])
+    assert summary(out) == run_config(alone, tmp_path / "alone", print).model_dump()
+    assert {path.name for path in out.iterdir()} == RESULTS
+
+
+def kill_in_second_round(arguments, tmp_path, ending):
     # The product must set the switches itself, so the test's own are taken away.
     environment = {name: value for name, value in os.environ.items() if name not in SWITCHES}
-    command = [SECAGG, "run", "quickstart", "--set=sites=4", "--set=rounds=999", "--out=."]
-    command += ["--set=aggregation.referee=true", "--engine", engine]
+    command = [SECAGG, "run", *arguments]
     environment |= {"SECAGG_TEST_MARK": str(tmp_path), "SPT_NOENV": "1", "https_proxy": "unused"}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as run:
         try:
@@ -154,6 +151,7 @@ def test_an_engine_stays_on_loopback_and_leaves_no_process_behind(tmp_path, engi
                 assert "https_proxy" not in child
             loopback = {"0100007F", "0000000000000000FFFF00000100007F", f"{1 << 24:032X}"}
             assert set() < listening_addresses(children) <= loopback
+            time.sleep(0.2)
         finally:
             run.send_signal(ending)
     deadline = time.monotonic() + 60
@@ -161,4 +159,5 @@ def test_an_engine_stays_on_loopback_and_leaves_no_process_behind(tmp_path, engi
         time.sleep(0.2)
     assert processes_marked(tmp_path) == {}
     assert not home.parent.exists()
-    assert summary(tmp_path)["status"] == ("interrupted" if ending == signal.SIGINT else "running")
+    (out,) = (tmp_path / "runs").iterdir()
+    assert summary(out)["status"] == ("interrupted" if ending == signal.SIGINT else "running")

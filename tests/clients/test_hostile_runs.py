@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from secagg_clients.adversary import ATTACKS
 from secagg_clients.app import build
+from secagg_clients.task import Classification
 
+from secagg import SecAggError
 from secagg.errors import ConfigError
 from secagg.experiments.runner import run_config
 from secagg.training.config import find_config, load_config
@@ -117,3 +119,13 @@ def test_an_own_attack_that_returns_no_update_is_told_so(run, tmp_path, monkeypa
 def test_the_shipped_config_is_valid_and_the_manual_lists_every_attack():
     assert load_config(find_config("poisoning")).attack.name in ATTACKS
     assert [name for name in ATTACKS if f"| `{name}` |" not in MANUAL.read_text()] == []
+
+
+def test_a_site_trains_no_other_model_than_the_plans(tmp_path, monkeypatch):
+    config = load_config(find_config("quickstart"), ["engine=inprocess", "rounds=1", "sites=4"])
+    tiny = Classification(config.changed(model={"hidden": [5]}))
+    monkeypatch.setattr("secagg.experiments.apps.load_task", lambda config: tiny)
+    reports = []
+    with pytest.raises(SecAggError, match="every round was void"):
+        run_config(config, tmp_path, reports.append)
+    assert "sent another model than the one in the plan" in reports[0].excluded["site-0"]

@@ -56,10 +56,8 @@ class Federation:
         return eventually(lambda: next((r for r in self.rounds() if site in r["excluded"]), None))
 
     def metrics(self):
-        get = (
-            "import urllib.request as u; print(u.urlopen('http://127.0.0.1:9464').read().decode())"
-        )
-        return self.hub.run(f'python -c "{get}"')
+        request = r"GET /metrics HTTP/1.0\r\n\r\n"
+        return self.hub.run(f"exec 3<>/dev/tcp/127.0.0.1/9464; printf '{request}' >&3; cat <&3")
 
     def _pass_files_on(self):
         hosts = [self.hub, *self.at.values()]

@@ -1,6 +1,7 @@
 """A run that is cut off at any write goes on in the same round, and ends with the same model."""
 
 import itertools
+import json
 import os
 
 import pytest
@@ -9,6 +10,8 @@ from secagg_clients.task import Classification
 from secagg import SecAggError
 from secagg.experiments.local_grid import LocalGrid
 from secagg.experiments.runner import run_config
+from secagg.federation.folder import open_party
+from secagg.protocol.coordinator.directory import start_run
 from secagg.training.checkpoint import STATE
 from secagg.training.config import find_config, load_config
 
@@ -43,7 +46,7 @@ def run_with_crashes(settings, out, monkeypatch):
     """Set-up starts over when it is cut off, so it is given time to finish."""
     for attempt in range(100):
         with monkeypatch.context() as patch:
-            crash_after(11 + attempt % 5 if (out / STATE / "config.json").exists() else 200, patch)
+            crash_after(9 + attempt % 5 if (out / STATE / "config.json").exists() else 200, patch)
             try:
                 return run(settings, out, resume=True), attempt
             except Crash:
@@ -156,3 +159,35 @@ def test_a_site_that_was_accepted_need_not_come_back_for_its_round_to_count(tmp_
 def test_the_evidence_against_a_liar_outlives_the_runs_keys(tmp_path):
     run(config("attack.name=false-sketch"), tmp_path)
     assert {path.name for path in tmp_path.glob("evidence/*/*")} == {"statements", "upload-site-3"}
+
+
+@pytest.mark.parametrize("name", [f"{STATE}/.checkpoint.safetensors", ".summary.json"])
+def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(unfinished, name):
+    (unfinished / f"{name}.partial").symlink_to("/dev/full")
+    with pytest.raises(SecAggError, match=r"cannot write \S+: No space left on device"):
+        run(config(), unfinished, resume=True)
+    assert run(config(), unfinished, resume=True).status == "completed"
+    lines = (unfinished / "links.jsonl").read_text().splitlines()
+    assert [json.loads(line)["round"] for line in lines] == [1, 2]
+
+
+def test_a_run_does_not_go_on_with_the_state_of_a_later_one(unfinished):
+    start_run(*open_party(unfinished / STATE / "federation/coordinator"))
+    with pytest.raises(SecAggError, match="has begun another run"):
+        run(config(), unfinished, resume=True)
+
+
+def test_the_server_dies_in_round_seven(tmp_path, monkeypatch):
+    settings, kept, trained = config("rounds=8", "attack.count=0"), [], []
+
+    def crash_soon_after_six(report):
+        kept.append(report)
+        if report.round == 6:
+            crash_after(12, patch)
+
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        run_config(settings, tmp_path, crash_soon_after_six)
+    train = Classification.train
+    monkeypatch.setattr(Classification, "train", lambda *a: trained.append(a[3]) or train(*a))
+    assert run(settings, tmp_path, resume=True).rounds[:6] == kept
+    assert set(trained) == {7, 8}

@@ -40,7 +40,10 @@ class _Refused(httpx.TransportError):
 
 
 def run_supernode(
-    address: str, trust: ssl.SSLContext, key: ec.EllipticCurvePrivateKey, handle: Handler
+    address: str,
+    trust: Callable[[], ssl.SSLContext],
+    key: ec.EllipticCurvePrivateKey,
+    handle: Handler,
 ) -> NoReturn:
     """Answer the SuperLink's messages, and connect again whenever it is lost."""
     _adapt(trust, handle)
@@ -57,7 +60,7 @@ def run_supernode(
         time.sleep(1)
 
 
-def _adapt(trust: ssl.SSLContext, handle: Handler) -> None:
+def _adapt(trust: Callable[[], ssl.SSLContext], handle: Handler) -> None:
     push_replies, news = vars(node)["_push_messages"], _News()
 
     def execute_and_push(**arguments: Any) -> None:
@@ -66,7 +69,7 @@ def _adapt(trust: ssl.SSLContext, handle: Handler) -> None:
 
     def connect(address: str, *_: object, interceptors: Sequence[Any]) -> FleetHttpClient:
         client = FleetHttpClient(
-            f"https://{address}", interceptors=[*interceptors, news], verify=trust
+            f"https://{address}", interceptors=[*interceptors, news], verify=trust()
         )
         client._client.follow_redirects = False  # or the server could aim requests inside the site
         return client
@@ -137,8 +140,8 @@ class _News:
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 self._tell("the server's certificate is not the coordinator's; trying again")
-            else:
-                self._tell("the coordinator cannot be reached; trying again")
+                raise _Refused("") from None  # the next connection reads the pinned one anew
+            self._tell("the coordinator cannot be reached; trying again")
             raise
         if response.is_success:
             self._tell("connected to the coordinator")

@@ -21,6 +21,7 @@ class Enrolled(Record):
 
 class Directory(Record):
     run: bytes
+    plan: bytes
     challenge: bytes = b""
     connected: tuple[str, ...] = ()
     sites: dict[str, Enrolled] = {}
@@ -49,17 +50,19 @@ class Directory(Record):
             and entry.dealt == self.roster_version
         }
 
+    def to_greet_again(self, address: str) -> Self:
+        """A member that refuses may know of a revocation, or may have lost its state."""
+        if (site := self.site_at(address)) is None:
+            return self
+        return self.replace(sites={**self.sites, site: self.sites[site].replace(greeting=b"")})
+
     def site_at(self, address: str) -> str | None:
         return next((site for site, entry in self.sites.items() if entry.address == address), None)
 
 
-def current_run(store: Store) -> bytes | None:
-    directory = Directory.find(store, _DIRECTORY)
-    return directory.run if directory else None
-
-
 def start_run(party: Party, store: Store) -> bytes:
-    run = new_run(party.clock(), current_run(store))
+    previous = Directory.find(store, _DIRECTORY)
+    run = new_run(party.clock(), previous.run if previous else None)
     store.erase(RUN)
-    Directory(run=run).write(store)
+    Directory(run=run, plan=party.plan_digest).write(store)
     return run

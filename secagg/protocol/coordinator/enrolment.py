@@ -8,6 +8,7 @@ from secagg.crypto.hashing import SEED_BYTES, derive, digest
 from secagg.crypto.sealing import seal
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import VerificationError, printable
+from secagg.identity.revocation import RevocationList
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import RUN, Directory, Enrolled
@@ -94,6 +95,8 @@ class Enrolment:
         refused = dict(self.directory.refused)
         if isinstance(reply, Failure):
             refused[address] = reply.at(step)
+            if reply.is_refusal:
+                self.directory = self.directory.to_greet_again(address)
         else:
             try:
                 self._accept(step, address, reply.signed(MOVES[step].reply, self._party.site_count))
@@ -178,6 +181,8 @@ class Enrolment:
             # A key that nobody can seal to would make every peer refuse the roster.
             seal(join.sealing_key, b"", b"")
             self._revocations.learn({self._party.plan.subject(site).organisation: join.revocations})
+            if join.news:
+                self._revocations.learn({RevocationList.trusted(join.news).organisation: join.news})
             member = self._lasting(site, Member.of(join, identity))
         except VerificationError as error:
             raise VerificationError(f"it claims to be {site}, but {error}") from None

@@ -22,6 +22,10 @@ class Failure:
             return cls(str(error))
         return cls(f"{'refused' if isinstance(error, PeerError) else 'failed'}: {error}")
 
+    @property
+    def is_refusal(self) -> bool:
+        return self.reason.startswith("refused")
+
     def at(self, step: Step) -> str:
         return printable(f"{self.reason} (at {step})")
 

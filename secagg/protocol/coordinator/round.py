@@ -101,6 +101,8 @@ class Round:
         if step is None or not self._awaits(site):
             return
         if isinstance(reply, Failure):
+            if reply.is_refusal:
+                Directory.read(ledger.store).to_greet_again(address).write(ledger.store)
             self._lose(site, reply.at(step))
             return
         kind, sites = MOVES[step].reply, len(self._plan.sites)
