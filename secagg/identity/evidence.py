@@ -1,20 +1,49 @@
-"""The evidence behind a token."""
+"""The evidence behind a token, and the two roles of RFC 9334 that each kind of it fills."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from secagg.crypto.hashing import digest
 
 _CODE = (".py", ".pyc", ".so", ".pyd")
 
 
+MAX_EVIDENCE_BYTES = 65_536  # also of an offer, and of a challenge
+MAX_MEASUREMENT = 256
+
+Kind = Literal["software", "tpm", "tpm-emulated", "vendor"]
+
+
 @dataclass(frozen=True)
 class Evidence:
-    kind: Literal["software"]
+    """What an issuer concluded, and put in a token."""
+
+    kind: Kind
     measurement: str
+
+
+class Attester(Protocol):
+    """The holder's side. It raises a ConfigError if its own machine cannot produce the evidence."""
+
+    def offer(self) -> bytes:
+        """What the appraiser must see before it can set a challenge."""
+
+    def attest(self, binding: bytes, challenge: bytes) -> bytes:
+        """Evidence that holds `binding`: 32 bytes that cover the nonce and the holder's keys."""
+
+
+class Appraiser(Protocol):
+    """The issuer's side. Whatever is wrong with a stranger's bytes, it raises VerificationError."""
+
+    def challenge(self, offer: bytes, secret: bytes) -> bytes:
+        """`secret` is 32 fresh bytes, which only the true attester can learn from the challenge."""
+
+    def appraise(
+        self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float
+    ) -> Evidence: ...
 
 
 @cache

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import VerificationError, describe, printable
-from secagg.identity.evidence import Evidence
+from secagg.identity.evidence import Evidence, Kind
 
 MAX_TOKEN_BYTES = 16_384
 PROFILE = "urn:secagg:token:1"
@@ -76,7 +76,7 @@ class _Claims(_Strict):
     eat_nonce: str
     eat_profile: Literal["urn:secagg:token:1"]
     measurements: tuple[tuple[Literal[0], str]]
-    evidence: Literal["software"]
+    evidence: Kind
     cnf: _Confirmation
 
 
