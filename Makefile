@@ -24,4 +24,4 @@ lint: install
 	$(BIN)/lint-imports
 
 proto: install
-	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. secagg/rpc/referee.proto
+	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. secagg/rpc/*.proto

@@ -38,7 +38,8 @@ from secagg.training.config import find_config, load_config
 from secagg.training.task import load_task
 
 task = load_task(load_config(find_config("local"), ["attack.count=0"]))
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 def record(model):
     return ArrayRecord({name: Array(values) for name, values in model.items()})
@@ -99,7 +100,7 @@ def plain(folder: Path) -> list[float]:
             start("flower-supernode", "--insecure", f"--port={port}", *options)
         time.sleep(30)
         command = ["flwr", "run", app, "here", "--stream"]
-        subprocess.run(command, env=environment, stdout=log, stderr=log, check=True)
+        subprocess.run(command, env=environment, stdout=log, stderr=log, check=False)
     if not times.exists():
         sys.exit((folder / "flower.log").read_text())
     return [float(line) for line in times.read_text().split()][1:]

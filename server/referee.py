@@ -2,28 +2,23 @@
 
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from secagg.errors import ConfigError, PeerError, VerificationError
+from secagg.errors import PeerError, VerificationError
 from secagg.federation import folder as files
-from secagg.federation.addresses import host_and_port
 from secagg.federation.code import import_strings, require_pinned
 from secagg.federation.tls import Credentials
 from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.steps import MOVES
+from secagg.rpc.channels import listening
 from secagg.rpc.frames import METHOD, SERVICE, from_frames, to_frames
 from secagg.rpc.referee_pb2 import Frame
-
-_WORKERS = 4
-_GRACE_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 
@@ -31,39 +26,17 @@ _log = logging.getLogger(__name__)
 @contextmanager
 def serving(folder: Path, listen: str) -> Iterator[str]:
     """Serve until the block ends. Gives the address, with the port that was taken."""
-    host_and_port("--listen", listen)
     own, party, _ = files.open_role(folder, REFEREE)
     _require_pinned_rule(party)
     keys = Credentials.read(own)
-    server = grpc.server(
-        ThreadPoolExecutor(_WORKERS),
-        options=[("grpc.so_reuseport", 0)],  # or a second referee would silently share the port
-        maximum_concurrent_rpcs=_WORKERS,
-    )
     handler = grpc.stream_stream_rpc_method_handler(
         partial(_exchange, own), Frame.FromString, Frame.SerializeToString
     )
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})]
-    )
-    status = health.HealthServicer()
-    status.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
     tls = grpc.ssl_server_credentials(
         [(keys.key, keys.certificate)], keys.peer, require_client_auth=True
     )
-    try:
-        taken = server.add_secure_port(listen, tls)
-    except RuntimeError:
-        raise ConfigError(
-            f"cannot listen on {listen}: the port is in use, or the host is not this one"
-        ) from None
-    server.start()
-    try:
-        yield f"{listen.rpartition(':')[0]}:{taken}"
-    finally:
-        status.enter_graceful_shutdown()
-        server.stop(_GRACE_SECONDS).wait()
+    with listening(listen, tls, SERVICE, {METHOD: handler}) as address:
+        yield address
 
 
 def _require_pinned_rule(party: Party) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from secagg.experiments.environment import quiet_environment
+from secagg.training.auditing import audit
 
 ROOT = Path(__file__).parent.parent
 
@@ -23,6 +24,8 @@ def test_the_example_runs(page, output, tmp_path):
     environment = quiet_environment(tmp_path / "home")
     command = [sys.executable, "example.py"]
     assert output in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    if "audit=" in example:
+        assert "whole: 2 rounds" in list(audit(tmp_path / "results"))[-1]
 
 
 def test_a_wheel_holds_every_module_and_config(tmp_path):

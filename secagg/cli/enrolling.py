@@ -88,10 +88,7 @@ def propose(
 ) -> None:
     """Write a plan for the members that the bulletins list."""
     found = read_bulletins(bulletins)
-    sites = sum(m.request.role == "site" for each in found.values() for m in each.members.values())
-    settings = load_config(
-        find_config(config), [*(overrides or []), *[f"sites={sites}"] * bool(sites)]
-    )
+    settings = load_config(find_config(config), overrides or (), proposal.organisations_of(found))
     plan = proposal.propose(settings, found)
     if not out.exists():
         write_public(out, plan_text(plan))
@@ -123,8 +120,11 @@ def accept(folder: _Folder, bulletins: _Bulletins) -> None:
     """Take a signed plan, renewals and revocations from bulletins. A running party sees them."""
     joining.accept(folder, read_bulletins(bulletins))
     party, store = open_party(folder)
-    until = date(vouched_until(folder, party, store))
-    print(f"{party.name} is in plan {party.plan.federation}, vouched for until {until}")
+    print(f"{party.name} is in plan {party.plan.federation}")
+    try:
+        print(f"it is vouched for until {date(vouched_until(folder, party, store))}")
+    except ConfigError as error:  # as when the plan wants evidence, which only an issuer can judge
+        print(f"it cannot take part yet: {error}")
 
 
 def _init_party(folder: Path, role: Role, name: str, org: Path) -> None:

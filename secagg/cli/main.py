@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from secagg.cli import enrolling, running, serving
+from secagg.cli import checking, enrolling, running, serving
 from secagg.deploy.switches import SWITCHES
 from secagg.errors import SecAggError
 
@@ -63,6 +63,14 @@ _group(
     init=enrolling.init_referee,
     serve=serving.serve_referee,
 )
+_group("issuer", "Run an organisation's issuer of tokens.", serve=serving.serve_issuer)
+_group(
+    "token",
+    "Look at a token, or renew it.",
+    inspect=checking.inspect_token,
+    renew=checking.renew_token,
+)
+_group("audit", "Check a run's audit log.", verify=checking.verify_audit)
 
 
 def main() -> None:

@@ -4,12 +4,15 @@ import itertools
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
+
+from secagg.federation.folder import read_policy, role_folder
+from secagg.protocol.plan import COORDINATOR, REFEREE
 
 _Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
 _Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")]
@@ -27,7 +30,7 @@ def start_coordinator(
             f"metrics at http://{scraped}/metrics, coordinator listening on {address}", flush=True
         )
 
-    with _service():
+    with _service(folder, COORDINATOR):
         serve_coordinator(folder, listen, metrics, ready)
 
 
@@ -35,14 +38,33 @@ def start_site(folder: _Folder, coordinator: _Coordinator) -> None:
     """Connect to the coordinator and take part in its runs, until stopped."""
     from secagg.deploy.site import serve_site
 
-    with _service():
+    with _service(folder):
         serve_site(folder, coordinator)
 
 
 def serve_referee(folder: _Folder, listen: _Listen = "127.0.0.1:9460") -> None:
     """Judge sketches and open CKKS sums for one plan's coordinator, until stopped."""
-    with _service(), resolve_name("secagg_server.referee:serving")(folder, listen) as address:
+    with (
+        _service(folder, REFEREE),
+        resolve_name("secagg_server.referee:serving")(folder, listen) as address,
+    ):
         print(f"referee listening on {address}", flush=True)
+        threading.Event().wait()
+
+
+def serve_issuer(
+    root: Annotated[Path, typer.Argument(metavar="ROOT", help="The organisation's folder.")],
+    references: Annotated[
+        Path, typer.Option(metavar="FILE", help="The reference values, in TOML.")
+    ],
+    listen: _Listen = "127.0.0.1:9461",
+) -> None:
+    """Give short-lived tokens to members whose evidence is as expected, until stopped."""
+    with (
+        _service(),
+        resolve_name("secagg_server.issuer:serving")(root, references, listen) as address,
+    ):
+        print(f"issuer listening on {address}", flush=True)
         threading.Event().wait()
 
 
@@ -65,11 +87,17 @@ def status(folder: Annotated[Path, typer.Argument(help="A party's or a root's fo
 
 
 @contextmanager
-def _service() -> Iterator[None]:
+def _service(folder: Path | None = None, role: str | None = None) -> Iterator[None]:
+    from secagg.deploy.renewal import renewing
+
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     logging.getLogger("flwr").handlers.clear()  # Flower's own logs every request
     logging.getLogger("flwr").setLevel(logging.WARNING)
     for name in ("flwr.secagg", "secagg_server"):
         logging.getLogger(name).setLevel(logging.INFO)
-    with suppress(KeyboardInterrupt):
+    own = role_folder(folder, role) if folder and role else folder
+    with (
+        suppress(KeyboardInterrupt),
+        renewing(own) if own and read_policy(own).attestation else nullcontext(),
+    ):
         yield

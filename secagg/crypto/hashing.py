@@ -36,5 +36,12 @@ def digest(label: str, *parts: Part) -> bytes:
     return hasher(label, *parts).finalize()
 
 
+def sha256(data: Bytes) -> bytes:
+    """With no label, for a file that people will check with `sha256sum`."""
+    state = hashes.Hash(hashes.SHA256())
+    state.update(data)
+    return state.finalize()
+
+
 def derive(secret: bytes, label: str, *parts: Part) -> bytes:
     return HKDF(hashes.SHA256(), SEED_BYTES, salt=None, info=frame(label, *parts)).derive(secret)

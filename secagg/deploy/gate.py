@@ -22,8 +22,8 @@ from secagg.deploy.control import (
 )
 from secagg.deploy.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink, is_signed
 from secagg.federation.folder import PLAN, read_file
-from secagg.federation.planning import plan_digest
 from secagg.federation.tls import NODE_KEY_HEADER
+from secagg.protocol.plan import plan_digest
 
 MAX_BODY_BYTES = 2**23  # Flower sends arrays in chunks of 5 MiB
 

@@ -91,6 +91,7 @@ def _policy(folder: Path, party: Party) -> str:
     try:
         policy.require_allows(plan, party.name)
         policy.require_can_be_met(plan, party.name)
+        policy.require_evidence_suffices(plan)
         policy.require_another_round(progress.begun if progress else 0)
     except Declined as error:
         raise ConfigError(f"{error}: change {folder / POLICY}, or ask for another plan") from None

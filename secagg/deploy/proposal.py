@@ -6,23 +6,28 @@ from collections.abc import Iterator, Mapping
 from secagg.errors import ConfigError
 from secagg.federation.code import import_strings
 from secagg.federation.public_files import Bulletin
+from secagg.identity.evidence import allowed_kinds
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
 from secagg.training.config import Config
 from secagg.training.task import load_task
 
 
-def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
-    """Its sites are those that the bulletins list, in place of the config's count."""
+def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
+    """Each enrolled party's."""
     homes: dict[str, str] = {}
     for organisation, bulletin in sorted(bulletins.items()):
         for name in bulletin.members:
             if homes.setdefault(name, organisation) != organisation:
                 raise ConfigError(f"both {homes[name]} and {organisation} have enrolled {name}")
-    names = sorted(homes.keys() - {COORDINATOR, REFEREE})
-    if COORDINATOR not in homes or not names:
+    if COORDINATOR not in homes or homes.keys() <= {COORDINATOR, REFEREE}:
         what = "a site" if COORDINATOR in homes else "a coordinator"
         raise ConfigError(f"no bulletin lists {what}: enrol one with `secagg org enrol`")
-    config = config.changed(sites=len(names))
+    return homes
+
+
+def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
+    homes = organisations_of(bulletins)
+    names = sorted(homes.keys() - {COORDINATOR, REFEREE})
     plan = config.plan(names=names, organisations=homes)
     if plan.referee and REFEREE not in homes:
         raise ConfigError("the config needs a referee, and no bulletin lists one")
@@ -57,6 +62,8 @@ def _parties(plan: Plan) -> Iterator[str]:
         parts += ["the referee"] * (organisation == plan.referee)
         yield f"  {organisation} runs {' and '.join(parts)}"
         yield f"    root {plan.roots.get(organisation)}"
+        kinds = " or ".join(allowed_kinds(plan.evidence, organisation))
+        yield f"    its tokens may rest on {kinds} evidence"
 
 
 def _promises(plan: Plan) -> Iterator[str]:

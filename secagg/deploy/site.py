@@ -26,10 +26,13 @@ _log = logging.getLogger("flwr.secagg")
 def serve_site(folder: Path, coordinator: str) -> None:
     host_and_port("--coordinator", coordinator)
     folder = folder.absolute()
-    open_site(folder)
+    party, _ = open_site(folder)
     with holding(folder / STATE / SERVING, f"a site already runs in {folder}"):
         if failed := [check for check in own_checks(folder) if not check.passed]:
-            raise ConfigError(failed[0].finding)
+            # An issuer may yet give it a token, and until then its peers keep it out.
+            if [check.name for check in failed] != ["token"] or not party.policy.attestation:
+                raise ConfigError(failed[0].finding)
+            _log.warning("secagg: %s", failed[0].finding)
         _app_for(folder)
 
         def handle(message: Message, context: Context) -> Message:

@@ -11,6 +11,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
 from secagg.deploy.control import holding
+from secagg.experiments.attestation import attested
 from secagg.experiments.referee_process import referee_process
 from secagg.federation.disk_store import make_private_folder
 from secagg.federation.provisioning import write_federation
@@ -51,6 +52,8 @@ def prepared_apps(
             require_no_results(out)  # again, since another run may have finished meanwhile
             shutil.rmtree(federation, ignore_errors=True)  # what a crash left of an earlier start
             write_federation(federation, plan)
+        stack.enter_context(attested(plan, config.identity.tampered, federation, scratch))
+        if not has_begun(state):
             begin(state, config, federation)
         referee = (
             stack.enter_context(referee_process(federation, scratch, out)) if plan.referee else None

@@ -10,7 +10,7 @@ from secagg.deploy.submit import run_on_coordinator
 from secagg.errors import SecAggError
 from secagg.experiments.apps import Apps
 from secagg.experiments.environment import SECAGG
-from secagg.federation.folder import party_folder, write_policy
+from secagg.federation.folder import party_folder, update_policy
 from secagg.protocol.plan import COORDINATOR
 from secagg.training.results import LOG
 
@@ -29,7 +29,7 @@ def serve(apps: Apps) -> None:
         for name in job.config.plan().sites:
             folder = party_folder(job.federation, name)
             # Whoever runs the config is every site's operator, and has chosen its code and data.
-            write_policy(folder, code=job.config.site_imports, shared_data=job.config.data.path)
+            update_policy(folder, code=job.config.site_imports, shared_data=job.config.data.path)
             address = f"--coordinator={greeting.split()[-1]}"
             sites[name] = _start(stack, "site", "start", str(folder), address)
         client = stack.enter_context(coordinator_client(hub))

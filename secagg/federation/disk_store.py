@@ -36,10 +36,11 @@ def write_public(path: Path, data: Bytes) -> None:
         write(data)
 
 
-def append(path: Path, data: Bytes, at: int) -> int:
-    """Write from byte `at` on, in place of whatever a crash left there. Gives the new length."""
+def append(path: Path, data: Bytes, at: int | None = None) -> int:
+    """Write at the end, or from `at` on over whatever a crash left. Gives the new length."""
     with _writing(path), path.open("ab") as file:
-        file.truncate(min(at, file.tell()))
+        if at is not None and at < file.tell():
+            file.truncate(at)
         file.write(data)
         file.flush()
         os.fsync(file.fileno())

@@ -5,7 +5,7 @@ import tomllib
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -13,11 +13,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import ConfigError, VerificationError, describe
 from secagg.federation.disk_store import DiskStore, write_private
-from secagg.federation.planning import plan_digest
 from secagg.identity.revocation import RevocationList
-from secagg.identity.tokens import verify_token
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
 from secagg.protocol.policy import Policy
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.store import Store
@@ -32,9 +30,9 @@ REVOCATIONS = "revocations.json"
 NODES = "nodes.json"
 POLICY = "policy.toml"
 STATE = "state"
-PLAN_LABEL = "plan"
 
 _MAX_FILE_BYTES = 2**26
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class JsonFile(BaseModel):
@@ -128,9 +126,13 @@ def parse_plan(path: Path, text: bytes) -> Plan:
         ) from None
 
 
+def role_folder(folder: Path, role: str) -> Path:
+    """The coordinator's or the referee's, given that folder or all that `provision` wrote."""
+    return party_folder(folder, role) if party_folder(folder, role).is_dir() else folder
+
+
 def open_role(folder: Path, role: str) -> tuple[Path, Party, DiskStore]:
-    """The coordinator or the referee, from its own folder or from all that `provision` wrote."""
-    own = party_folder(folder, role) if party_folder(folder, role).is_dir() else folder
+    own = role_folder(folder, role)
     party, store = open_party(own)
     if party.name != role:
         raise ConfigError(f"{own} is the folder of {party.name}, not of the {role}")
@@ -140,20 +142,22 @@ def open_role(folder: Path, role: str) -> tuple[Path, Party, DiskStore]:
 
 def vouched_until(folder: Path, party: Party, store: Store) -> int:
     """When the party's own credentials run out. Raises if its peers would refuse them now."""
-    subject, now = party.plan.subject(party.name), party.clock()
+    subject = party.plan.subject(party.name)
     try:
-        root = party.roots[subject.organisation]
-        identity = verify_token(party.token, root, subject, party.plan.audience, now)
+        identity = party.gate.verify_token(party.token, party.name, party.clock())
         if identity.key.raw != party.key.public.raw:
             raise VerificationError(f"its token is for another key than {KEY}")
         return Revocations(party, store).vouched_until(
             party.name, identity.key.raw, identity.expires
         )
     except VerificationError as error:
-        raise ConfigError(
-            f"{folder}: {error}; accept a new bulletin from {subject.organisation} "
-            "(`secagg org renew`), or provision again"
-        ) from None
+        remedy = (
+            "`secagg token renew` asks its issuer for another"
+            if party.policy.attestation
+            else f"accept a new bulletin from {subject.organisation} (`secagg org renew`), "
+            "name an issuer in its policy, or provision again"
+        )
+        raise ConfigError(f"{folder}: {error}; {remedy}") from None
 
 
 def open_party(folder: Path) -> tuple[Party, DiskStore]:
@@ -174,17 +178,20 @@ def open_party(folder: Path) -> tuple[Party, DiskStore]:
     return party, DiskStore(folder / STATE)
 
 
-def write_policy(folder: Path, **settings: object) -> None:
-    policy = {key: value for key, value in settings.items() if value is not None}
-    write_private(folder / POLICY, tomli_w.dumps(policy).encode())
+def update_policy(folder: Path, **settings: object) -> None:
+    """For a folder that secagg itself runs, since the file's comments are lost."""
+    policy = read_policy(folder).model_dump(exclude_defaults=True) | settings
+    kept = {key: value for key, value in policy.items() if value is not None}
+    write_private(folder / POLICY, tomli_w.dumps(kept).encode())
 
 
 def read_policy(folder: Path) -> Policy:
-    path = folder / POLICY
-    if not path.exists():
-        return Policy()
+    return read_toml(folder / POLICY, Policy) if (folder / POLICY).exists() else Policy()
+
+
+def read_toml(path: Path, kind: type[_Model]) -> _Model:
     try:
-        return Policy.model_validate(tomllib.loads(read_file(path).decode("utf-8-sig")))
+        return kind.model_validate(tomllib.loads(read_file(path).decode("utf-8-sig")))
     except ValidationError as error:
         raise ConfigError(f"{path}: {describe(error)}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

@@ -19,6 +19,7 @@ from secagg.federation.planning import (
 )
 from secagg.federation.updates import shaped_like, to_tensors, type_names
 from secagg.protocol.coordinator.exchange import Failure, Reply, calling
+from secagg.protocol.coordinator.journal import Brief
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.plan import COORDINATOR, REFEREE
@@ -30,7 +31,7 @@ from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet
 from secagg.tensors.layout import kind_of
 
-_NO_MODEL = digest("no model")
+_NO_MODEL = Brief(digest("no model"), digest("no settings"))
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ class InMemoryFederation:
         weights = [1.0] * len(names) if weights is None else checked_weights(weights, len(names))
         silent_from = self._silenced(drop or {})
         assignments = {
-            name: Assignment(_NO_MODEL, partial(_as_update, update, weight))
+            name: Assignment(_NO_MODEL.digest, partial(_as_update, update, weight))
             for name, update, weight in zip(names, updates, weights, strict=True)
         }
         template, tensors = _commonest(updates)

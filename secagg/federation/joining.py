@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from filelock import FileLock
@@ -54,9 +55,23 @@ def accept(folder: Path, bulletins: Mapping[str, Bulletin]) -> None:
     Nothing is written unless every bulletin is good.
     """
     name, key = files.read_party_key(folder)
-    # Otherwise a renewal could write over a revocation that was accepted at the same time.
-    with FileLock(folder / ".lock", mode=PRIVATE_FILE):
+    with _lock(folder):
         _accept(folder, name, key, bulletins)
+
+
+def take_credentials(folder: Path, token: str, revoked: RevocationList) -> None:
+    """From the party's issuer, once they are verified."""
+    with _lock(folder):
+        lists = files.ByName.find(folder / files.REVOCATIONS)
+        if revoked.version > RevocationList.trusted(lists[revoked.organisation]).version:
+            lists[revoked.organisation] = revoked.signed
+            files.ByName(entries=lists).write(folder / files.REVOCATIONS)
+        write_private(folder / files.TOKEN, token.encode())
+
+
+def _lock(folder: Path) -> AbstractContextManager[object]:
+    # Otherwise a renewal could write over a revocation that was accepted at the same time.
+    return FileLock(folder / ".lock", mode=PRIVATE_FILE)
 
 
 def _accept(folder: Path, name: str, key: SigningKey, bulletins: Mapping[str, Bulletin]) -> None:
@@ -108,7 +123,9 @@ def _accept(folder: Path, name: str, key: SigningKey, bulletins: Mapping[str, Bu
                 f"{own.organisation}'s bulletin has no token for the key in {folder}: "
                 "it was revoked, or its request was never enrolled"
             )
-        changed[files.TOKEN] = listing.token.encode()
+        changed[tls.ISSUER_CERTIFICATE] = home.issuer_certificate
+        if text != held or not files.read_policy(folder).attestation:  # or it gets better ones
+            changed[files.TOKEN] = listing.token.encode()
     for file, kept in {files.ROOTS: roots, files.REVOCATIONS: lists}.items():
         files.ByName(entries={each: kept[each] for each in plan.organisations}).write(folder / file)
     files.ByName(entries=signatures).write(folder / files.SIGNATURES)

@@ -9,14 +9,15 @@ from filelock import FileLock
 
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import ConfigError
+from secagg.federation import tls
 from secagg.federation.disk_store import PRIVATE_FILE, write_private
-from secagg.federation.folder import KEY, PLAN_LABEL, KeyFile, parse_plan
+from secagg.federation.folder import KEY, KeyFile, parse_plan
 from secagg.federation.planning import DAY, TOKEN_DAYS, plan_text, require_name
 from secagg.federation.public_files import MAX_DAYS, Bulletin, Listing, Request
 from secagg.identity.evidence import Evidence
 from secagg.identity.revocation import MAX_REVOKED, RevocationList
 from secagg.identity.tokens import Subject, issue_token
-from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, Plan
+from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, PLAN_LABEL, Plan
 
 ROOT_KEY = "root-key.json"
 BULLETIN = "bulletin.json"
@@ -33,7 +34,12 @@ def found_organisation(folder: Path, name: str) -> None:
     if not (folder / BULLETIN).exists():
         first = RevocationList.issue(root, name, 1, time.time() + TOKEN_DAYS * DAY, [])
         Bulletin(
-            name=name, key=root.public.raw, days=TOKEN_DAYS, members={}, revocations=first.signed
+            name=name,
+            key=root.public.raw,
+            days=TOKEN_DAYS,
+            members={},
+            revocations=first.signed,
+            issuer_certificate=tls.own_certificate(folder, tls.ISSUER),
         ).write_signed(root, folder / BULLETIN)
 
 
@@ -95,6 +101,10 @@ class Organisation:
         if days is not None and not 0 < days <= MAX_DAYS:
             raise ConfigError(f"--days: must be above 0 and at most {MAX_DAYS}")
         self._publish(days=days or self.bulletin.days)
+
+    def keep_fresh(self) -> None:
+        if self.bulletin.revocation_list.expires < time.time() + self.bulletin.days * DAY / 2:
+            self.renew()
 
     def revoke(self, name: str) -> None:
         members = dict(self.bulletin.members)

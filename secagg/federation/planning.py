@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydantic import ValidationError
 
-from secagg.crypto.hashing import digest
 from secagg.crypto.signing import SigningKey
 from secagg.errors import ConfigError, describe
 from secagg.filters.catalogue import check_rule
@@ -16,7 +15,7 @@ from secagg.identity.evidence import software_evidence
 from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import issue_token
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
 from secagg.protocol.wire import MAX_SITES, NAME
 
 DAY = 86_400
@@ -104,10 +103,6 @@ def draft_plan(
 
 def plan_text(plan: Plan) -> bytes:
     return f"{plan.model_dump_json(indent=2)}\n".encode()
-
-
-def plan_digest(text: bytes) -> bytes:
-    return digest("plan", text)
 
 
 def party_token(plan: Plan, name: str, root: SigningKey, key: SigningKey, now: float) -> str:

@@ -87,7 +87,7 @@ def write_federation(federation: Path, wanted: Plan) -> None:
     # Whoever provisions has chosen the rule, and holds the referee's keys.
     rule = import_strings(plan.filter.rule)
     if rule and plan.referee and not (folders[REFEREE] / files.POLICY).exists():
-        files.write_policy(folders[REFEREE], code=rule)
+        files.update_policy(folders[REFEREE], code=rule)
 
 
 def _earlier_plan(path: Path, wanted: Plan) -> Plan | None:

@@ -8,9 +8,9 @@ from pydantic import Field
 from secagg.crypto.signing import SigningKey, VerifyingKey, fingerprint
 from secagg.errors import ConfigError, VerificationError
 from secagg.federation.disk_store import write_public
-from secagg.federation.folder import PLAN_LABEL, JsonFile, read_file
+from secagg.federation.folder import JsonFile, read_file
 from secagg.identity.revocation import RevocationList
-from secagg.protocol.plan import Weight
+from secagg.protocol.plan import PLAN_LABEL, Weight
 from secagg.protocol.wire import Name
 
 Role = Literal["site", "coordinator", "referee"]
@@ -87,6 +87,7 @@ class Bulletin(_SelfSigned):
     days: Annotated[float, Field(gt=0, le=MAX_DAYS)]
     members: dict[Name, Listing]
     revocations: bytes
+    issuer_certificate: bytes
     plan: bytes = b""
     plan_signature: bytes = b""
 

@@ -17,6 +17,8 @@ from secagg.federation.folder import read_file
 KEY = "tls-key.pem"
 CERTIFICATE = "tls-certificate.pem"
 PEER = "tls-peer.pem"
+ISSUER = "issuer"
+ISSUER_CERTIFICATE = "tls-issuer.pem"
 NODE_KEY = "node-key.pem"
 NODE_KEY_HEADER = "flwr-public-key"
 

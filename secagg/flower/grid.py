@@ -14,6 +14,7 @@ from flwr.supercore.run import Run as FlowerRun
 
 from secagg.errors import ConfigError, SecAggError, UpdateError, VerificationError, printable
 from secagg.federation import folder as files
+from secagg.federation.audit_files import open_audit_log, read_audit_log
 from secagg.federation.links import Trip
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
@@ -21,9 +22,12 @@ from secagg.flower.referee_link import referee_link
 from secagg.flower.scalars import excess, odd_scores
 from secagg.flower.transport import GridTransport, round_trips
 from secagg.protocol.coordinator.directory import Directory
+from secagg.protocol.coordinator.enrolment import signed_roster
 from secagg.protocol.coordinator.exchange import Failure, RefereeLink, Reply
+from secagg.protocol.coordinator.journal import Brief
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
+from secagg.protocol.derivations import model_digest
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.wire import Packet
@@ -45,6 +49,7 @@ class SecureGrid(Grid):
         weight_key: str,
         referee: str | None,
         *,
+        audit: Path | None = None,
         resume_after: int | None = None,
     ) -> None:
         own, self._party, store = files.open_role(folder, COORDINATOR)
@@ -61,7 +66,15 @@ class SecureGrid(Grid):
         self._folder = own
         self._trips: list[Trip] = []
         timed = partial(self._timed, link) if link else None
-        self._run = Run(self._party, store, timed, resume_after=resume_after)
+        self._store = store
+        self.audit_log = read_audit_log(audit, self._party) if audit else None
+        self._run = Run(
+            self._party, store, timed, journal=self.audit_log, resume_after=resume_after
+        )
+        if self.audit_log:
+            open_audit_log(self.audit_log, own, Directory.read(store).run)
+        self._asked = 0
+        self.label = ""  # of the next round, in the audit log
         self._directory: Directory | None = None
         self._last_transport: GridTransport | None = None
         self._integer_tensors: set[str] = set()
@@ -79,6 +92,21 @@ class SecureGrid(Grid):
         names = {entry.address: site for site, entry in members.items()}
         known = (trip for trip in self._trips if trip.site in names)
         return [trip.model_copy(update={"site": names[trip.site]}) for trip in known]
+
+    def finish(self, model: Tensors, sha256: str) -> None:
+        """End the run, and close its audit log with the model that it made."""
+        log = self.audit_log
+        if log is None or log.is_closed:
+            return
+        transport = self._last_transport
+        if transport is None:  # it was resumed after its last round
+            transport = GridTransport(
+                self._grid, MessageType.TRAIN, _ARRIVAL_SECONDS, RecordDict(), []
+            )
+            self._enrol(transport)
+        log.note_model(model_digest(model))
+        log.close(sha256, signed_roster(self._store), *self._run.end(transport))
+        self._last_transport = None
 
     def __enter__(self) -> Self:
         return self
@@ -142,7 +170,8 @@ class SecureGrid(Grid):
 
     def _train(self, messages: list[Message], timeout: float | None) -> list[Message]:
         self._trips.clear()
-        digest = self._common_digest(messages)
+        self._asked += 1
+        brief = replace(self._common_brief(messages), label=self.label or f"training {self._asked}")
         model, tensors = self._model(messages[0].content)
         transport = self._transport(messages[0], timeout)
         directory = self._enrol(transport)
@@ -150,16 +179,9 @@ class SecureGrid(Grid):
         absent = {
             name: reason for name, each in by_name.items() if (reason := _absence(directory, each))
         }
-        outcome = self._run.aggregate(transport, by_name.keys() - absent.keys(), tensors, digest)
-        gone = {
-            site: "vanished: it is not connected"
-            for site in self._party.plan.sites
-            if site not in directory.sites
-            or directory.sites[site].address not in directory.connected
-        }
-        # A round that was resumed may have accepted a site that has not come back.
-        unlisted = {n: why for n, why in (gone | absent).items() if n not in outcome.weights}
-        outcome = self.last_outcome = replace(outcome, excluded=unlisted | dict(outcome.excluded))
+        cohort = by_name.keys() - absent.keys()
+        absent = directory.absences(self._party.plan.sites) | absent
+        outcome = self.last_outcome = self._run.aggregate(transport, cohort, tensors, brief, absent)
         for name, reason in outcome.excluded.items():
             _log.warning("secagg: excluded %s: %s", name, reason)
         for name, reason in outcome.flagged.items():
@@ -179,28 +201,26 @@ class SecureGrid(Grid):
         left_out = [name for name in outcome.excluded if name in by_name]
         return replies + [_error(by_name[n], f"{n}: {outcome.excluded[n]}") for n in left_out]
 
-    def _common_digest(self, messages: list[Message]) -> bytes:
+    def _common_brief(self, messages: list[Message]) -> Brief:
         # Strategies usually put one content in every message, so it is hashed only once.
         distinct = {(each.metadata.message_type, id(each.content)): each for each in messages}
-        digests = {
-            records.instructions_digest(kind, message.content)
-            for (kind, _), message in distinct.items()
-        }
-        if len(digests) > 1:
+        try:
+            briefs = {records.brief_of(kind, each.content) for (kind, _), each in distinct.items()}
+        except VerificationError as error:
+            raise _no_model(error) from None
+        if len(briefs) > 1:
             raise ConfigError(
                 "the strategy sends sites different models or configs, which could expose one "
                 "site's update: send all the same, and put a site's own settings in node_config"
             )
-        return digests.pop()
+        return briefs.pop()
 
     def _model(self, content: RecordDict) -> tuple[Tensors, TensorSpecs]:
         try:
             model = records.sole_tensors(content)
             kinds = {name: kind_of(name, values.dtype) for name, values in model.items()}
         except (VerificationError, UpdateError) as error:
-            raise ConfigError(
-                f"the strategy's train message has no usable model: {error}"
-            ) from None
+            raise _no_model(error) from None
         # Averaging turns a counter into a float. It must still stay out of the sketch.
         self._integer_tensors |= {name for name, kind in kinds.items() if kind == "integer"}
         return model, tuple(
@@ -234,9 +254,13 @@ class SecureGrid(Grid):
         ]
 
 
+def _no_model(error: SecAggError) -> ConfigError:
+    return ConfigError(f"the strategy's train message has no usable model: {error}")
+
+
 def _name(directory: Directory, message: Message) -> str:
     address = str(message.metadata.dst_node_id)
-    return directory.site_at(address) or f"node {address}"
+    return directory.site_at(address) or directory.claimant(address) or f"node {address}"
 
 
 def _absence(directory: Directory, message: Message) -> str | None:

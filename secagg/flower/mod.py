@@ -19,6 +19,7 @@ from secagg.errors import (
     VerificationError,
 )
 from secagg.federation import folder as files
+from secagg.federation.audit_files import keep_receipt
 from secagg.flower import records
 from secagg.flower.scalars import excess
 from secagg.protocol.coordinator.exchange import Failure
@@ -62,7 +63,8 @@ class SecureMod:
         return Message(Error(REFUSED, reason), reply_to=message)
 
     def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
-        party, store = files.open_party(self._site_folder(context))
+        folder = self._site_folder(context)
+        party, store = files.open_party(folder)
         if party.name not in party.plan.sites:
             raise ConfigError(f"{self._folder} is the {party.name}'s folder, not a site's")
         if records.HEADER not in message.content:
@@ -82,13 +84,18 @@ class SecureMod:
         assignment = None
         if packet.step == Step.TRAIN:
             message.content = records.without_packet(message.content)
+            try:
+                brief = records.brief_of(message.metadata.message_type, message.content)
+            except VerificationError as error:
+                raise PeerError(COORDINATOR, f"sent a bad model: {error}") from None
             assignment = Assignment(
-                records.instructions_digest(message.metadata.message_type, message.content),
+                brief.digest,
                 partial(_train, app, message, context, party.plan.weight_key),
                 records.settings_digest(context.run_config),
             )
         site = Site(party, store)
         reply = site.handle(packet, assignment)
+        keep_receipt(folder, packet)
         if packet.step == Step.CLOSE and (notice := site.notice()):
             _log.warning("secagg: %s is %s", party.name, notice)
         return records.packet_records(reply)
@@ -108,10 +115,7 @@ class SecureMod:
 
 
 def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:
-    try:
-        model = records.sole_tensors(message.content)
-    except VerificationError as error:
-        raise PeerError(COORDINATOR, f"sent a bad model: {error}") from None
+    model = records.sole_tensors(message.content)
     content = _call(app, message, context)
     try:
         tensors = records.sole_tensors(content)

@@ -10,6 +10,8 @@ from numpy.lib import format as npy
 
 from secagg.crypto.hashing import Part, digest
 from secagg.errors import VerificationError
+from secagg.protocol.coordinator.journal import Brief
+from secagg.protocol.derivations import model_digest
 from secagg.protocol.wire import Packet
 from secagg.tensors import layout
 
@@ -52,9 +54,10 @@ def without_packet(content: RecordDict) -> RecordDict:
     )
 
 
-def instructions_digest(message_type: str, content: RecordDict) -> bytes:
+def brief_of(message_type: str, content: RecordDict) -> Brief:
     """Covers the config too: a learning rate of zero at all sites but one would expose it."""
-    return digest("instructions", message_type, *_parts(content))
+    model = model_digest(sole_tensors(content))
+    return Brief(model, digest("settings", message_type, *_parts(content)))
 
 
 def settings_digest(run_config: Mapping[str, object]) -> bytes:
@@ -68,7 +71,7 @@ def _parts(content: RecordDict) -> Iterator[Part]:
         yield from (key, type(record).__name__, len(record))
         if isinstance(record, ArrayRecord):
             for name, array in record.items():
-                yield from (name, array.dtype, str(tuple(array.shape)), array.stype, array.data)
+                yield from (name, array.dtype, str(tuple(array.shape)), array.stype)
         else:
             yield msgpack.packb(sorted(record.items()))
 

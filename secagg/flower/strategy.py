@@ -8,6 +8,8 @@ from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from secagg.federation.audit_files import require_no_audit_log
+from secagg.federation.model_file import model_bytes, sha256, write_model
 from secagg.flower.grid import SecureGrid
 from secagg.flower.vetting import layers, require_mean_only
 
@@ -20,6 +22,7 @@ class SecureStrategy:
         folder: What `provision` wrote, or the coordinator's own folder.
         mean_only: Vouch that a strategy with its own aggregation needs only that mean.
         referee: The `HOST:PORT` of `secagg referee serve`, if the plan has a referee.
+        audit: A folder for the run's audit log and its last model, for `secagg audit verify`.
     """
 
     def __init__(
@@ -29,18 +32,26 @@ class SecureStrategy:
         *,
         mean_only: bool = False,
         referee: str | None = None,
+        audit: str | os.PathLike[str] | None = None,
     ) -> None:
         require_mean_only(strategy, vouched=mean_only)
         self._strategy = strategy
         self._referee = referee
+        self._audit = None if audit is None else Path(audit).absolute()
         self._folder = Path(folder).absolute()
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
         """Takes the arguments of the strategy's own `start`, and returns its result."""
         weight_key = getattr(layers(self._strategy)[-1], "weighted_by_key", "num-examples")
-        with SecureGrid(grid, self._folder, weight_key, self._referee) as secure:
+        if self._audit:
+            require_no_audit_log(self._audit)
+        with SecureGrid(grid, self._folder, weight_key, self._referee, audit=self._audit) as secure:
             secure.await_nodes()
             result = self._strategy.start(secure, initial_arrays, *args, **kwargs)
-        if not result.arrays:  # as Flower leaves it when every round was void
-            result.arrays = initial_arrays
+            if not result.arrays:  # as Flower leaves it when every round was void
+                result.arrays = initial_arrays
+            if self._audit:
+                model = {name: array.numpy() for name, array in result.arrays.items()}
+                write_model(self._audit, data := model_bytes(model))
+                secure.finish(model, sha256(data))
         return result

@@ -4,9 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Annotated, Literal, Protocol
+
+from pydantic import Field
 
 from secagg.crypto.hashing import digest
+from secagg.errors import VerificationError
 
 _CODE = (".py", ".pyc", ".so", ".pyd")
 
@@ -15,6 +18,10 @@ MAX_EVIDENCE_BYTES = 65_536  # also of an offer, and of a challenge
 MAX_MEASUREMENT = 256
 
 Kind = Literal["software", "tpm", "tpm-emulated", "vendor"]
+EVERYONE = "*"
+# By organisation. An emulator proves nothing about a machine, so it must be asked for by name.
+Requirements = dict[str, Annotated[list[Kind], Field(min_length=1)]]
+_UNLESS_SAID: list[Kind] = ["software", "tpm", "vendor"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,20 @@ class Appraiser(Protocol):
     def appraise(
         self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float
     ) -> Evidence: ...
+
+
+def allowed_kinds(requirements: Requirements, organisation: str) -> list[Kind]:
+    return requirements.get(organisation) or requirements.get(EVERYONE) or _UNLESS_SAID
+
+
+def require_kind(
+    evidence: Evidence, requirements: Requirements, organisation: str, whose: str
+) -> None:
+    if evidence.kind not in (allowed := allowed_kinds(requirements, organisation)):
+        raise VerificationError(
+            f"its token rests on {evidence.kind} evidence, and {whose} takes only "
+            f"{' or '.join(allowed)} from {organisation}"
+        )
 
 
 @cache

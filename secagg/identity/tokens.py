@@ -4,7 +4,7 @@ import json
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from jwcrypto.common import JWException, base64url_decode
 from jwcrypto.jwk import JWK
@@ -67,7 +67,7 @@ class _Confirmation(_Strict):
     keys: tuple[_Ed25519Key, _MlDsaKey]
 
 
-class _Claims(_Strict):
+class Claims(_Strict):
     iss: str
     sub: str
     aud: str
@@ -78,6 +78,30 @@ class _Claims(_Strict):
     measurements: tuple[tuple[Literal[0], str]]
     evidence: Kind
     cnf: _Confirmation
+
+    @classmethod
+    def parse(cls, payload: bytes) -> Self:
+        try:
+            return cls.model_validate_json(payload)
+        except ValidationError as error:
+            raise VerificationError(
+                f"its token's claims are malformed: {describe(error)}"
+            ) from None
+
+    @classmethod
+    def peek(cls, token: str) -> Self:
+        """Not verified, and so only for showing to a person."""
+        try:
+            return cls.parse(base64url_decode(_envelope(token).payload))
+        except ValueError:
+            raise VerificationError("its token's claims are not in base64") from None
+
+    def key(self) -> VerifyingKey:
+        ed25519, mldsa = self.cnf.keys
+        try:
+            return VerifyingKey(base64url_decode(ed25519.x) + base64url_decode(mldsa.pub))
+        except ValueError:
+            raise VerificationError("its token names a key that is not valid") from None
 
 
 class _Signature(_Strict):
@@ -123,21 +147,13 @@ def verify_token(
     token: str, root: VerifyingKey, subject: Subject, audience: str, now: float
 ) -> Identity:
     """`root` is the verifier's own copy of the key of `subject`'s organisation."""
-    try:
-        claims = _Claims.model_validate_json(_verified_payload(token, root, subject))
-    except ValidationError as error:
-        raise VerificationError(f"its token's claims are malformed: {describe(error)}") from None
+    claims = Claims.parse(_verified_payload(token, root, subject))
     if (claims.iss, claims.sub) != (subject.issuer, subject.uri):
         raise VerificationError(f"its token names {printable(claims.sub)}, not {subject.uri}")
     if claims.aud != audience:
         raise VerificationError("its token is for another audience, not for this federation")
     require_current(claims.exp, now)
-    ed25519, mldsa = claims.cnf.keys
-    try:
-        key = VerifyingKey(base64url_decode(ed25519.x) + base64url_decode(mldsa.pub))
-    except ValueError:
-        raise VerificationError("its token names a key that is not valid") from None
-    return Identity(key, claims.exp, Evidence(claims.evidence, claims.measurements[0][1]))
+    return Identity(claims.key(), claims.exp, Evidence(claims.evidence, claims.measurements[0][1]))
 
 
 def require_current(expires: int, now: float) -> None:
@@ -145,15 +161,19 @@ def require_current(expires: int, now: float) -> None:
         raise VerificationError(f"its token has expired (valid until {date(expires)})")
 
 
-def _verified_payload(token: str, root: VerifyingKey, subject: Subject) -> bytes:
+def _envelope(token: str) -> _Envelope:
     if len(token) > MAX_TOKEN_BYTES:
         raise VerificationError(f"its token is longer than {MAX_TOKEN_BYTES} bytes")
     try:
-        envelope = _Envelope.model_validate_json(token)
+        return _Envelope.model_validate_json(token)
     except ValidationError:
         raise VerificationError(
             "its token is not a JWS with two signatures, Ed25519 and ML-DSA-65"
         ) from None
+
+
+def _verified_payload(token: str, root: VerifyingKey, subject: Subject) -> bytes:
+    envelope = _envelope(token)
     # jwcrypto is content with any one good signature, so each is checked as a JWS of its own.
     halves = (root.ed25519, root.mldsa)
     for algorithm, half, signature in zip(_ALGORITHMS, halves, envelope.signatures, strict=True):

@@ -58,7 +58,9 @@ class TpmAppraiser:
         emulator_roots: Sequence[x509.Certificate],
         intermediates: Sequence[x509.Certificate],
         pcrs: Mapping[int, Sequence[bytes]],
+        chips: Sequence[x509.Certificate] = (),
     ) -> None:
+        self._chips = [chip.public_key() for chip in chips]  # if any are given, no other will do
         _require_roots(roots, emulator_roots)
         _require_references(pcrs)
         self.pcrs = {pcr: tuple(pcrs[pcr]) for pcr in sorted(pcrs)}
@@ -81,7 +83,9 @@ class TpmAppraiser:
         self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float
     ) -> Evidence:
         offered, answer = Offer.parse(offer), Answer.parse(evidence)
-        certificate, _ = _endorsement(offered.certificate)
+        certificate, endorsement_key = _endorsement(offered.certificate)
+        if self._chips and endorsement_key not in self._chips:
+            raise VerificationError("its TPM is not one of those listed for it")
         kind = self._kind_of_root(certificate, now)
         key = _attestation_key(offered.attestation_key)
         if not constant_time.bytes_eq(answer.credential, _credential(secret, offer)):

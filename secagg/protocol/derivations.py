@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 from cryptography.hazmat.primitives.hashes import Hash
 
 from secagg.crypto.hashing import Bytes, derive, digest, frame, hasher
 from secagg.protocol.wire import Scope
+from secagg.tensors.layout import Tensors, raw
 
 
 def _flat(values: Mapping[str, bytes]) -> list[str | bytes]:
@@ -30,6 +32,20 @@ def pair_secret(keys: bytes, halves: Mapping[str, bytes]) -> bytes:
 
 def nonce_commitment(scope: Scope, nonce: bytes) -> bytes:
     return digest("nonce commitment", scope.run, scope.round, nonce)
+
+
+def model_digest(model: Tensors) -> bytes:
+    """It depends on the names, types, shapes and values, and not on any file format."""
+    parts = (
+        part
+        for name, values in sorted(model.items())
+        for part in (name, values.dtype.str, str(values.shape), raw(np.ravel(values)))
+    )
+    return digest("model", *parts)
+
+
+def instructions(model: bytes, settings: bytes) -> bytes:
+    return digest("instructions", model, settings)
 
 
 def context(plan: bytes, train: bytes, key: bytes, announcements: Mapping[str, bytes]) -> bytes:
@@ -82,6 +98,11 @@ def referee_binding(what: str, context: bytes, site: str) -> bytes:
 
 def sketch_seed(context: bytes, nonce: bytes, uploads: Mapping[str, bytes]) -> bytes:
     return digest("sketch seed", context, nonce, *_flat(uploads))
+
+
+def sketch_sum(context: bytes, sketch: bytes) -> bytes:
+    """A verdict goes in the audit log, which holds no sketch."""
+    return digest("sketch sum", context, sketch)
 
 
 def transcript(context: bytes, verdict: bytes) -> bytes:

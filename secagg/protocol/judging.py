@@ -8,6 +8,7 @@ import numpy as np
 
 from secagg.filters.catalogue import load_rule
 from secagg.filters.observation import Observation, Ruling, typical
+from secagg.protocol import derivations
 from secagg.protocol.admission import prune
 from secagg.protocol.average import is_imprecise
 from secagg.protocol.messages import Verdict
@@ -88,7 +89,8 @@ def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, f
     can_open = len(accepted) >= plan.min_sites and not is_imprecise(terms, accepted)
     total = None
     if can_open and plan.filtered:
-        total = sketch.to_bytes(np.sum([given.sketches[site] for site in accepted], axis=0))
+        summed = np.sum([given.sketches[site] for site in accepted], axis=0)
+        total = derivations.sketch_sum(terms.context, sketch.to_bytes(summed))
     verdict = Verdict.said(
         scope,
         REFEREE if plan.referee else COORDINATOR,

@@ -127,7 +127,8 @@ class Pair(Request):
 
 
 class Leave(Request):
-    pass
+    log: Digest  # the head of the audit log
+    model: Digest  # the last one
 
 
 # A round
@@ -147,6 +148,7 @@ class Train(Request):
     model: Digest  # of the model and all that was sent along with it
     tensors: TensorSpecs
     commitment: Digest  # to the nonce
+    log: Digest  # the head of the audit log, for which the whole cohort thereby signs
 
     @model_validator(mode="after")
     def _is_one_model(self) -> Self:
@@ -238,7 +240,7 @@ class Verdict(Request):
     accepted: Names
     rejected: BySite[Reason]
     flagged: BySite[Reason]  # by the filter, whether or not the plan enforces its rule
-    sketch_sum: Annotated[bytes, _exactly(sketch.BYTES)] | None  # only if the set may be opened
+    sketch_sum: Digest | None  # only if the set may be opened
 
 
 class Confirmation(Statement):

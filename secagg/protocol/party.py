@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import VerificationError
+from secagg.identity.evidence import require_kind
 from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import Identity, verify_token
 from secagg.protocol.messages import Introduction
@@ -15,6 +16,38 @@ from secagg.protocol.policy import Policy
 from secagg.protocol.wire import Scope, Signed
 
 _Introduction = TypeVar("_Introduction", bound=Introduction)
+
+
+@dataclass(frozen=True)
+class Gatekeeper:
+    """Who is who, for a party or for an auditor, who has no policy."""
+
+    plan: Plan
+    plan_digest: bytes
+    roots: Mapping[str, VerifyingKey]
+    policy: Policy | None = None
+
+    def verify_token(self, token: str, name: str, now: float) -> Identity:
+        subject = self.plan.subject(name)
+        root = self.roots[subject.organisation]
+        identity = verify_token(token, root, subject, self.plan.audience, now)
+        require_kind(identity.evidence, self.plan.evidence, subject.organisation, "the plan")
+        if self.policy:
+            require_kind(
+                identity.evidence, self.policy.evidence, subject.organisation, "the policy"
+            )
+        return identity
+
+    def identify(
+        self, kind: type[_Introduction], signed: Signed, name: str, scope: Scope, now: float
+    ) -> tuple[_Introduction, Identity]:
+        """Verify that `name` made an introduction with the key that its token names."""
+        sites = len(self.plan.sites)
+        identity = self.verify_token(kind.peek(signed, sites).token, name, now)
+        introduction = kind.verify(signed, identity.key, name, scope, sites)
+        if introduction.plan != self.plan_digest:
+            raise VerificationError("it follows another plan")
+        return introduction, identity
 
 
 @dataclass(frozen=True)
@@ -33,15 +66,11 @@ class Party:
     def site_count(self) -> int:
         return len(self.plan.sites)
 
+    @property
+    def gate(self) -> Gatekeeper:
+        return Gatekeeper(self.plan, self.plan_digest, self.roots, self.policy)
+
     def identify(
         self, kind: type[_Introduction], signed: Signed, name: str, scope: Scope
     ) -> tuple[_Introduction, Identity]:
-        """Verify that `name` made an introduction with the key that its token names."""
-        subject = self.plan.subject(name)
-        token = kind.peek(signed, self.site_count).token
-        root = self.roots[subject.organisation]
-        identity = verify_token(token, root, subject, self.plan.audience, self.clock())
-        introduction = kind.verify(signed, identity.key, name, scope, self.site_count)
-        if introduction.plan != self.plan_digest:
-            raise VerificationError("it follows another plan")
-        return introduction, identity
+        return self.gate.identify(kind, signed, name, scope, self.clock())

@@ -5,14 +5,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from secagg.crypto.hashing import digest
 from secagg.filters.catalogue import NO_FILTER
 from secagg.filters.plugins import Options
+from secagg.identity.evidence import EVERYONE, Requirements
 from secagg.identity.revocation import Fingerprint
 from secagg.identity.tokens import Subject
 from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
 
 COORDINATOR = "coordinator"
 REFEREE = "referee"
+PLAN_LABEL = "plan"
 MIN_WEIGHT = 2.0**-64
 MAX_WEIGHT = 2.0**64
 _LONGEST = 1000
@@ -61,6 +64,7 @@ class Plan(Record):
     trust_weights: bool = False  # whatever weight a site announces counts as declared
     weight_key: str = "num-examples"  # the one training metric that leaves a site in the clear
     max_scalars: Annotated[int, Field(ge=0)] = 64
+    evidence: Requirements = {}
     roots: dict[Name, Fingerprint] = {}  # by organisation; signing the plan vouches for them
     experiment: dict[str, JsonValue] | None = None  # what is trained, in a config's keys
 
@@ -82,6 +86,8 @@ class Plan(Record):
             raise ValueError("referee: CKKS needs one, to hold the key")
         if self.referee in (self.coordinator, *(site.organisation for site in self.sites.values())):
             raise ValueError("referee: its organisation may run neither a site nor the coordinator")
+        if unknown := sorted(self.evidence.keys() - {EVERYONE, *self.organisations}):
+            raise ValueError(f"evidence: there is no organisation {unknown[0]!r}")
         return self
 
     @property
@@ -131,3 +137,7 @@ class Plan(Record):
     def quorum(self, cohort: int) -> int:
         # Two quorums share an honest site, and an honest site confirms only one verdict.
         return (cohort + self.colluders) // 2 + 1
+
+
+def plan_digest(text: bytes) -> bytes:
+    return digest(PLAN_LABEL, text)

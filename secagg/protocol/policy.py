@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from secagg.errors import Declined
+from secagg.identity.evidence import EVERYONE, Requirements, allowed_kinds
 from secagg.protocol.plan import Plan
 from secagg.protocol.wire import MAX_SITES, Record
 
@@ -17,6 +18,16 @@ class Limits(Record):
     max_share: Annotated[float, Field(gt=0, le=1)] = 1.0
 
 
+class Attestation(Record):
+    """How the party gets its own tokens."""
+
+    issuer: str
+    kind: Literal["software", "tpm", "vendor"] = "software"
+    tcti: str = "device:/dev/tpmrm0"
+    certificate: str | None = None  # the TPM's endorsement certificate, if it does not hold one
+    command: list[str] = []
+
+
 class Policy(Limits):
     format: Literal[1] = 1
     organisations: list[str] | None = None
@@ -24,6 +35,8 @@ class Policy(Limits):
     require_referee: bool = False
     max_rounds: Annotated[int, Field(gt=0)] | None = None
     share_scores: bool = True
+    evidence: Requirements = {}
+    attestation: Attestation | None = None
     data: str | None = None
     shared_data: str | None = None
     code: list[str] | None = None
@@ -37,10 +50,22 @@ class Policy(Limits):
             trusted = {*self.organisations, plan.subject(name).organisation}
             if strangers := [each for each in plan.organisations if each not in trusted]:
                 raise Declined(f"its policy does not trust {strangers[0]}, who is in the plan")
+        # A misspelt name would otherwise require nothing of the organisation that was meant.
+        if unknown := sorted(self.evidence.keys() - {EVERYONE, *plan.organisations}):
+            raise Declined(f"its policy wants evidence of {unknown[0]!r}, who is not in the plan")
         if self.schemes is not None and plan.scheme not in self.schemes:
             raise Declined(f"its policy does not allow the scheme {plan.scheme!r}")
         if self.require_referee and not plan.referee:
             raise Declined("its policy requires a referee, and the plan has none")
+
+    def require_evidence_suffices(self, plan: Plan) -> None:
+        for organisation in plan.organisations:
+            wanted = allowed_kinds(self.evidence, organisation)
+            if not set(wanted) & set(given := allowed_kinds(plan.evidence, organisation)):
+                raise Declined(
+                    f"its policy takes only {' or '.join(wanted)} evidence from {organisation}, "
+                    f"and the plan only {' or '.join(given)}"
+                )
 
     def require_another_round(self, begun: int) -> None:
         if self.max_rounds and begun >= self.max_rounds:

@@ -10,14 +10,9 @@ from secagg.protocol.coordinator.exchange import Failure, Reply
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.wire import Packet
+from secagg.rpc.channels import pinned_channel
 from secagg.rpc.frames import METHOD, SERVICE, from_frames, to_frames
 from secagg.rpc.referee_pb2 import Frame
-
-_OPTIONS = (
-    ("grpc.ssl_target_name_override", REFEREE),  # its certificate is pinned, so any host will do
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's back-off
-)
 
 
 @dataclass(frozen=True)
@@ -29,7 +24,7 @@ class RefereeClient:
     def channel(self) -> grpc.Channel:
         own = self.credentials
         tls = grpc.ssl_channel_credentials(own.peer, own.key, own.certificate)
-        return grpc.secure_channel(self.address, tls, _OPTIONS)
+        return pinned_channel(self.address, REFEREE, tls)
 
     def call(self, request: Packet, timeout: float) -> Reply:
         limit = MOVES[Step(request.step)].reply.max_packet_bytes(self.sites)

@@ -9,15 +9,17 @@ from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from secagg.audit.records import AUDIT_LOG
 from secagg.crypto.hashing import digest
 from secagg.errors import ConfigError
 from secagg.federation.disk_store import write_private
 from secagg.federation.folder import open_role, read_file
+from secagg.federation.model_file import MODEL, model_bytes, sha256
 from secagg.protocol.coordinator.directory import Directory, start_run
 from secagg.protocol.plan import COORDINATOR
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.config import Config
-from secagg.training.results import MODEL, SUMMARY, RoundReport, model_bytes, sha256
+from secagg.training.results import SUMMARY, RoundReport
 
 STATE = "secagg-state"  # it is erased at the end, so its name must not be one of the user's
 _CONFIG = "config.json"
@@ -83,7 +85,7 @@ def has_begun(state: Path) -> bool:
 
 
 def require_no_results(out: Path) -> None:
-    if taken := [name for name in (SUMMARY, MODEL) if (out / name).exists()]:
+    if taken := [name for name in (SUMMARY, MODEL, AUDIT_LOG) if (out / name).exists()]:
         raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
 
 

@@ -15,8 +15,9 @@ from secagg.federation.code import import_strings
 from secagg.federation.folder import POLICY
 from secagg.federation.planning import draft_plan
 from secagg.filters.plugins import Options
+from secagg.identity.evidence import Requirements
 from secagg.protocol.party import Party
-from secagg.protocol.plan import Filter, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, Filter, Plan
 from secagg.protocol.wire import MAX_SITES
 
 _Positive = Annotated[int, Field(gt=0)]
@@ -61,6 +62,11 @@ class Attack(_Table):
     options: Options = {}
 
 
+class Identity(_Table):
+    evidence: Requirements = {}
+    tampered: Annotated[int, Field(ge=0)] = 0
+
+
 class Config(_Table):
     format: Literal[1] = 1
     engine: Literal["simulation", "inprocess", "local"] = "simulation"
@@ -73,11 +79,14 @@ class Config(_Table):
     aggregation: Aggregation = Aggregation()
     filter: Filter = Filter()
     attack: Attack = Attack()
+    identity: Identity = Identity()
 
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:
         if self.attack.count >= self.sites:
             raise ValueError(f"attack.count: must be less than sites, which is {self.sites}")
+        if self.identity.tampered >= self.sites:
+            raise ValueError(f"identity.tampered: must be less than sites, which is {self.sites}")
         if self.data.name == "digits" and self.data.path is not None:
             raise ValueError("data.path: digits reads no file; set data.name to fashion-mnist")
         if self.aggregation.scheme == "ckks" and self.aggregation.referee is False:
@@ -152,6 +161,7 @@ class Config(_Table):
             min_sites=self.aggregation.min_sites,
             weights=weights,
             organisations=organisations,
+            evidence=self.identity.evidence,
             experiment=self.experiment(),
         )
 
@@ -160,6 +170,7 @@ class Config(_Table):
 _PLAN_KEYS = {
     "min_sites": "aggregation.min_sites",
     "colluders": "aggregation.colluders",
+    "evidence": "identity.evidence",
 }
 
 
@@ -180,7 +191,10 @@ def find_config(name: str) -> Path:
     )
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    path: Path, overrides: Sequence[str] = (), organisations: Mapping[str, str] | None = None
+) -> Config:
+    """`organisations` gives each party's, and so the sites, if they are not made up here."""
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -194,11 +208,14 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     _anchor_data_path(tables, path.parent)
     for override in overrides:
         _override(tables, override)
+    names = sorted(organisations.keys() - {COORDINATOR, REFEREE}) if organisations else None
+    if names:
+        tables["sites"] = len(names)
     _anchor_data_path(tables, Path.cwd())
     _find_modules_in(tables, path.parent.absolute(), Path.cwd())
     try:
         config = Config.model_validate(tables)
-        config.plan()
+        config.plan(organisations=organisations, names=names)
     except ValidationError as error:
         raise ConfigError(f"{path.name}: {describe(error)}") from None
     except ConfigError as error:

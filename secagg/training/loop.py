@@ -12,11 +12,13 @@ from flwr.serverapp.strategy import FedAvg
 from secagg.errors import SecAggError
 from secagg.federation.disk_store import append
 from secagg.federation.links import LinkReport, LinkWatch
+from secagg.federation.model_file import model_bytes, sha256, write_model
 from secagg.flower.grid import SecureGrid
 from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.derivations import model_digest
 from secagg.training.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.training.config import Config
-from secagg.training.results import LINKS, RoundReport, model_bytes, sha256, write_model
+from secagg.training.results import LINKS, RoundReport
 from secagg.training.task import Task
 
 
@@ -50,6 +52,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
         job.federation,
         strategy.weighted_by_key,
         job.referee,
+        audit=job.out,
         resume_after=done.protocol_round,
     ) as secure:
         for number in range(first, config.rounds + 1):
@@ -57,6 +60,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
                 job.await_sites(number == first)
             elif number == first:
                 secure.await_nodes()
+            secure.label = f"training {number}"
             messages = strategy.configure_train(number, arrays, ConfigRecord(), secure)
             replies = secure.send_and_receive(messages, timeout=config.aggregation.timeout)
             arrays = strategy.aggregate_train(number, replies)[0] or arrays
@@ -64,6 +68,8 @@ def run_rounds(job: Job, grid: Grid) -> None:
                 raise SecAggError(f"no site is connected in round {number}")
             model = {name: array.numpy() for name, array in arrays.items()}
             data = model_bytes(model)
+            if secure.audit_log:
+                secure.audit_log.note_model(model_digest(model))
             report = _report(number, secure.last_outcome, job.task.evaluate(model), sha256(data))
             links = watch.report(number, secure.last_trips())
             report.warnings += [f"{site}: {links.flags[site]}" for site in watch.newly_flagged]
@@ -75,6 +81,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
             write_model(job.out, data)
             job.watch(report, links)
             job.report(report)
+        secure.finish(done.model, done.rounds[-1].model_sha256)
 
 
 def _append(path: Path, done: Checkpoint, data: bytes) -> int:

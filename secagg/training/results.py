@@ -3,15 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-from cryptography.hazmat.primitives import hashes
 from pydantic import BaseModel, ValidationError
-from safetensors.numpy import save
 
 from secagg.federation.disk_store import write_public
-from secagg.tensors.layout import Tensors
 
-MODEL = "model.safetensors"
 SUMMARY = "summary.json"
 LINKS = "links.jsonl"
 LOG = "engine.log"
@@ -45,18 +40,3 @@ class Summary(BaseModel):
 
     def write(self, out: Path) -> None:
         write_public(out / SUMMARY, f"{self.model_dump_json(indent=2)}\n".encode())
-
-
-def model_bytes(model: Tensors) -> bytes:
-    arrays = {name: np.asarray(values, order="C") for name, values in model.items()}
-    return save(arrays, metadata={"secagg_format": "1"})
-
-
-def sha256(data: bytes) -> str:
-    state = hashes.Hash(hashes.SHA256())
-    state.update(data)
-    return state.finalize().hex()
-
-
-def write_model(out: Path, data: bytes) -> None:
-    write_public(out / MODEL, data)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from secagg.audit.receipts import RECEIPTS
 from secagg.errors import ConfigError, DiskError, SecAggError
 from secagg.federation.folder import STATE as STORE
 from secagg.protocol.coordinator.evidence import EVIDENCE
 from secagg.training.checkpoint import (
     STATE,
+    federation_in,
     has_begun,
     require_no_results,
     require_same_config,
@@ -85,10 +87,13 @@ def _keep_last_word(summary: Summary, out: Path) -> None:
 
 
 def _erase_state(out: Path, coordinator: Path) -> None:
-    """The run's keys go, and any evidence against a liar stays."""
+    """The run's keys go, and any evidence against a liar stays, as do simulated sites' receipts."""
     if run := run_in(out / STATE):
         for case in (coordinator / STORE / EVIDENCE).glob(f"{run.hex()}-*"):
             shutil.copytree(case, out / EVIDENCE / case.name, dirs_exist_ok=True)
+    for kept in federation_in(out / STATE).glob(f"sites/*/{RECEIPTS}"):
+        (out / "receipts").mkdir(exist_ok=True)
+        kept.replace(out / "receipts" / f"{kept.parent.name}.jsonl")
     shutil.rmtree(out / STATE, ignore_errors=True)
 
 

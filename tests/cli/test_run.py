@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,12 +15,20 @@ from safetensors.numpy import load_file
 
 from secagg.deploy.switches import SWITCHES
 from secagg.experiments.runner import run_config
+from secagg.training.auditing import audit
 from secagg.training.config import find_config, load_config
 
 SECAGG = Path(sys.executable).with_name("secagg")
 SMALL = ("--set", "rounds=2", "--set", "sites=4")
 UNDISTURBED = ("engine=inprocess", "aggregation.scheme=mask", "aggregation.referee=false")
-RESULTS = {"engine.log", "links.jsonl", "model.safetensors", "summary.json"}
+RESULTS = {
+    "audit.jsonl",
+    "receipts",
+    "engine.log",
+    "links.jsonl",
+    "model.safetensors",
+    "summary.json",
+}
 
 
 def secagg(*arguments, cwd):
@@ -42,6 +51,16 @@ def test_the_quickstart_learns_and_excludes_only_its_attacker(tmp_path, config):
     assert result["model_sha256"] == hashlib.sha256(model.read_bytes()).hexdigest()
     assert load_file(model)["1.weight"].shape == (64, 64)
     assert done.stdout.count("excluded site-9: ") == done.stdout.count("× the median length") == 20
+
+
+@pytest.mark.skipif(not shutil.which("swtpm"), reason="needs swtpm and tpm2-tools")
+def test_a_site_whose_measurement_was_changed_is_kept_out(tmp_path):
+    config = load_config(find_config("attested"), ["engine=inprocess", "sites=4", "rounds=1"])
+    (round_,) = run_config(config, tmp_path, print).rounds
+    assert round_.accepted == ["site-0", "site-1", "site-2"]
+    assert "the plan takes only tpm-emulated from site-3" in round_.excluded["site-3"]
+    assert "its PCR 7 is" in (tmp_path / "engine.log").read_text()
+    assert "\n".join(audit(tmp_path)).count(": tpm-emulated evidence") == 3
 
 
 def test_with_no_filter_the_same_attack_wins(tmp_path):
@@ -130,6 +149,7 @@ def test_an_engine_that_is_killed_leaves_nothing_behind_and_resumes_to_the_same_
     alone = load_config(find_config("local"), [*settings, setting, *UNDISTURBED])
     assert summary(out) == run_config(alone, tmp_path / "alone", print).model_dump()
     assert {path.name for path in out.iterdir()} == RESULTS
+    assert "3 of 3 sites signed" in list(audit(out, receipts=[out / "receipts"]))[-1]
 
 
 def kill_in_second_round(arguments, tmp_path, ending):

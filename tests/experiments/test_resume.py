@@ -12,6 +12,7 @@ from secagg.experiments.local_grid import LocalGrid
 from secagg.experiments.runner import run_config
 from secagg.federation.folder import open_party
 from secagg.protocol.coordinator.directory import start_run
+from secagg.training.auditing import audit
 from secagg.training.checkpoint import STATE
 from secagg.training.config import find_config, load_config
 
@@ -64,6 +65,9 @@ def test_crashes_everywhere_change_nothing(tmp_path, monkeypatch):
         tmp_path / "alone/model.safetensors"
     ).read_bytes()
     assert not (tmp_path / "cut" / STATE).exists()
+    assert (
+        "whole: 2 rounds" in list(audit(tmp_path / "cut", receipts=[tmp_path / "cut/receipts"]))[-1]
+    )
 
 
 def test_strikes_survive_crashes_and_count_once(tmp_path, monkeypatch):
@@ -191,3 +195,27 @@ def test_the_server_dies_in_round_seven(tmp_path, monkeypatch):
     monkeypatch.setattr(Classification, "train", lambda *a: trained.append(a[3]) or train(*a))
     assert run(settings, tmp_path, resume=True).rounds[:6] == kept
     assert set(trained) == {7, 8}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: b"",
+        lambda text: text.replace(b"training 1", b"training 9"),
+        lambda text: b"".join(text.splitlines(True)[1:]),
+    ],
+    ids=["emptied", "changed", "beheaded"],
+)
+def test_a_run_does_not_go_on_with_a_damaged_audit_log(unfinished, damage):
+    log = unfinished / "audit.jsonl"
+    log.write_bytes(damaged := damage(log.read_bytes()))
+    with pytest.raises(SecAggError, match=r"audit\.jsonl is damaged"):
+        run(config(), unfinished, resume=True)
+    assert log.read_bytes() == damaged
+
+
+def test_a_record_that_a_crash_cut_short_is_written_again(unfinished):
+    with (unfinished / "audit.jsonl").open("ab") as log:
+        log.write(b'{"record":{"format":1,"prev')
+    run(config(), unfinished, resume=True)
+    assert "whole: 2 rounds" in list(audit(unfinished))[-1]

@@ -597,3 +597,13 @@ def test_the_emulator_ends_when_its_parent_is_killed(programs, tmp_path):
     while traces(tcti) and time.monotonic() < deadline:
         time.sleep(0.02)
     assert traces(tcti) == []
+
+
+def test_a_reference_can_name_the_one_machine(good, tampered, authority, endorsement):
+    another = x509.load_der_x509_certificate(tampered.offered.certificate)
+    mine, theirs = (
+        TpmAppraiser([], [authority.certificate], [], REFERENCES, [chip])
+        for chip in (endorsement, another)
+    )
+    assert replace(good, appraiser=mine).appraise().kind == "tpm-emulated"
+    replace(good, appraiser=theirs).refused("not one of those listed")

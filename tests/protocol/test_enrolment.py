@@ -283,7 +283,7 @@ def test_a_site_that_has_left_a_run_keeps_none_of_its_secrets_and_does_not_retur
         session.links["site-1"].halves["site-1"],
         self_seed,
     ]
-    leave = say.Leave.said(Scope(session.run), COORDINATOR)
+    leave = say.Leave.said(Scope(session.run), COORDINATOR, log=bytes(32), model=bytes(32))
     federation.ask(0, federation.packet("leave", leave))
     kept = store.get("session") + store.get("progress")
     assert not any(secret in kept for secret in secrets)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from secagg.errors import RoundAborted
+from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
 from secagg.protocol.average import is_imprecise, unfiltered_fault
@@ -127,7 +128,10 @@ class Decisions:
         if self._plan.filtered:
             floats = sketch.chunks_of(total[: terms.layout.float_size])
             opened = sketch.to_bytes(sketch.sketch(ledger.sketch_seed, floats))
-            if opened != say.Verdict.unpack(ledger.signed_verdict().body).sketch_sum:
+            if (
+                derivations.sketch_sum(terms.context, opened)
+                != say.Verdict.unpack(ledger.signed_verdict().body).sketch_sum
+            ):
                 raise CheckFailed("the opened sum does not match the accepted sketches")
             update_trend(ledger, total)
         elif fault := unfiltered_fault(terms, ledger.accepted, total):

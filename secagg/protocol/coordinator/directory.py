@@ -1,5 +1,6 @@
 """What the coordinator has stored of its run: its id, and who is behind each address."""
 
+from collections.abc import Iterable
 from typing import Self
 
 from secagg.protocol.members import Member, new_run
@@ -26,6 +27,7 @@ class Directory(Record):
     connected: tuple[str, ...] = ()
     sites: dict[str, Enrolled] = {}
     refused: dict[str, str] = {}  # by address
+    claims: dict[str, str] = {}  # the name that each gave, true or not
     roster_version: int = 0
     roster: bytes = b""  # its digest; empty while the roster is out of date
     halves_version: int = 1
@@ -48,6 +50,18 @@ class Directory(Record):
             if entry.address in self.connected
             and entry.address not in self.refused
             and entry.dealt == self.roster_version
+        }
+
+    def claimant(self, address: str) -> str | None:
+        """The site that a refused node says it is, if nobody else is known as that site."""
+        site = self.claims.get(address)
+        return None if site in self.sites else site
+
+    def absences(self, sites: Iterable[str]) -> dict[str, str]:
+        return {
+            site: "vanished: it is not connected"
+            for site in sites
+            if site not in self.sites or self.sites[site].address not in self.connected
         }
 
     def to_greet_again(self, address: str) -> Self:

@@ -58,7 +58,7 @@ class Enrolment:
     @classmethod
     def begin(cls, party: Party, store: Store, addresses: Collection[str]) -> Self:
         self = cls(party, store)
-        self._change(connected=tuple(addresses), refused={})
+        self._change(connected=tuple(addresses), refused={}, claims={})
         self._drop_lapsed()
         entries = self.directory.sites.values()
         greeted = {entry.address for entry in entries if entry.greeting == self._greeting}
@@ -170,6 +170,7 @@ class Enrolment:
         site = say.Join.peek(signed, self._party.site_count).sender
         if site not in self._party.plan.members:
             raise VerificationError(f"it claims to be {site}, who is not in the plan")
+        self._change(claims={**self.directory.claims, address: site})
         if (known := self.directory.site_at(address)) not in (None, site):
             raise VerificationError(f"it claims to be {site}, on the connection of {known}")
         if (site == REFEREE) != (address == REFEREE):

@@ -1,10 +1,11 @@
 """What the coordinator keeps of a lie, so that someone else can do the sums again."""
 
+from secagg.crypto.hashing import sha256
 from secagg.protocol.coordinator.enrolment import signed_half, signed_join
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.messages import Disclosure
 from secagg.protocol.steps import Step
-from secagg.protocol.wire import Record, Signed
+from secagg.protocol.wire import Record, Signed, stored
 
 EVIDENCE = "evidence"
 
@@ -27,7 +28,7 @@ def keep_evidence(ledger: Ledger) -> None:
     opened = [
         (site, other) for site, said in ledger.replies(Disclosure).items() for other in said.halves
     ]
-    place = f"{EVIDENCE}/{ledger.scope.run.hex()}-{ledger.scope.round}"
+    place = _place(ledger)
     for site in state.liars:
         store.put(f"{place}/upload-{site}", ledger.hidden(site))
     Evidence(
@@ -39,3 +40,12 @@ def keep_evidence(ledger: Ledger) -> None:
         replies=replies,
         halves=tuple(signed_half(store, *ends) for pair in opened for ends in (pair, pair[::-1])),
     ).save(store, f"{place}/statements")
+
+
+def evidence_digest(ledger: Ledger) -> bytes:
+    """Of the statements, which cover the uploads beside them."""
+    return sha256(stored(ledger.store, f"{_place(ledger)}/statements"))
+
+
+def _place(ledger: Ledger) -> str:
+    return f"{EVIDENCE}/{ledger.scope.run.hex()}-{ledger.scope.round}"

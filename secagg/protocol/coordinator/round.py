@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from secagg.crypto.hashing import SEED_BYTES
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import VerificationError, printable
 from secagg.protocol import derivations
@@ -40,7 +40,7 @@ class Outcome:
 class Round:
     def __init__(self, party: Party, store: Store) -> None:
         self._plan = party.plan
-        self._ledger = Ledger(party, store)
+        self.ledger = Ledger(party, store)
         self._members = Directory.read(store).sites
         self._sites = {entry.address: site for site, entry in self._members.items()}
 
@@ -53,6 +53,7 @@ class Round:
         tensors: say.TensorSpecs,
         model: bytes,
         repeats: Outcome | None = None,
+        log: bytes = bytes(DIGEST_BYTES),
     ) -> Self:
         directory, last = Directory.read(store), Ledger.last_state(store)
         scope = Scope(directory.run, last.opening.train.round + 1 if last else 1)
@@ -67,6 +68,7 @@ class Round:
             model=model,
             tensors=tensors,
             commitment=derivations.nonce_commitment(scope, nonce),
+            log=log,
         )
         state = RoundState(
             nonce=nonce,
@@ -85,19 +87,19 @@ class Round:
 
     @property
     def step(self) -> Step | None:
-        return Step(self._ledger.state.step) if self._ledger.state.step else None
+        return Step(self.ledger.state.step) if self.ledger.state.step else None
 
     def requests(self) -> dict[str, Packet]:
         # A round that is resumed may have asked a site that has since been revoked.
-        asked = (site for site in self._ledger.state.asked if site in self._members)
+        asked = (site for site in self.ledger.state.asked if site in self._members)
         waiting = [site for site in asked if self._awaits(site)]
         if self.step is None or not waiting:
             return {}
-        packets = conversation.requests(self._ledger, self.step, waiting)
+        packets = conversation.requests(self.ledger, self.step, waiting)
         return {self._members[site].address: packet for site, packet in packets.items()}
 
     def receive(self, address: str, reply: Reply) -> None:
-        ledger, step, site = self._ledger, self.step, self._sites.get(address, "")
+        ledger, step, site = self.ledger, self.step, self._sites.get(address, "")
         if step is None or not self._awaits(site):
             return
         if isinstance(reply, Failure):
@@ -119,12 +121,12 @@ class Round:
 
     def advance(self) -> None:
         if step := self.step:
-            late = [site for site in self._ledger.state.asked if self._awaits(site)]
-            lost = dict.fromkeys(late, f"did not answer (at {step})") | self._ledger.state.lost
-            Decisions(self._ledger).after(step, lost)
+            late = [site for site in self.ledger.state.asked if self._awaits(site)]
+            lost = dict.fromkeys(late, f"did not answer (at {step})") | self.ledger.state.lost
+            Decisions(self.ledger).after(step, lost)
 
     def outcome(self) -> Outcome:
-        ledger, state = self._ledger, self._ledger.state
+        ledger, state = self.ledger, self.ledger.state
         excluded = {site: state.excluded[site] for site in self._plan.ordered(state.excluded)}
         flagged = {site: why for site, why in state.flagged.items() if site not in excluded}
         void = Outcome(
@@ -144,11 +146,11 @@ class Round:
         return replace(void, average=mean, weights=weights, warnings=state.warnings + mean.warnings)
 
     def _awaits(self, site: str) -> bool:
-        state, step = self._ledger.state, self.step
+        state, step = self.ledger.state, self.step
         if step is None or site not in state.asked or site in state.lost:
             return False
-        return not self._ledger.has_answered(step, site)
+        return not self.ledger.has_answered(step, site)
 
     def _lose(self, site: str, reason: str) -> None:
-        self._ledger.change(lost={**self._ledger.state.lost, site: reason})
-        self._ledger.save()
+        self.ledger.change(lost={**self.ledger.state.lost, site: reason})
+        self.ledger.save()

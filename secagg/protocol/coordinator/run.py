@@ -1,21 +1,25 @@
 """A run as an engine sees it: enrol whoever is connected, then aggregate, again and again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 from pydantic import ValidationError
 
-from secagg.errors import ConfigError, describe
+from secagg.crypto.signing import VerifyingKey
+from secagg.errors import ConfigError, VerificationError, describe
 from secagg.protocol.coordinator.directory import Directory, start_run
-from secagg.protocol.coordinator.enrolment import Enrolment
+from secagg.protocol.coordinator.enrolment import Enrolment, signed_roster
 from secagg.protocol.coordinator.exchange import RefereeLink, Routed, Transport, drive
+from secagg.protocol.coordinator.journal import Brief, Journal
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.round import Outcome, Round
-from secagg.protocol.messages import MAX_ENCRYPTED_VALUES, Leave, TensorSpecs
+from secagg.protocol.messages import MAX_ENCRYPTED_VALUES, Acknowledgement, Leave, TensorSpecs
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
-from secagg.protocol.wire import Packet, Scope
+from secagg.protocol.wire import Packet, Scope, Signed
 from secagg.tensors.layout import Layout
 
 
@@ -26,6 +30,7 @@ class Run:
         store: Store,
         referee: RefereeLink | None = None,
         *,
+        journal: Journal | None = None,
         resume_after: int | None = None,
     ) -> None:
         """To go on with the run in `store`, give the last round whose outcome was kept, or 0."""
@@ -33,8 +38,11 @@ class Run:
         self._party = party
         self._store = store
         self._resume_after = resume_after
+        self._journal = journal or Journal()
         if resume_after is None:
             start_run(party, store)
+        else:
+            self._journal.require_covers(Ledger.last_state(store), resume_after)
 
     def renew(self, party: Party) -> None:
         """Go on with the credentials that the coordinator holds now."""
@@ -48,27 +56,47 @@ class Run:
         drive(enrolment, Routed(transport, self._referee))
         return enrolment.directory
 
-    def end(self, transport: Transport) -> None:
-        """Tell the sites to erase the run's secrets. Nothing depends on their answers."""
+    def end(self, transport: Transport) -> tuple[Signed, dict[str, Signed]]:
+        """Tell the members to erase the run's secrets. Gives that request, and their answers."""
         Ledger.erase_all(self._store)
-        directory = Directory.read(self._store)
-        leave = Leave.said(Scope(directory.run), COORDINATOR).sign(self._party.key)
-        if requests := dict.fromkeys(directory.ready, Packet(Step.LEAVE, 0, leave.pack())):
-            list(Routed(transport, self._referee).exchange(requests))
+        directory, journal = Directory.read(self._store), self._journal
+        leave = Leave.said(Scope(directory.run), COORDINATOR, log=journal.head, model=journal.model)
+        signed, answers = leave.sign(self._party.key), {}
+        requests = dict.fromkeys(directory.ready, Packet(Step.LEAVE, 0, signed.pack()))
+        for address, reply in Routed(transport, self._referee).exchange(requests):
+            name, sites = directory.ready[address], self._party.site_count
+            key = VerifyingKey(directory.sites[name].member.key)
+            if isinstance(reply, Packet):
+                with suppress(VerificationError):  # nothing depends on an answer
+                    answer = reply.signed(Acknowledgement, sites)
+                    said = Acknowledgement.verify(answer, key, name, leave.scope, sites)
+                    if said.request == signed.digest:
+                        answers[name] = answer
+        return signed, answers
 
     def aggregate(
-        self, transport: Transport, cohort: Collection[str], tensors: TensorSpecs, model: bytes
+        self,
+        transport: Transport,
+        cohort: Collection[str],
+        tensors: TensorSpecs,
+        brief: Brief,
+        absent: Mapping[str, str] | None = None,
     ) -> Outcome:
+        """`absent` says why others are not in the cohort."""
         if self._party.plan.encrypted and Layout(tensors).size > MAX_ENCRYPTED_VALUES:
             raise ConfigError(f"CKKS takes at most {MAX_ENCRYPTED_VALUES:,} parameters: use masks")
-        round_ = self._resumed(model) or self._begin(cohort, tensors, model)
+        round_ = self._resumed(brief.digest) or self._begin(cohort, tensors, brief)
         while True:
             drive(round_, Routed(transport, self._referee))
             outcome = round_.outcome()
+            # A round that was resumed may have accepted a site that has not come back.
+            unlisted = {n: why for n, why in (absent or {}).items() if n not in outcome.weights}
+            outcome = replace(outcome, excluded=unlisted | dict(outcome.excluded))
+            self._journal.after_round(round_.ledger, brief, outcome)
             if not outcome.repeat_with:
                 return outcome
             # Nothing was opened, and the cohort shrinks each time.
-            round_ = self._begin(outcome.repeat_with, tensors, model, outcome)
+            round_ = self._begin(outcome.repeat_with, tensors, brief, outcome)
 
     def _resumed(self, model: bytes) -> Round | None:
         """A new round for an earlier model could open a second sum of the same updates."""
@@ -87,10 +115,13 @@ class Run:
         self,
         cohort: Collection[str],
         tensors: TensorSpecs,
-        model: bytes,
+        brief: Brief,
         repeats: Outcome | None = None,
     ) -> Round:
+        self._journal.before_round(signed_roster(self._store), brief.model)
         try:
-            return Round.begin(self._party, self._store, cohort, tensors, model, repeats)
+            return Round.begin(
+                self._party, self._store, cohort, tensors, brief.digest, repeats, self._journal.head
+            )
         except ValidationError as error:
             raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None

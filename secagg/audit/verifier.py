@@ -1,0 +1,228 @@
+"""The checks on an audit log, one record at a time, in memory that does not grow with it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from secagg.audit import records
+from secagg.audit.records import Line
+from secagg.crypto.hashing import DIGEST_BYTES
+from secagg.crypto.signing import VerifyingKey, fingerprint
+from secagg.errors import VerificationError, describe
+from secagg.identity.revocation import RevocationList
+from secagg.identity.tokens import Identity
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.admission import objection
+from secagg.protocol.party import Gatekeeper
+from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
+from secagg.protocol.terms import Announced, Opening, Terms, require_fitting
+from secagg.protocol.wire import Scope, Signed, Statement
+
+_Statement = TypeVar("_Statement", bound=Statement)
+
+
+@dataclass(frozen=True)
+class VerifiedRound:
+    record: records.RoundRecord
+    weights: Mapping[str, float]  # of those whose updates are in the sum
+    rejected: Mapping[str, str]  # by a verdict that others than the coordinator have signed
+
+
+class Verifier:
+    """Raises a VerificationError for the first record that does not hold."""
+
+    def __init__(self, first: Line, trusted: Collection[str] | None) -> None:
+        """`trusted` holds the fingerprints of the only roots to rely on, if any are pinned."""
+        opening = first.parse()  # it carries the token that verifies it
+        if not isinstance(opening, records.Opening):
+            raise VerificationError("the log does not begin with its opening")
+        self.gate = _gatekeeper(opening, trusted)
+        self.plan, self.run = self.gate.plan, bytes.fromhex(opening.run)
+        coordinator = self._coordinator_of(opening)
+        self.members: dict[str, Identity] = {}
+        self.closing: records.Closing | None = None
+        self.rounds = 0
+        self._coordinator = coordinator.key
+        self._head = self._roster = bytes(DIGEST_BYTES)
+        self._roster_version = 0
+        self._revocations: dict[str, RevocationList] = {}
+        self._model: str | None = None
+        self._model_may_change = True
+        self._follow(first)
+
+    def take(self, line: Line) -> VerifiedRound | None:
+        before = self._head
+        record = self._follow(line)
+        if self.closing:
+            raise VerificationError("it comes after the closing record")
+        match record:
+            case records.RosterRecord():
+                self._take_roster(record)
+            case records.ModelRecord():
+                if not self._model_may_change:
+                    raise VerificationError("the model changes, though no sum was opened")
+                self._model, self._model_may_change = record.model, False
+            case records.RoundRecord():
+                return self._take_round(record, before)
+            case records.Closing():
+                self._take_closing(record, before)
+            case _:
+                raise VerificationError("it opens the log a second time")
+        return None
+
+    def statement(
+        self, kind: type[_Statement], packed: bytes, sender: str, round_: int
+    ) -> tuple[_Statement, bytes]:
+        """A verified statement, and its digest."""
+        if (key := self.key_of(sender)) is None:
+            raise VerificationError(f"it quotes {sender}, who is not on the roster")
+        try:
+            signed = Signed.unpack(packed)
+            said = kind.verify(signed, key, sender, Scope(self.run, round_), len(self.plan.sites))
+        except VerificationError as error:
+            raise VerificationError(f"the {kind.__name__} of {sender} is bad: {error}") from None
+        return said, signed.digest
+
+    def key_of(self, name: str) -> VerifyingKey | None:
+        if name == COORDINATOR:
+            return self._coordinator
+        return self.members[name].key if name in self.members else None
+
+    @property
+    def judge(self) -> str:
+        return REFEREE if self.plan.referee else COORDINATOR
+
+    def _coordinator_of(self, opening: records.Opening) -> Identity:
+        try:
+            return self.gate.verify_token(opening.token, COORDINATOR, opening.time)
+        except VerificationError as error:
+            raise VerificationError(f"it is in the coordinator's name, but {error}") from None
+
+    def _follow(self, line: Line) -> records.AnyRecord:
+        line.verify(self._coordinator)
+        record = line.parse()
+        if record.previous != self._head.hex():
+            raise VerificationError(
+                "it does not follow the one before: a record was dropped, repeated or moved"
+            )
+        self._head = line.digest
+        return record
+
+    def _take_roster(self, record: records.RosterRecord) -> None:
+        roster, digest = self.statement(say.Roster, record.roster, COORDINATOR, 0)
+        if roster.version <= self._roster_version:
+            raise VerificationError("its roster is no newer than the one before")
+        for name, root in self.gate.roots.items():
+            offered = RevocationList.verify(roster.revocations.get(name, b""), root, name)
+            known = self._revocations.get(name, offered)
+            self._revocations[name] = max(known, offered, key=lambda each: each.version)
+        self._revocations[self.plan.coordinator].require_not_revoked(self._coordinator.raw)
+        self.members = {name: self._member(name, roster) for name in roster.joins}
+        self._roster, self._roster_version = digest, roster.version
+
+    def _member(self, name: str, roster: say.Roster) -> Identity:
+        if name not in self.plan.members:
+            raise VerificationError(f"it lists {name}, who is not in the plan")
+        try:
+            # The log's times are the coordinator's word. Peers checked expiry by their own clocks.
+            _, identity = self.gate.identify(say.Join, roster.joins[name], name, roster.scope, 0)
+            self._revocations[self.plan.subject(name).organisation].require_not_revoked(
+                identity.key.raw
+            )
+        except VerificationError as error:
+            raise VerificationError(f"it lists {name}, but {error}") from None
+        return identity
+
+    def _take_round(self, record: records.RoundRecord, before: bytes) -> VerifiedRound:
+        if record.round != self.rounds + 1:
+            raise VerificationError(f"it is round {record.round}, after round {self.rounds}")
+        train, digest = self.statement(say.Train, record.train, COORDINATOR, record.round)
+        if (train.log, train.roster) != (before, self._roster):
+            raise VerificationError("the sites were shown another log or roster before this round")
+        given = derivations.instructions(
+            bytes.fromhex(record.model), bytes.fromhex(record.settings)
+        )
+        if record.model != self._model or train.model != given:
+            raise VerificationError("the sites were given another model than the log's")
+        if bool(record.accepted) == bool(record.failure):
+            raise VerificationError("it is neither void nor completed")
+        opening = self._opening(record, Opening(train=train, train_digest=digest, announced={}))
+        verified = VerifiedRound(record, {}, {})
+        if record.accepted:
+            verified = self._completed(record, Terms(self.plan, self.gate.plan_digest, opening))
+            self._model_may_change = True
+        self.rounds = record.round
+        return verified
+
+    def _opening(self, record: records.RoundRecord, opening: Opening) -> Opening:
+        announced, key = {}, b""
+        for site, packed in record.announcements.items():
+            said, digest = self.statement(say.Announcement, packed, site, record.round)
+            require_fitting(self.plan, opening, said)
+            announced[site] = Announced(announcement=said, digest=digest)
+        if record.key is not None:
+            key = self.statement(say.RoundKey, record.key, REFEREE, record.round)[1]
+        return opening.replace(announced=announced, key=key)
+
+    def _completed(self, record: records.RoundRecord, terms: Terms) -> VerifiedRound:
+        verdict, digest = self.statement(
+            say.Verdict, record.verdict or b"", self.judge, record.round
+        )
+        if verdict.context != terms.context or verdict.accepted != record.accepted:
+            raise VerificationError("its verdict is on another round, or accepts other sites")
+        accepted = set(record.accepted)
+        if not accepted <= set(terms.cohort) or len(accepted) < self.plan.min_sites:
+            raise VerificationError("its sum is not of enough of the sites that took part")
+        if found := objection(terms, accepted):
+            raise VerificationError(f"it accepts {found[0]}, but {found[1]}")
+        if self.plan.encrypted:
+            self._require_opened(record)
+        else:
+            self._require_quorum(record, terms, derivations.transcript(terms.context, digest))
+        weights = {site: terms.weights[site] for site in self.plan.ordered(accepted)}
+        return VerifiedRound(record, weights, verdict.rejected)
+
+    def _require_opened(self, record: records.RoundRecord) -> None:
+        if self.statement(say.Opened, record.opened or b"", REFEREE, record.round)[0].sum is None:
+            raise VerificationError("the referee did not open its sum")
+
+    def _require_quorum(self, record: records.RoundRecord, terms: Terms, transcript: bytes) -> None:
+        for site, packed in record.confirmations.items():
+            said, _ = self.statement(say.Confirmation, packed, site, record.round)
+            if site not in terms.cohort or said.transcript != transcript:
+                raise VerificationError(f"{site} did not confirm its verdict")
+        given, needed = len(record.confirmations), self.plan.quorum(len(terms.cohort))
+        if given < needed:
+            raise VerificationError(f"it has {given} of the {needed} confirmations that it needs")
+
+    def _take_closing(self, record: records.Closing, before: bytes) -> None:
+        leave, digest = self.statement(say.Leave, record.leave, COORDINATOR, 0)
+        if (leave.log, leave.model.hex(), record.model) != (before, self._model, self._model):
+            raise VerificationError("it closes another log, or with another model")
+        for name, packed in record.acknowledgements.items():
+            if self.statement(say.Acknowledgement, packed, name, 0)[0].request != digest:
+                raise VerificationError(f"{name} acknowledged another ending")
+        self.closing = record
+
+
+def _gatekeeper(opening: records.Opening, trusted: Collection[str] | None) -> Gatekeeper:
+    text = opening.plan.encode()
+    try:
+        plan = Plan.model_validate_json(text)
+    except ValidationError as error:
+        raise VerificationError(f"its plan is malformed ({describe(error)})") from None
+    roots = {}
+    for name in plan.organisations:
+        root = roots[name] = VerifyingKey(opening.roots.get(name, b""))
+        if fingerprint(root.raw) != plan.roots.get(name):
+            raise VerificationError(f"its root for {name} is not the one that the plan names")
+        if trusted is not None and fingerprint(root.raw) not in trusted:
+            raise VerificationError(f"its root for {name} is not among those given with --trust")
+        try:
+            root.verify(opening.signatures.get(name, b""), PLAN_LABEL, text)
+        except VerificationError:
+            raise VerificationError(f"its plan is not signed by {name}") from None
+    return Gatekeeper(plan, plan_digest(text), roots)

@@ -1,0 +1,146 @@
+"""The coordinator's side of the audit log. It picks up wherever a crash left the file."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+from secagg.audit import records
+from secagg.audit.records import AnyRecord, Line
+from secagg.crypto.hashing import DIGEST_BYTES
+from secagg.errors import ConfigError, VerificationError
+from secagg.protocol.coordinator.evidence import evidence_digest
+from secagg.protocol.coordinator.journal import Brief, Journal
+from secagg.protocol.coordinator.ledger import Ledger, RoundState
+from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.party import Party
+from secagg.protocol.plan import REFEREE
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Signed
+
+Append = Callable[[bytes, int], int]  # writes from a position on, and gives the new length
+
+
+class AuditLog(Journal):
+    def __init__(self, party: Party, append: Append) -> None:
+        self._party = party
+        self._append = append
+        self._length = 0
+        self._head = self._model = bytes(DIGEST_BYTES)
+        self._roster = b""
+        self._round = 0
+        self._closed = False
+
+    @property
+    def head(self) -> bytes:
+        return self._head
+
+    @property
+    def model(self) -> bytes:
+        return self._model
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def read(self, file: BinaryIO) -> None:
+        """A last line with no end was never whole, so the next record takes its place."""
+        for number, text in enumerate(file, 1):
+            if not text.endswith(b"\n"):
+                return
+            try:
+                line = Line.split(text.strip())
+                line.verify(self._party.key.public)
+                if (record := line.parse()).previous != self._head.hex():
+                    raise VerificationError("it does not follow the one before")
+            except VerificationError as error:
+                raise _damaged(f"record {number}: {error}") from None
+            self._note(record, line, self._length + len(text))
+
+    def open(self, run: bytes, plan: bytes, signatures: Mapping[str, bytes]) -> None:
+        if not self._length:
+            self._add(
+                records.Opening,
+                run=run.hex(),
+                plan=plan.decode(),
+                roots={name: root.raw for name, root in self._party.roots.items()},
+                signatures=dict(signatures),
+                token=self._party.token,
+            )
+
+    def require_covers(self, last: RoundState | None, done: int) -> None:
+        if self._round < done:
+            raise _damaged(f"it ends at round {self._round} of {done}")
+        if last and last.opening.train.round > self._round and last.opening.train.log != self._head:
+            raise _damaged("it is not the one that the round under way began with")
+
+    def before_round(self, roster: Signed, model: bytes) -> None:
+        self.note_model(model)
+        if roster.pack() != self._roster:
+            self._add(records.RosterRecord, roster=roster.pack())
+
+    def note_model(self, model: bytes) -> None:
+        if model != self._model:
+            self._add(records.ModelRecord, model=model.hex())
+
+    def after_round(self, ledger: Ledger, brief: Brief, outcome: Outcome) -> None:
+        if outcome.round <= self._round:
+            return
+        state = ledger.state
+
+        def said(step: Step, senders: Any = None) -> dict[str, bytes]:
+            senders = ledger.answered(step) if senders is None else senders
+            return {
+                name: signed.pack() for name, signed in ledger.all_signed(step, senders).items()
+            }
+
+        self._add(
+            records.RoundRecord,
+            round=outcome.round,
+            label=brief.label,
+            model=brief.model.hex(),
+            settings=brief.settings.hex(),
+            accepted=tuple(outcome.weights),
+            excluded=dict(outcome.excluded),
+            failure=outcome.failure,
+            liars=state.liars,
+            evidence=evidence_digest(ledger).hex() if state.liars else None,
+            train=state.train.pack(),
+            key=said(Step.KEY).get(REFEREE),
+            announcements=said(Step.TRAIN, state.opening.announced),
+            verdict=state.verdict.pack() if state.verdict else None,
+            confirmations=said(Step.CONFIRM),
+            opened=said(Step.OPEN).get(REFEREE),
+        )
+
+    def close(
+        self, sha256: str, roster: Signed, leave: Signed, answers: Mapping[str, Signed]
+    ) -> None:
+        # An answer under a later roster could not be verified from the log.
+        known = answers if roster.pack() == self._roster else {}
+        self._add(
+            records.Closing,
+            model=self._model.hex(),
+            sha256=sha256,
+            leave=leave.pack(),
+            acknowledgements={name: signed.pack() for name, signed in known.items()},
+        )
+
+    def _add(self, kind: type[AnyRecord], **fields: Any) -> None:
+        record = kind(previous=self._head.hex(), time=int(self._party.clock()), **fields)
+        line = Line.sign(record, self._party.key)
+        self._note(record, line, self._append(line.text, self._length))
+
+    def _note(self, record: AnyRecord, line: Line, length: int) -> None:
+        self._head, self._length = line.digest, length
+        match record:
+            case records.ModelRecord():
+                self._model = bytes.fromhex(record.model)
+            case records.RosterRecord():
+                self._roster = record.roster
+            case records.RoundRecord():
+                self._round = record.round
+            case records.Closing():
+                self._closed = True
+
+
+def _damaged(how: str) -> ConfigError:
+    return ConfigError(f"{records.AUDIT_LOG} is damaged, so this run cannot go on: {how}")

@@ -1,0 +1,48 @@
+"""The commands that check an audit log or a token."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def verify_audit(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's results.")],
+    trust: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ROOT",
+            help="A root's fingerprint, or its bulletin. Repeat it for each organisation.",
+        ),
+    ] = None,
+    receipts: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="A site's receipts, or a folder. May be repeated."),
+    ] = None,
+) -> None:
+    """Check offline who shaped a model. Exits 0 only for a whole, finished log."""
+    from secagg.training.auditing import audit
+
+    for finding in audit(folder, trust or (), receipts or ()):
+        print(finding)
+
+
+def inspect_token(
+    token: Annotated[Path, typer.Argument(help="A token's file, or the folder of its holder.")],
+    at: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="The party that judges it.", show_default="its holder"),
+    ] = None,
+) -> None:
+    """Explain a token. Exits 1 if it would be refused, and says why."""
+    from secagg.deploy.inspection import inspect
+
+    for finding in inspect(token, at):
+        print(finding)
+
+
+def renew_token(folder: Annotated[Path, typer.Argument(help="The party's own folder.")]) -> None:
+    """Show evidence to the issuer that the policy names, for a token. Services do so themselves."""
+    from secagg.deploy.renewal import renew
+
+    print(renew(folder))

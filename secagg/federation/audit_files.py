@@ -1,0 +1,38 @@
+"""The audit log and a site's receipts, as files."""
+
+from functools import partial
+from pathlib import Path
+
+from secagg.audit import receipts
+from secagg.audit.records import AUDIT_LOG
+from secagg.audit.writer import AuditLog
+from secagg.errors import ConfigError
+from secagg.federation.disk_store import append, make_private_folder
+from secagg.federation.folder import PLAN, SIGNATURES, ByName, read_file
+from secagg.federation.model_file import MODEL
+from secagg.protocol.party import Party
+from secagg.protocol.wire import Packet
+
+
+def require_no_audit_log(out: Path) -> None:
+    if taken := [name for name in (AUDIT_LOG, MODEL) if (out / name).exists()]:
+        raise ConfigError(f"audit: {out} already holds a {taken[0]}: choose another folder")
+    make_private_folder(out)
+
+
+def read_audit_log(out: Path, party: Party) -> AuditLog:
+    log = AuditLog(party, partial(append, out / AUDIT_LOG))
+    if (out / AUDIT_LOG).exists():
+        with (out / AUDIT_LOG).open("rb") as file:
+            log.read(file)
+    return log
+
+
+def open_audit_log(log: AuditLog, coordinator: Path, run: bytes) -> None:
+    log.open(run, read_file(coordinator / PLAN), ByName.read(coordinator / SIGNATURES).entries)
+
+
+def keep_receipt(site: Path, packet: Packet) -> None:
+    """For a request that the site has verified, before its answer leaves."""
+    if packet.step in receipts.STEPS:
+        append(site / receipts.RECEIPTS, receipts.Receipt.line(packet))

@@ -1,0 +1,35 @@
+"""Evidence that is only the holder's word for its code. It shows drift, and not honesty."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from secagg.errors import VerificationError, printable
+from secagg.identity.evidence import Evidence, software_evidence
+
+
+class SoftwareAttester:
+    def offer(self) -> bytes:
+        return b""
+
+    def attest(self, binding: bytes, challenge: bytes) -> bytes:
+        return binding + software_evidence().measurement.encode()
+
+
+@dataclass(frozen=True)
+class SoftwareAppraiser:
+    measurements: Collection[str]
+
+    def challenge(self, offer: bytes, secret: bytes) -> bytes:
+        return b""
+
+    def appraise(
+        self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float
+    ) -> Evidence:
+        if not evidence.startswith(binding):
+            raise VerificationError("its evidence is for another nonce or key")
+        measurement = evidence.removeprefix(binding).decode(errors="replace")
+        if measurement not in self.measurements:
+            raise VerificationError(
+                f"its code has the hash {printable(measurement)}, which is not a reference value"
+            )
+        return Evidence("software", measurement)
