@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 from torch.nn.functional import cross_entropy
 
 from secagg.tensors import sketch
-from secagg.training.config import Data
+from secagg.training.tables import Data
 
 SHAPES = [(64, 784), (64,), (10, 64), (10,)]
 SIZES = [int(np.prod(shape)) for shape in SHAPES]

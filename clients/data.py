@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg.errors import ConfigError
-from secagg.training.config import Config, Data
+from secagg.training.config import Config
+from secagg.training.tables import Data
 
 from .idx import read_idx
 

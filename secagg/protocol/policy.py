@@ -28,6 +28,16 @@ class Attestation(Record):
     command: list[str] = []
 
 
+class Reading(Record):
+    """How a table was saved, where the file itself leaves that open."""
+
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    header: Annotated[int, Field(ge=1)] | None = None  # its line
+    encoding: str = "utf-8"
+    missing: list[str] = []  # more spellings of an empty cell
+
+
 class Policy(Limits):
     format: Literal[1] = 1
     organisations: list[str] | None = None
@@ -39,6 +49,8 @@ class Policy(Limits):
     attestation: Attestation | None = None
     data: str | None = None
     shared_data: str | None = None
+    reading: Reading | None = None
+    init: str | None = None
     code: list[str] | None = None
 
     @property

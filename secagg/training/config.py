@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from secagg.errors import ConfigError, describe
 from secagg.federation.code import import_strings
@@ -19,6 +19,7 @@ from secagg.identity.evidence import Requirements
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Filter, Plan
 from secagg.protocol.wire import MAX_SITES
+from secagg.training.tables import ConfigTable, Data
 
 _Positive = Annotated[int, Field(gt=0)]
 _PositiveNumber = Annotated[float, Field(gt=0)]
@@ -26,29 +27,18 @@ _PositiveNumber = Annotated[float, Field(gt=0)]
 _IN_PLAN = {"rounds", "seed", "data", "model", "training", "attack"}
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Data(_Table):
-    name: Literal["digits", "fashion-mnist"] = "digits"
-    path: str | None = None
-    split: Literal["iid", "dirichlet", "own"] = "iid"
-    alpha: _PositiveNumber = 0.5
-
-
-class Model(_Table):
+class Model(ConfigTable):
     hidden: list[_Positive] = [64]
 
 
-class Training(_Table):
+class Training(ConfigTable):
     epochs: _Positive = 1
     steps: _Positive | None = None
     batch_size: _Positive = 32
     learning_rate: _PositiveNumber = 0.05
 
 
-class Aggregation(_Table):
+class Aggregation(ConfigTable):
     scheme: Literal["mask", "ckks"] = "mask"
     referee: bool | None = None
     colluders: Annotated[int, Field(ge=0)] = 1
@@ -56,18 +46,18 @@ class Aggregation(_Table):
     timeout: _PositiveNumber = 600.0
 
 
-class Attack(_Table):
+class Attack(ConfigTable):
     name: str = "scale"
     count: Annotated[int, Field(ge=0)] = 0
     options: Options = {}
 
 
-class Identity(_Table):
+class Identity(ConfigTable):
     evidence: Requirements = {}
     tampered: Annotated[int, Field(ge=0)] = 0
 
 
-class Config(_Table):
+class Config(ConfigTable):
     format: Literal[1] = 1
     engine: Literal["simulation", "inprocess", "local"] = "simulation"
     rounds: _Positive = 20

@@ -42,7 +42,7 @@ def test_running_everything_twice_replaces_no_key_and_no_plan():
     kept = contents("*key.*") | contents("plan.json") | contents("tls-*")
     enrol_everyone()
     agree()
-    assert len(contents("*key.*")) == 11
+    assert len(contents("*key.*")) == 14
     assert {path: path.read_bytes() for path in kept} == kept
 
 

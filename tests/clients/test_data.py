@@ -5,7 +5,7 @@ import pytest
 from secagg_clients.data import load_examples, split
 
 from secagg import SecAggError
-from secagg.training.config import Data
+from secagg.training.tables import Data
 
 RNG = np.random.default_rng
 
