@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
+import pyarrow.compute as pc  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 
 from secagg.errors import ConfigError, printable
@@ -24,6 +25,9 @@ MAX_QUOTED = 40
 MAX_LISTED = 30
 
 _SPACERS = " '\u2019\u00a0\u2009\u202f"
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
+# The minus sign, and the full-width forms that East Asian keyboards type.
+_NARROW = {ord("−"): "-"} | {0xFEE0 + code: chr(code) for code in range(33, 127)} | _INVISIBLE
 _OTHER = {".": ",", ",": "."}
 _WRITTEN_WITH = {
     mark: rf"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_SPACERS}][0-9]{{3}})+)"
@@ -40,7 +44,7 @@ class CellError(ConfigError):
 
 def normalise(text: str) -> str:
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    return " ".join(folded.split())
+    return " ".join(folded.translate(_INVISIBLE).split())
 
 
 def category(text: str) -> str:
@@ -180,8 +184,12 @@ def _typed(cells: Cells, reading: Reading) -> NDArray[np.float64]:
 
 
 def _trimmed(cells: Cells, reading: Reading) -> tuple[Cells, Mask]:
-    """Numbers are not normalised, which would turn 10² into 102."""
-    text = as_text(cells).str.strip().str.replace("−", "-", regex=False)
+    """Numbers are not normalised in full, which would turn 10² into 102."""
+    text = as_text(cells).str.strip()
+    if not pc.all(pc.string_is_ascii(pa.array(text))).as_py():
+        codes, spellings = pd.factorize(text)
+        narrow = pd.array([each.translate(_NARROW) for each in spellings.tolist()], TEXT)
+        text = pd.Series(narrow.take(codes), text.index, name=text.name)
     filled = (text != "").to_numpy(bool)
     for spelling in map(category, reading.missing):
         if NUMBER.fullmatch(spelling):
@@ -207,6 +215,7 @@ def _match(text: Cells, pattern: str) -> Mask:
 def _plain(text: Cells, filled: Mask) -> NDArray[np.float64] | None:
     """The quick way, for cells that are all written as a program writes numbers."""
     try:
+        _floats(text.iloc[:16], filled[:16])  # Arrow is slow to fail on a whole column of text
         values = _floats(text, filled)
     except pa.ArrowInvalid:
         return None

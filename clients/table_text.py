@@ -136,23 +136,28 @@ def _rows(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]
 def _chunks(rows: Iterator[tuple[int, list[str]]], layout: Layout) -> Iterator[pd.DataFrame]:
     named = [place for place, name in enumerate(layout.header) if name.strip()]
     needed = named[-1] + 1
-    model: tuple[int, list[str]] | None = None
+    if (model := next(rows, None)) is None:
+        return
+    # Rows may differ from the header by empty cells at the end, but only if all do. In one row
+    # alone, a separator too many may have moved its cells.
+    width = len(model[1])
+    if width < needed or _filled(model[1][len(layout.header) :]):
+        raise _ragged(*model, layout)
+    rows = chain([model], rows)
     totals: list[int] = []
     last = 0
-    while batch := list(islice(rows, max(CHUNK_CELLS // needed, 1))):
-        # Rows may differ from the header by empty cells at the end, but only if all do. In one
-        # row alone, a separator too many may have moved its cells.
-        model = model or batch[0]
-        width = len(model[1])
-        if width < needed or _filled(model[1][len(layout.header) :]):
-            raise _ragged(*model, layout)
-        for line, row in batch:
+    while True:
+        starts: list[int] = []
+        cells: list[str] = []  # flat, since a list for each row keeps the garbage collector busy
+        for line, row in islice(rows, max(CHUNK_CELLS // width, 1)):
             if len(row) != width:
                 raise _ragged(*(model if len(row) == len(layout.header) else (line, row)), layout)
-        cells = pa.array([row for _, row in batch], pa.list_(pa.large_string())).flatten()
-        flat = pd.array(cells, TEXT)
-        lines = pd.Index([line for line, _ in batch], name="line")
-        del batch
+            starts.append(line)
+            cells += row
+        if not starts:
+            break
+        flat = pd.array(pa.array(cells, pa.large_string()), TEXT)
+        lines = pd.Index(starts, name="line")
         frame = pd.DataFrame({place: flat[place::width] for place in range(width)}, lines)
         for place in range(needed, width):
             if len(stray := lines[frame[place].str.strip() != ""]):

@@ -69,6 +69,8 @@ SAVED = {
     "index": each_line(lambda line: ("," if line.startswith("id") else "1,") + line),
     "reordered": each_line(lambda line: ",".join(reversed(line.split(",")))),
     "not-available": CLEAN.replace("008,", "008,N/A"),
+    "full-width": CLEAN.replace("70.5", "\uff17\uff10\uff0e\uff15"),
+    "invisible": CLEAN.replace("age", "\u200bage").replace("61", "\u200e61"),
     "minus-sign": CLEAN.replace("-", "−"),
 }
 
@@ -194,11 +196,11 @@ def test_the_schema_covers_every_site(save):
 
 def test_groups_and_parts_are_numbered_by_value(save):
     text = "id,site,x,outcome\nB,10,1,a\n,9,2,b\n b ,10,3,a\n,2,4,b\na,9,5,a\n"
-    schema, table = read(save(text), drop=[], group="ID", by="site")
+    schema, table = read(save(text), drop=[], group="ID", split="column", by="site")
     assert list(schema.columns) == ["x"]
     assert (table.groups.tolist(), table.parts.tolist()) == ([1, 2, 1, 3, 0], [2, 1, 2, 0, 1])
     with pytest.raises(ConfigError, match=r"line 5.*data\.by"):
-        read(save(text.replace(",2,4", ",,4")), by="site")
+        read(save(text.replace(",2,4", ",,4")), split="column", by="site")
 
 
 def test_rows_to_predict_need_only_features_and_keep_their_identifiers(save):
