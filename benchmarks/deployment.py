@@ -34,10 +34,11 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
-from secagg.training.config import find_config, load_config
-from secagg.training.task import load_task
+from secagg.training.config_file import find_config
+from secagg.training.config_file import load_config
+from secagg.training.trainer import load_trainer
 
-task = load_task(load_config(find_config("local"), ["attack.count=0"]))
+task = load_trainer(load_config(find_config("local"), ["attack.count=0"]))
 client = ClientApp()
 server = ServerApp()
 

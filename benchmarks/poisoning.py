@@ -16,7 +16,7 @@ from statistics import fmean
 import numpy as np
 from poisoning_run import OnSketches, PlainMean, Score, ThroughProtocol, train
 from secagg_clients.data import Dataset, Examples, load_dataset, split
-from secagg_clients.task import Classification
+from secagg_clients.images import Classification
 from sklearn.datasets import load_breast_cancer
 
 from secagg.training.config import Config

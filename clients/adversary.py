@@ -11,12 +11,13 @@ from secagg.filters.catalogue import load_rule
 from secagg.filters.plugins import load_plugin
 from secagg.tensors.layout import Tensors
 from secagg.training.config import Config
+from secagg.training.trainer import Trainer
 
 from . import adaptive, attacks, cheats
 from .coalition import Coalition, Vectors, flatten
+from .images import Classification
 from .poisons import Poison
 from .shadow import Insiders, Shadow
-from .task import Classification
 
 _Catalogue = dict[str, Callable[..., Vectors]]
 
@@ -74,7 +75,7 @@ def load_cheat(config: Config) -> cheats.Cheat | None:
 class Adversary:
     """Training depends only on the seed, the site and the round, so it can repeat anyone's."""
 
-    def __init__(self, config: Config, task: Classification, weights: Sequence[float]) -> None:
+    def __init__(self, config: Config, task: Trainer, weights: Sequence[float]) -> None:
         self._config = config
         self._task = task
         self._attack = load_attack(config)
@@ -91,6 +92,10 @@ class Adversary:
         config = self._config
 
         def update(site: int, poison: Poison | None = None) -> Vectors:
+            if poison is None:
+                return flatten(model, self._task.train(model, site, round_)[0])
+            if not isinstance(self._task, Classification):
+                raise UpdateError("attack.name: only the shipped images can be poisoned")
             return flatten(model, self._task.train(model, site, round_, poison)[0])
 
         honestly = cache(update) if clean is None else clean.__getitem__

@@ -4,20 +4,23 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from secagg import SecureMod
 from secagg.errors import PeerError
-from secagg.protocol.plan import COORDINATOR
+from secagg.flower.records import TALLY, array_record, sole_tensors
+from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
 from secagg.tensors.layout import Tensors
+from secagg.training.census import Statistics
 from secagg.training.config import Config
+from secagg.training.trainer import Trainer, load_trainer
 
 from .adversary import Adversary, load_attack, load_cheat
 from .cheats import CheatMod
 from .coalition import moved
-from .task import Classification
+from .faults import FaultMod
 
 
 def build(config: Config, federation: Path) -> ClientApp:
@@ -26,27 +29,43 @@ def build(config: Config, federation: Path) -> ClientApp:
     mods: list[Mod] = [SecureMod(federation)]
     if cheat := load_cheat(config):
         mods.insert(0, CheatMod(cheat, federation, first_hostile))
+    if config.faults.dropouts or config.faults.stragglers:
+        mods.insert(0, FaultMod(config))
     app = ClientApp(mods=mods)
-    config_json = config.model_dump_json()
+    key = config.model_dump_json(), federation
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        task, site = _task(config_json), int(context.node_config["partition-id"])
-        model = {name: a.numpy() for name, a in message.content.array_records["arrays"].items()}
+        trainer, model, site = _briefed(key, message, context)
         round_ = int(str(message.content.config_records["config"]["server-round"]))
-        # The sketch of a far smaller model would give away the whole update.
-        if _shapes(model) != _shapes(task.initial_model()):
-            raise PeerError(COORDINATOR, "sent another model than the one in the plan")
-        trained, metrics = task.train(model, site, round_)
+        trained, metrics = trainer.train(model, site, round_)
         if site >= first_hostile:
             with np.errstate(over="ignore", invalid="ignore"):  # an attack may mean to overflow
-                updates = _adversary(config_json, federation).updates(model, round_)
+                updates = _adversary(*key).updates(model, round_)
                 trained = moved(model, updates[site - first_hostile])
-        arrays = ArrayRecord({name: Array(values) for name, values in trained.items()})
-        scores = MetricRecord({**metrics, "num-examples": task.weights[site]})
-        return Message(RecordDict({"arrays": arrays, "metrics": scores}), reply_to=message)
+        scores = MetricRecord({**metrics, WEIGHT_KEY: trainer.weight(site)})
+        content = RecordDict({"arrays": array_record(trained), "metrics": scores})
+        return Message(content, reply_to=message)
+
+    @app.query(TALLY.partition(".")[2])
+    def tally(message: Message, context: Context) -> Message:
+        trainer, model, site = _briefed(key, message, context)
+        part = trainer.tally(str(message.content.config_records["config"]["tally"]), model, site)
+        return Message(RecordDict({"arrays": array_record(part)}), reply_to=message)
 
     return app
+
+
+def _briefed(
+    key: tuple[str, Path], message: Message, context: Context
+) -> tuple[Trainer, Tensors, int]:
+    trainer, model = _trainer(*key), sole_tensors(message.content)
+    # The sketch of a far smaller model would give away the whole update.
+    if _shapes(model) != _shapes(trainer.initial_model()):
+        raise PeerError(COORDINATOR, "sent another model than the one in the plan")
+    settings = message.content.config_records["config"]
+    trainer.statistics = Statistics.model_validate_json(str(settings["statistics"]))
+    return trainer, model, int(context.node_config["partition-id"])
 
 
 def _shapes(model: Tensors) -> dict[str, tuple[int, ...]]:
@@ -55,12 +74,12 @@ def _shapes(model: Tensors) -> dict[str, tuple[int, ...]]:
 
 # The engine hands a worker the app anew with every message, and data takes seconds to load.
 @lru_cache(maxsize=1)
-def _task(config_json: str) -> Classification:
-    return Classification(Config.model_validate_json(config_json))
+def _trainer(config_json: str, federation: Path) -> Trainer:
+    return load_trainer(Config.model_validate_json(config_json))
 
 
 @lru_cache(maxsize=1)
 def _adversary(config_json: str, federation: Path) -> Adversary:
     """It remembers earlier rounds, so each run's federation has its own."""
-    task = _task(config_json)
+    task = _trainer(config_json, federation)
     return Adversary(Config.model_validate_json(config_json), task, task.weights)

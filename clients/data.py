@@ -1,5 +1,8 @@
 """The shipped data sets, and how one is split among sites."""
 
+import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
@@ -77,6 +80,15 @@ def split(labels: Indices, sites: int, data: Data, rng: np.random.Generator) -> 
         for shard, part in zip(shards, np.split(rows, cuts.round().astype(int)), strict=True):
             shard.append(part)
     return [np.concatenate(shard) for shard in shards]
+
+
+def batches(config: Config, rows: Indices, site: int, round_: int) -> Iterator[Indices]:
+    """A site's batches in one round."""
+    training, rng = config.training, np.random.default_rng([config.seed, site, round_])
+    per_epoch = math.ceil(len(rows) / training.batch_size)
+    epochs = (np.array_split(rng.permutation(rows), per_epoch) for _ in itertools.count())
+    steps = training.steps or training.epochs * per_epoch
+    return itertools.islice(itertools.chain.from_iterable(epochs), steps)
 
 
 def sklearn_file(name: str) -> Path:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from secagg.errors import RoundAborted, SecAggError
 
 if TYPE_CHECKING:
+    from secagg_clients.task import Task
+
     from secagg.federation.in_memory import InMemoryFederation
     from secagg.federation.provisioning import provision
     from secagg.filters.observation import Observation, Ruling
@@ -20,6 +22,7 @@ __all__ = [
     "SecAggError",
     "SecureMod",
     "SecureStrategy",
+    "Task",
     "provision",
 ]
 
@@ -30,6 +33,7 @@ _HOMES = {
     "Ruling": "secagg.filters.observation",
     "SecureMod": "secagg.flower.mod",
     "SecureStrategy": "secagg.flower.strategy",
+    "Task": "secagg_clients.task",
     "provision": "secagg.federation.provisioning",
 }
 

@@ -26,6 +26,10 @@ from secagg.rpc.issuer_pb2 import Application, Attestation, Credentials, Nonce
 
 REQUESTS_PER_HOST = 60  # in each minute
 REQUESTS_IN_ALL = 1200
+PATIENCE_SECONDS = 5
+
+_OPEN_PER_HOST = 3
+_WORKERS = 32
 
 _log = logging.getLogger("flwr.secagg")
 
@@ -38,7 +42,7 @@ def serving(root: Path, references: Path, listen: str) -> Iterator[str]:
         keys = [(read_file(root / tls.KEY), read_file(root / tls.CERTIFICATE))]
     issuer, limit = _Issuer(root, references), _RateLimit()
     methods = {
-        name: grpc.unary_unary_rpc_method_handler(
+        name: grpc.stream_unary_rpc_method_handler(
             partial(_guarded, limit, act), request.FromString, reply.SerializeToString
         )
         for name, act, request, reply in (
@@ -47,7 +51,7 @@ def serving(root: Path, references: Path, listen: str) -> Iterator[str]:
         )
     }
     with listening(
-        listen, grpc.ssl_server_credentials(keys), SERVICE, methods, MAX_MESSAGE_BYTES
+        listen, grpc.ssl_server_credentials(keys), SERVICE, methods, MAX_MESSAGE_BYTES, _WORKERS
     ) as address:
         yield address
 
@@ -107,23 +111,47 @@ class _RateLimit:
         self._lock = threading.Lock()
         self._since = time.monotonic()
         self._counts: Counter[str] = Counter()
+        self._open: Counter[str] = Counter()
 
-    def allows(self, peer: str) -> bool:
-        host = peer.rpartition(":")[0]
+    def allows(self, host: str) -> bool:
         with self._lock:
             if time.monotonic() > self._since + 60:
                 self._since, self._counts = time.monotonic(), Counter()
             if self._counts[host] >= REQUESTS_PER_HOST or self._counts.total() >= REQUESTS_IN_ALL:
                 return False
+            if self._open[host] >= _OPEN_PER_HOST:
+                return False
             self._counts[host] += 1
+            self._open[host] += 1
             return True
+
+    def release(self, host: str) -> None:
+        with self._lock:
+            self._open -= Counter([host])
 
 
 def _guarded(
-    limit: _RateLimit, act: Callable[[Any], Any], request: Any, context: grpc.ServicerContext
+    limit: _RateLimit,
+    act: Callable[[Any], Any],
+    requests: Iterator[Any],
+    context: grpc.ServicerContext,
 ) -> Any:
-    if not limit.allows(context.peer()):
+    """It takes a stream, so that a caller who sends nothing can be counted and cut off."""
+    host = context.peer().rpartition(":")[0]
+    if not limit.allows(host):
         context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too many requests: wait a minute")
+    deadline = threading.Timer(PATIENCE_SECONDS, context.cancel)
+    deadline.start()
+    try:
+        request = next(requests, None)
+        deadline.cancel()
+        return _answered(act, request, context) if request is not None else context.cancel()
+    finally:
+        deadline.cancel()
+        limit.release(host)
+
+
+def _answered(act: Callable[[Any], Any], request: Any, context: grpc.ServicerContext) -> Any:
     try:
         return act(request)
     except VerificationError as error:

@@ -10,7 +10,7 @@ import grpc
 
 from secagg.errors import PeerError, VerificationError
 from secagg.federation import folder as files
-from secagg.federation.code import import_strings, require_pinned
+from secagg.federation.code import import_strings, require_pinned, search_code_in
 from secagg.federation.tls import Credentials
 from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
@@ -27,6 +27,7 @@ _log = logging.getLogger(__name__)
 def serving(folder: Path, listen: str) -> Iterator[str]:
     """Serve until the block ends. Gives the address, with the port that was taken."""
     own, party, _ = files.open_role(folder, REFEREE)
+    search_code_in(own)
     _require_pinned_rule(party)
     keys = Credentials.read(own)
     handler = grpc.stream_stream_rpc_method_handler(

@@ -82,7 +82,7 @@ class Simulator:
     def enrol(self, addresses=None):
         return self.begin_enrolment(addresses).run_until(None).machine().directory
 
-    def begin(self, updates=None, weights=None, metrics=None, addresses=None):
+    def begin(self, updates=None, weights=None, metrics=None, addresses=None, tally=False):
         """By default the sites hold 1, 2, 3 and so on."""
         ready = self.enrol(addresses).ready
         count = len(self.names)
@@ -92,9 +92,9 @@ class Simulator:
         for index, site in enumerate(self.names):
             weight = weights[index] if weights else 1
             update = Update(updates[index], None, weight, metrics[index] if metrics else {})
-            self.assignments[site] = Assignment(MODEL, lambda update=update: update)
+            self.assignments[site] = Assignment(MODEL, lambda update=update: update, tally=tally)
         tensors = tuple((key, v.shape, kind_of(key, v.dtype)) for key, v in updates[0].items())
-        Round.begin(*self.coordinator, set(ready.values()) - {REFEREE}, tensors, MODEL)
+        Round.begin(*self.coordinator, set(ready.values()) - {REFEREE}, tensors, MODEL, tally=tally)
         self.machine = lambda: Round(*self.coordinator)
         return self
 

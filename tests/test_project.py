@@ -7,25 +7,47 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 from secagg.experiments.environment import quiet_environment
 from secagg.training.auditing import audit
 
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize(
-    ("page", "output"), [("README.md", "7: 'update "), ("docs/flower.md", "5.0\n")]
-)
-def test_the_example_runs(page, output, tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(example)
-    environment = quiet_environment(tmp_path / "home")
-    command = [sys.executable, "example.py"]
-    assert output in subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
-    if "audit=" in example:
-        assert "whole: 2 rounds" in list(audit(tmp_path / "results"))[-1]
+def output_of(command, folder):
+    environment = quiet_environment(folder / "home")
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readmes_example_runs(tmp_path):
+    (example,) = blocks("README.md", "python")
+    assert "7: 'update " in output_of(["python", "-c", example], tmp_path)
+
+
+def test_the_flower_example_runs_and_the_manual_quotes_it(tmp_path):
+    example = ROOT / "examples/flower_app.py"
+    assert "slope 3.0" in output_of(["python", example], tmp_path)
+    assert "whole: 2 rounds" in list(audit(tmp_path / "results"))[-1]
+    (quoted,) = blocks("docs/flower.md", "py")
+    assert all(line in example.read_text() for line in quoted.splitlines())
+
+
+def test_the_tutorial_runs(tmp_path):
+    script = re.sub(
+        r"(secagg run \S+)", r"\1 --set rounds=1", "".join(blocks("docs/tutorial.md", "sh"))
+    )
+    assert "p(malignant)" in output_of(["bash", "-ec", script], tmp_path)
+    assert len((tmp_path / "second.csv").read_text().splitlines()) == 70
+
+
+def test_a_test_runs_every_shipped_config():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+    named = {path.stem for path in ROOT.glob("configs/*.toml")} - {"starter"}  # `secagg init`'s
+    assert [name for name in named if f'"{name}"' not in tests] == []
 
 
 def test_a_wheel_holds_every_module_and_config(tmp_path):

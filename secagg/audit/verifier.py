@@ -1,6 +1,6 @@
 """The checks on an audit log, one record at a time, in memory that does not grow with it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
 from secagg.protocol.party import Gatekeeper
 from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
-from secagg.protocol.terms import Announced, Opening, Terms, require_fitting
+from secagg.protocol.terms import Announced, Opening, Terms, require_fair_reasons, require_fitting
 from secagg.protocol.wire import Scope, Signed, Statement
 
 _Statement = TypeVar("_Statement", bound=Statement)
@@ -28,7 +28,9 @@ _Statement = TypeVar("_Statement", bound=Statement)
 class VerifiedRound:
     record: records.RoundRecord
     weights: Mapping[str, float]  # of those whose updates are in the sum
-    rejected: Mapping[str, str]  # by a verdict that others than the coordinator have signed
+    rejected: Mapping[str, str]  # the judge's reasons
+    asked: Sequence[str]
+    allowed: Sequence[str] = ()  # in a void round, those whose sum a verdict allowed to be opened
 
 
 class Verifier:
@@ -51,6 +53,7 @@ class Verifier:
         self._revocations: dict[str, RevocationList] = {}
         self._model: str | None = None
         self._model_may_change = True
+        self._trained = False
         self._follow(first)
 
     def take(self, line: Line) -> VerifiedRound | None:
@@ -150,10 +153,15 @@ class Verifier:
         if bool(record.accepted) == bool(record.failure):
             raise VerificationError("it is neither void nor completed")
         opening = self._opening(record, Opening(train=train, train_digest=digest, announced={}))
-        verified = VerifiedRound(record, {}, {})
+        verified = VerifiedRound(record, {}, {}, train.cohort)
         if record.accepted:
-            verified = self._completed(record, Terms(self.plan, self.gate.plan_digest, opening))
-            self._model_may_change = True
+            terms = Terms(self.plan, self.gate.plan_digest, opening)
+            verified = self._completed(record, terms, train.cohort)
+            self._model_may_change |= not train.tally
+            self._trained |= not train.tally
+        elif record.verdict is not None:
+            verdict, _ = self.statement(say.Verdict, record.verdict, self.judge, record.round)
+            verified = VerifiedRound(record, {}, {}, train.cohort, verdict.accepted)
         self.rounds = record.round
         return verified
 
@@ -167,7 +175,9 @@ class Verifier:
             key = self.statement(say.RoundKey, record.key, REFEREE, record.round)[1]
         return opening.replace(announced=announced, key=key)
 
-    def _completed(self, record: records.RoundRecord, terms: Terms) -> VerifiedRound:
+    def _completed(
+        self, record: records.RoundRecord, terms: Terms, asked: Sequence[str]
+    ) -> VerifiedRound:
         verdict, digest = self.statement(
             say.Verdict, record.verdict or b"", self.judge, record.round
         )
@@ -176,6 +186,7 @@ class Verifier:
         accepted = set(record.accepted)
         if not accepted <= set(terms.cohort) or len(accepted) < self.plan.min_sites:
             raise VerificationError("its sum is not of enough of the sites that took part")
+        require_fair_reasons(terms, verdict)
         if found := objection(terms, accepted):
             raise VerificationError(f"it accepts {found[0]}, but {found[1]}")
         if self.plan.encrypted:
@@ -183,7 +194,7 @@ class Verifier:
         else:
             self._require_quorum(record, terms, derivations.transcript(terms.context, digest))
         weights = {site: terms.weights[site] for site in self.plan.ordered(accepted)}
-        return VerifiedRound(record, weights, verdict.rejected)
+        return VerifiedRound(record, weights, verdict.rejected, asked)
 
     def _require_opened(self, record: records.RoundRecord) -> None:
         if self.statement(say.Opened, record.opened or b"", REFEREE, record.round)[0].sum is None:
@@ -202,6 +213,10 @@ class Verifier:
         leave, digest = self.statement(say.Leave, record.leave, COORDINATOR, 0)
         if (leave.log, leave.model.hex(), record.model) != (before, self._model, self._model):
             raise VerificationError("it closes another log, or with another model")
+        if (leave.rounds, leave.file.hex()) != (self.rounds, record.sha256):
+            raise VerificationError("the sites were told of other rounds, or of another file")
+        if not self._trained:
+            raise VerificationError("no round of training was completed, so no site made its model")
         for name, packed in record.acknowledgements.items():
             if self.statement(say.Acknowledgement, packed, name, 0)[0].request != digest:
                 raise VerificationError(f"{name} acknowledged another ending")

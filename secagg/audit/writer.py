@@ -38,6 +38,10 @@ class AuditLog(Journal):
         return self._model
 
     @property
+    def rounds(self) -> int:
+        return self._round
+
+    @property
     def is_closed(self) -> bool:
         return self._closed
 
@@ -111,17 +115,13 @@ class AuditLog(Journal):
             opened=said(Step.OPEN).get(REFEREE),
         )
 
-    def close(
-        self, sha256: str, roster: Signed, leave: Signed, answers: Mapping[str, Signed]
-    ) -> None:
-        # An answer under a later roster could not be verified from the log.
-        known = answers if roster.pack() == self._roster else {}
+    def close(self, sha256: str, leave: Signed, answers: Mapping[str, Signed]) -> None:
         self._add(
             records.Closing,
             model=self._model.hex(),
             sha256=sha256,
             leave=leave.pack(),
-            acknowledgements={name: signed.pack() for name, signed in known.items()},
+            acknowledgements={name: signed.pack() for name, signed in answers.items()},
         )
 
     def _add(self, kind: type[AnyRecord], **fields: Any) -> None:

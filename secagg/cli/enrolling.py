@@ -17,7 +17,7 @@ from secagg.federation.organisation import Organisation, found_organisation, ope
 from secagg.federation.planning import plan_text
 from secagg.federation.public_files import Bulletin, Request, Role, read_bulletins
 from secagg.identity.tokens import date
-from secagg.training.config import find_config, load_config
+from secagg.training.config_file import find_config, load_config
 
 _Root = Annotated[Path, typer.Argument(metavar="ROOT", help="The organisation's folder.")]
 _Folder = Annotated[Path, typer.Argument(help="The party's own folder, which holds its keys.")]

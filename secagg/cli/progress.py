@@ -41,9 +41,10 @@ class RunDisplay:
             if config.aggregation.referee or config.aggregation.scheme == "ckks"
             else ""
         )
+        what = config.task.import_string or config.data.name.replace("table", "a table")
         self._print(
             Text(
-                f"{self._name}: {config.sites} sites on {config.data.name}, scheme "
+                f"{self._name}: {config.sites} sites on {what}, scheme "
                 f"{config.aggregation.scheme}, {referee}filter {config.filter.rule}, "
                 f"{self._where}",
                 "bold",
@@ -58,7 +59,8 @@ class RunDisplay:
     def show_round(self, report: RoundReport) -> None:
         total = self._config.rounds
         line = Text(f"round {report.round:>{len(str(total))}}/{total}")
-        line.append(f"  accuracy {report.metrics['accuracy']:.3f}", "bold")
+        if scores := _scores(report, "accuracy", "auroc", "rmse", "r2"):
+            line.append(f"  {scores}", "bold")
         if report.failure:
             line.append(f"  void: {report.failure}", "red")
         else:
@@ -81,9 +83,21 @@ class RunDisplay:
         if not self._progress.tasks[0].completed:
             self._print(Text(f"the run in {out} was already complete, so nothing was done"))
             return
-        accuracy = summary.rounds[-1].metrics["accuracy"]
+        scores = _scores(
+            summary.rounds[-1],
+            "accuracy",
+            "sensitivity",
+            "specificity",
+            "auroc",
+            "mae",
+            "rmse",
+            "r2",
+        )
+        where = "test" if self._config.has_test_set else "held-out"
         seconds = time.monotonic() - self._started
-        self._print(Text(f"test accuracy {accuracy:.3f} after {seconds:.0f} s", "bold green"))
+        self._print(
+            Text(f"{where} {scores or 'scores missing'} after {seconds:.0f} s", "bold green")
+        )
         self._print(Text(f"wrote {MODEL} and {SUMMARY} to {out}"))
 
     def _print(self, text: Text) -> None:
@@ -91,3 +105,9 @@ class RunDisplay:
         encoding = self._console.encoding
         text.plain = text.plain.encode(encoding, "replace").decode(encoding)
         self._console.print(text)
+
+
+def _scores(report: RoundReport, *names: str) -> str:
+    return "  ".join(
+        f"{name} {report.metrics[name]:.3f}" for name in names if name in report.metrics
+    )

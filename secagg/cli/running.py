@@ -11,7 +11,8 @@ from secagg.cli.progress import RunDisplay
 from secagg.experiments.runner import run_config
 from secagg.federation.folder import open_role
 from secagg.protocol.plan import COORDINATOR
-from secagg.training.config import Config, find_config, load_config
+from secagg.training.config import Config
+from secagg.training.config_file import find_config, load_config
 from secagg.training.running import logging_to
 
 ConfigName = Annotated[

@@ -14,7 +14,7 @@ from secagg.deploy.control import PLAN_HEADER, PROBE_ROUTE
 from secagg.errors import ConfigError, Declined, SecAggError, printable
 from secagg.federation import tls
 from secagg.federation.addresses import host_and_port
-from secagg.federation.code import code_hash, require_pinned
+from secagg.federation.code import code_hash, require_pinned, search_code_in
 from secagg.federation.folder import POLICY, open_party, vouched_until
 from secagg.federation.planning import DAY
 from secagg.identity.tokens import date
@@ -22,7 +22,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import latest_progress
 from secagg.training.config import Config
-from secagg.training.task import load_task
+from secagg.training.trainer import load_trainer
 
 _SKEW_SECONDS = 5  # a SuperLink refuses a node whose clock is further ahead
 _PATIENCE_SECONDS = 10
@@ -37,6 +37,7 @@ class Check:
 
 def open_site(folder: Path) -> tuple[Party, Config]:
     party, _ = open_party(folder)
+    search_code_in(folder)
     if party.name not in party.plan.sites:
         raise ConfigError(f"{folder} is the {party.name}'s folder, not a site's")
     return party, Config.of_party(party, folder)
@@ -106,7 +107,9 @@ def _code(party: Party, config: Config) -> str:
 def _data(party: Party, config: Config) -> str:
     key = "data" if config.data.split == "own" else "shared_data"
     try:
-        examples = load_task(config).weights[list(party.plan.sites).index(party.name)]
+        trainer, site = load_trainer(config), list(party.plan.sites).index(party.name)
+        trainer.rehearse(site)
+        examples = trainer.weight(site)
     except ConfigError as error:
         raise ConfigError(str(error).replace("data.path:", f"{key} in {POLICY}:", 1)) from None
     declared = party.plan.sites[party.name].weight

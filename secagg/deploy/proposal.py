@@ -9,7 +9,7 @@ from secagg.federation.public_files import Bulletin
 from secagg.identity.evidence import allowed_kinds
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
 from secagg.training.config import Config
-from secagg.training.task import load_task
+from secagg.training.trainer import load_trainer, resolved
 
 
 def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
@@ -26,14 +26,14 @@ def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
 
 
 def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
-    homes = organisations_of(bulletins)
+    homes, config = organisations_of(bulletins), resolved(config)
     names = sorted(homes.keys() - {COORDINATOR, REFEREE})
     plan = config.plan(names=names, organisations=homes)
     if plan.referee and REFEREE not in homes:
         raise ConfigError("the config needs a referee, and no bulletin lists one")
     if idle := sorted(bulletins.keys() - set(plan.organisations)):
         raise ConfigError(f"{idle[0]} has enrolled nobody who has a part: leave its bulletin out")
-    shares = [None] * len(names) if config.data.split == "own" else load_task(config).weights
+    shares = [None] * len(names) if config.data.split == "own" else load_trainer(config).weights
     sites = {
         name: PlannedSite(
             organisation=homes[name], weight=bulletins[homes[name]].members[name].weight or share
@@ -103,9 +103,12 @@ def _experiment(plan: Plan) -> Iterator[str]:
     data = "each site's OWN data" if config.data.split == "own" else "data that all sites hold"
     yield f"What is trained, on {data}:"
     yield f"  A run has {config.rounds} rounds. Only max_rounds in a site's policy limits the runs."
+    usual = Config().experiment()
     for table, settings in config.experiment().items():
-        if table not in ("rounds", "attack"):
+        if table not in ("rounds", "attack") and (settings != usual[table] or table == "data"):
             yield f"  {table}: {_quoted(settings)}"
+    if not config.has_test_set:
+        yield "  Sums over the sites of their features, classes and held-out scores are opened."
     if count := config.attack.count:
         attack = _quoted(config.attack.model_dump())
         hostile = ", ".join(list(plan.sites)[-count:])

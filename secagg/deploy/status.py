@@ -5,6 +5,7 @@ from pathlib import Path
 
 from secagg.deploy import control
 from secagg.errors import ConfigError
+from secagg.federation.audit_files import MODELS
 from secagg.federation.disk_store import DiskStore
 from secagg.federation.folder import PLAN, STATE, open_party, read_party_key, vouched_until
 from secagg.federation.organisation import ROOT_KEY, open_organisation
@@ -62,6 +63,8 @@ def _of_site(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
     yield "running" if control.is_held(folder / STATE / control.SERVING) else "not running"
     progress = latest_progress(store)
     yield f"has begun {progress.begun if progress else 0} rounds"
+    if latest := max((folder / MODELS).glob("*"), default=None):
+        yield f"its latest model is in {latest}"
     if notice := Site(party, store).notice():
         yield f"the coordinator says that it is {notice}"
 

@@ -17,7 +17,7 @@ from secagg.deploy.control import (
 )
 from secagg.deploy.flower_runtime.server_run import new_run
 from secagg.errors import ConfigError
-from secagg.federation.code import require_pinned
+from secagg.federation.code import require_pinned, search_code_in
 from secagg.federation.folder import STATE as STORE
 from secagg.federation.folder import open_role
 from secagg.federation.links import LinkReport
@@ -27,7 +27,7 @@ from secagg.training.config import Config
 from secagg.training.loop import Job, run_rounds
 from secagg.training.results import RoundReport, Summary
 from secagg.training.running import keeping_results
-from secagg.training.task import load_task
+from secagg.training.trainer import load_trainer
 
 Tell = Callable[[str], None]
 
@@ -48,11 +48,12 @@ def submit(
             f"--referee: the plan {'needs one' if party.plan.referee else 'has none'}"
         )
 
+    search_code_in(own)
     require_pinned(config.coordinator_imports, party.policy)
 
     def execute(report: Callable[[RoundReport], None]) -> None:
         with coordinator_client(own) as client:
-            job = Job(config, load_task(config), own, referee, out, report)
+            job = Job(config, load_trainer(config), own, referee, out, report)
             if not has_begun(out / STATE):
                 begin(out / STATE, config, own)
             run_on_coordinator(job, client, tell)

@@ -25,7 +25,7 @@ from secagg.training.checkpoint import (
 from secagg.training.config import Config
 from secagg.training.loop import Job
 from secagg.training.results import RoundReport
-from secagg.training.task import load_task
+from secagg.training.trainer import load_trainer
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,9 @@ def prepared_apps(
     state = out.absolute() / STATE
     federation = federation_in(state)
     client_app = resolve_name("secagg_clients.app:build")(config, federation)
-    task = load_task(config)
-    plan = config.plan(task.weights)
+    trainer = load_trainer(config)
+    plan = config.plan(trainer.weights)
+    trainer.rehearse(0)
     make_private_folder(state)
     with ExitStack() as stack:
         stack.enter_context(holding(state / ".lock", f"another run is using {state.parent}"))
@@ -58,5 +59,5 @@ def prepared_apps(
         referee = (
             stack.enter_context(referee_process(federation, scratch, out)) if plan.referee else None
         )
-        job = Job(config, task, federation, referee, out, report)
+        job = Job(config, trainer, federation, referee, out, report)
         yield Apps(resolve_name("secagg_server.app:build")(job), client_app, job, scratch)

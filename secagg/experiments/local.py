@@ -26,10 +26,13 @@ def serve(apps: Apps) -> None:
         if not (greeting := coordinator.stdout.readline() if coordinator.stdout else ""):
             raise SecAggError(f"the coordinator did not start: see {log}")
         sites = {}
-        for name in job.config.plan().sites:
-            folder = party_folder(job.federation, name)
+        for index, name in enumerate(job.config.plan().sites):
+            folder, config = party_folder(job.federation, name), job.config
             # Whoever runs the config is every site's operator, and has chosen its code and data.
-            update_policy(folder, code=job.config.site_imports, shared_data=job.config.data.path)
+            data = {
+                "data" if config.data.split == "own" else "shared_data": config.data.path_at(index)
+            }
+            update_policy(folder, code=config.site_imports, init=config.model.init, **data)
             address = f"--coordinator={greeting.split()[-1]}"
             sites[name] = _start(stack, "site", "start", str(folder), address)
         client = stack.enter_context(coordinator_client(hub))

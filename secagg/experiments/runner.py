@@ -12,13 +12,18 @@ from secagg.training.checkpoint import STATE, federation_in
 from secagg.training.config import Config
 from secagg.training.results import RoundReport, Summary
 from secagg.training.running import keeping_results
+from secagg.training.tables import SITE
+from secagg.training.trainer import resolved
 
 
 def run_config(
     config: Config, out: Path, show: Callable[[RoundReport], None], *, resume: bool = False
 ) -> Summary:
-    if config.data.split == "own":
-        raise ConfigError('data.split: "own" is for a deployment, where each site names its data')
+    if config.data.split == "own" and SITE not in (config.data.path or ""):
+        raise ConfigError(
+            f'data.split: "own" needs a data.path with {SITE}, for each site\'s number'
+        )
+    config = resolved(config)
 
     def execute(report: Callable[[RoundReport], None]) -> None:
         with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:

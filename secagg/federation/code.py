@@ -1,5 +1,6 @@
 """The code that a plan would have a party run, which its policy must pin."""
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -17,6 +18,12 @@ _HASH = "sha256:"
 def import_strings(*names: str) -> list[str]:
     """Those of the names that are not built in."""
     return [name for name in names if ":" in name]
+
+
+def search_code_in(party: Path) -> None:
+    """Its operator can put modules in `code/`. Those that are installed come first."""
+    if (place := str(party.absolute() / "code")) not in sys.path:
+        sys.path.append(place)
 
 
 def code_hash(imports: Sequence[str]) -> str:
@@ -58,5 +65,5 @@ def _package_hash(package: str) -> str:
         return hash_sources([Path(spec.origin)])
     raise ConfigError(
         f"the plan runs {printable(package)}, whose source is not here: install it, "
-        "or add its folder to PYTHONPATH"
+        "or put it in this folder's code/"
     )

@@ -44,6 +44,7 @@ class Trip(BaseModel):
 class LinkReport(BaseModel):
     format: Literal[1] = 1
     round: int
+    seconds: float = 0.0  # of the whole round, with its training and scoring
     trips: list[Trip]
     flags: dict[str, str]
 

@@ -1,14 +1,24 @@
 """A Grid that runs the protocol whenever a strategy sends `train` messages through it."""
 
 import logging
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-from flwr.app import Array, ArrayRecord, Error, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import (
+    Array,
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
 
@@ -16,6 +26,7 @@ from secagg.errors import ConfigError, SecAggError, UpdateError, VerificationErr
 from secagg.federation import folder as files
 from secagg.federation.audit_files import open_audit_log, read_audit_log
 from secagg.federation.links import Trip
+from secagg.federation.model_file import sha256
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
 from secagg.flower.referee_link import referee_link
@@ -29,12 +40,14 @@ from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.messages import TensorSpecs
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.wire import Packet
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, kind_of
 
 _ARRIVAL_SECONDS = 10
+_PARTING_SECONDS = 600
+_KEPT_TRIPS = 2**16
 
 _log = logging.getLogger("flwr.secagg")
 
@@ -67,14 +80,15 @@ class SecureGrid(Grid):
         self._trips: list[Trip] = []
         timed = partial(self._timed, link) if link else None
         self._store = store
-        self.audit_log = read_audit_log(audit, self._party) if audit else None
+        self._audit_log = read_audit_log(audit, self._party) if audit else None
         self._run = Run(
-            self._party, store, timed, journal=self.audit_log, resume_after=resume_after
+            self._party, store, timed, journal=self._audit_log, resume_after=resume_after
         )
-        if self.audit_log:
-            open_audit_log(self.audit_log, own, Directory.read(store).run)
+        if self._audit_log:
+            open_audit_log(self._audit_log, own, Directory.read(store).run)
         self._asked = 0
         self.label = ""  # of the next round, in the audit log
+        self.sample: Callable[[list[str]], list[str]] | None = None  # among the sites, by name
         self._directory: Directory | None = None
         self._last_transport: GridTransport | None = None
         self._integer_tensors: set[str] = set()
@@ -86,26 +100,54 @@ class SecureGrid(Grid):
         while len(self.get_node_ids()) < self._party.site_count and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def last_trips(self) -> list[Trip]:
-        """Those of the latest round. One to a node that never proved who it is has no site."""
+    def take_trips(self) -> list[Trip]:
+        """Those since the last call. One to a node that never proved who it is has no site."""
         members = self._directory.sites if self._directory else {}
         names = {entry.address: site for site, entry in members.items()}
-        known = (trip for trip in self._trips if trip.site in names)
+        known = [trip for trip in self._trips if trip.site in names]
+        self._trips.clear()
         return [trip.model_copy(update={"site": names[trip.site]}) for trip in known]
 
-    def finish(self, model: Tensors, sha256: str) -> None:
-        """End the run, and close its audit log with the model that it made."""
-        log = self.audit_log
+    @property
+    def plan(self) -> Plan:
+        return self._party.plan
+
+    def note_model(self, model: Tensors) -> None:
+        if self._audit_log:
+            self._audit_log.note_model(model_digest(model))
+
+    def tally(
+        self, model: Tensors, settings: ConfigRecord, blank: Tensors, timeout: float
+    ) -> tuple[Tensors | None, Outcome]:
+        """The sum of what the sites count with `model`, shaped like `blank`. No filter sees it."""
+        content = RecordDict({"arrays": records.array_record(model), "config": settings})
+        brief = replace(records.brief_of(records.TALLY, content), label=self.label)
+        self._timeout = timeout
+        transport = GridTransport(self._grid, records.TALLY, timeout, content, self._trips)
+        directory = self._enrol(transport)
+        tensors: TensorSpecs = tuple((name, each.shape, "float64") for name, each in blank.items())
+        cohort, absent = (
+            set(directory.ready.values()) - {REFEREE},
+            directory.absences(self.plan.sites),
+        )
+        outcome = self.last_outcome = self._run.aggregate(transport, cohort, tensors, brief, absent)
+        if outcome.average is None:
+            return None, outcome
+        sites = math.fsum(outcome.weights.values())
+        return {name: mean * sites for name, mean in outcome.average.change.items()}, outcome
+
+    def finish(self, model: Tensors, file: bytes) -> None:
+        """End the run, hand the sites the model that it made, and close the audit log."""
+        log = self._audit_log
         if log is None or log.is_closed:
             return
-        transport = self._last_transport
-        if transport is None:  # it was resumed after its last round
-            transport = GridTransport(
-                self._grid, MessageType.TRAIN, _ARRIVAL_SECONDS, RecordDict(), []
-            )
+        transport = GridTransport(
+            self._grid, MessageType.TRAIN, self._timeout or _PARTING_SECONDS, RecordDict(), []
+        )
+        if self._last_transport is None:  # it was resumed after its last round
             self._enrol(transport)
-        log.note_model(model_digest(model))
-        log.close(sha256, signed_roster(self._store), *self._run.end(transport))
+        log.before_round(signed_roster(self._store), model_digest(model))
+        log.close(sha256(file), *self._run.end(self._last_transport or transport, file))
         self._last_transport = None
 
     def __enter__(self) -> Self:
@@ -169,7 +211,7 @@ class SecureGrid(Grid):
         return self._directory
 
     def _train(self, messages: list[Message], timeout: float | None) -> list[Message]:
-        self._trips.clear()
+        del self._trips[:-_KEPT_TRIPS]  # if nobody takes them
         self._asked += 1
         brief = replace(self._common_brief(messages), label=self.label or f"training {self._asked}")
         model, tensors = self._model(messages[0].content)
@@ -180,6 +222,8 @@ class SecureGrid(Grid):
             name: reason for name, each in by_name.items() if (reason := _absence(directory, each))
         }
         cohort = by_name.keys() - absent.keys()
+        if self.sample:
+            cohort = set(self.sample(sorted(cohort)))
         absent = directory.absences(self._party.plan.sites) | absent
         outcome = self.last_outcome = self._run.aggregate(transport, cohort, tensors, brief, absent)
         for name, reason in outcome.excluded.items():

@@ -19,7 +19,7 @@ from secagg.errors import (
     VerificationError,
 )
 from secagg.federation import folder as files
-from secagg.federation.audit_files import keep_receipt
+from secagg.federation.audit_files import keep_model, keep_receipt
 from secagg.flower import records
 from secagg.flower.scalars import excess
 from secagg.protocol.coordinator.exchange import Failure
@@ -56,7 +56,9 @@ class SecureMod:
             reason = "failed: it cannot write to its disk; the site's own log has the details"
         except SecAggError as error:
             _log.error("secagg: %s", error)
-            reason = "failed: its folder is missing or damaged; the site's own log has the details"
+            reason = (
+                "failed: its folder, data or task is at fault; the site's own log has the details"
+            )
         except Exception as error:
             _log.exception("secagg: this site failed")
             reason = f"failed with {type(error).__name__}; the site's own log has the details"
@@ -92,10 +94,13 @@ class SecureMod:
                 brief.digest,
                 partial(_train, app, message, context, party.plan.weight_key),
                 records.settings_digest(context.run_config),
+                brief.tally,
             )
         site = Site(party, store)
         reply = site.handle(packet, assignment)
         keep_receipt(folder, packet)
+        if packet.step == Step.LEAVE and len(packet.bulk):
+            _log.info("secagg: the run's model is in %s", keep_model(folder, packet))
         if packet.step == Step.CLOSE and (notice := site.notice()):
             _log.warning("secagg: %s is %s", party.name, notice)
         return records.packet_records(reply)
@@ -121,6 +126,8 @@ def _train(app: ClientAppCallable, message: Message, context: Context, weight_ke
         tensors = records.sole_tensors(content)
     except VerificationError as error:
         raise UpdateError(f"its ClientApp's reply is no update: {error}") from None
+    if message.metadata.message_type == records.TALLY:
+        return Update(tensors, None, 1.0)
     if len(content.metric_records) != 1:
         raise UpdateError("its ClientApp's reply must hold exactly one MetricRecord")
     (record,) = content.metric_records.values()

@@ -17,6 +17,7 @@ from secagg.tensors import layout
 
 HEADER = "secagg"
 PAYLOAD = "secagg.payload"  # Flower sends arrays in chunks, and a config's bytes in one piece
+TALLY = "query.secagg_tally"  # the one type of message whose reply may be summed with no filter
 _RAW = "secagg.bytes"
 _INLINE_BYTES = 2**20  # an array costs three more requests at every hop
 
@@ -57,7 +58,9 @@ def without_packet(content: RecordDict) -> RecordDict:
 def brief_of(message_type: str, content: RecordDict) -> Brief:
     """Covers the config too: a learning rate of zero at all sites but one would expose it."""
     model = model_digest(sole_tensors(content))
-    return Brief(model, digest("settings", message_type, *_parts(content)))
+    return Brief(
+        model, digest("settings", message_type, *_parts(content)), tally=message_type == TALLY
+    )
 
 
 def settings_digest(run_config: Mapping[str, object]) -> bytes:
@@ -74,6 +77,10 @@ def _parts(content: RecordDict) -> Iterator[Part]:
                 yield from (name, array.dtype, str(tuple(array.shape)), array.stype)
         else:
             yield msgpack.packb(sorted(record.items()))
+
+
+def array_record(tensors: layout.Tensors) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.asarray(values)) for name, values in tensors.items()})
 
 
 def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:

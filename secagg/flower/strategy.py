@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from secagg.federation.audit_files import require_no_audit_log
-from secagg.federation.model_file import model_bytes, sha256, write_model
+from secagg.federation.model_file import model_bytes, write_model
 from secagg.flower.grid import SecureGrid
 from secagg.flower.vetting import layers, require_mean_only
 
@@ -53,5 +53,5 @@ class SecureStrategy:
             if self._audit:
                 model = {name: array.numpy() for name, array in result.arrays.items()}
                 write_model(self._audit, data := model_bytes(model))
-                secure.finish(model, sha256(data))
+                secure.finish(model, data)
         return result

@@ -15,7 +15,7 @@ from secagg.federation.links import Trip
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
 from secagg.protocol.coordinator.exchange import Failure, Reply
-from secagg.protocol.steps import Step
+from secagg.protocol.steps import ENROLMENT_STEPS, Step
 from secagg.protocol.wire import Packet
 
 _FIRST_PAUSE = 0.01
@@ -35,7 +35,8 @@ class GridTransport:
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
         timeout = self.timeout
-        if next(iter(requests.values())).step in (Step.CLOSE, Step.LEAVE):
+        first = next(iter(requests.values()))
+        if first.step in (Step.CLOSE, Step.LEAVE) and not len(first.bulk):
             timeout = min(timeout or math.inf, _FAREWELL_TIMEOUT)
         messages = (self._message(address, packet) for address, packet in requests.items())
         started = time.monotonic()
@@ -48,6 +49,8 @@ class GridTransport:
 
     def _trip(self, address: str, request: Packet, reply: Reply, started: float) -> Trip:
         trip = Trip.of(address, request, reply, started)
+        if self.message_type == records.TALLY and request.step not in ENROLMENT_STEPS:
+            trip.step = f"tally {trip.step}"
         if request.step == Step.TRAIN:
             trip.request_bytes += sum(record.count_bytes() for record in self.instructions.values())
         return trip

@@ -128,7 +128,9 @@ class Pair(Request):
 
 class Leave(Request):
     log: Digest  # the head of the audit log
+    rounds: Count
     model: Digest  # the last one
+    file: Digest  # the SHA-256 of its file, which travels beside this statement to the sites
 
 
 # A round
@@ -148,6 +150,7 @@ class Train(Request):
     model: Digest  # of the model and all that was sent along with it
     tensors: TensorSpecs
     commitment: Digest  # to the nonce
+    tally: bool = False  # a sum of statistics or scores, which no filter judges
     log: Digest  # the head of the audit log, for which the whole cohort thereby signs
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from secagg.crypto.signing import SigningKey, VerifyingKey
@@ -10,7 +10,7 @@ from secagg.errors import VerificationError
 from secagg.identity.evidence import require_kind
 from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import Identity, verify_token
-from secagg.protocol.messages import Introduction
+from secagg.protocol.messages import Introduction, Train
 from secagg.protocol.plan import Plan
 from secagg.protocol.policy import Policy
 from secagg.protocol.wire import Scope, Signed
@@ -65,6 +65,9 @@ class Party:
     @property
     def site_count(self) -> int:
         return len(self.plan.sites)
+
+    def in_round(self, train: Train) -> "Party":
+        return replace(self, plan=self.plan.for_round(train.tally))
 
     @property
     def gate(self) -> Gatekeeper:

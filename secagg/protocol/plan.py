@@ -16,6 +16,7 @@ from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
 COORDINATOR = "coordinator"
 REFEREE = "referee"
 PLAN_LABEL = "plan"
+WEIGHT_KEY = "num-examples"
 MIN_WEIGHT = 2.0**-64
 MAX_WEIGHT = 2.0**64
 _LONGEST = 1000
@@ -62,7 +63,7 @@ class Plan(Record):
     colluders: Annotated[int, Field(ge=0, le=MAX_SITES)] = 1
     min_sites: int
     trust_weights: bool = False  # whatever weight a site announces counts as declared
-    weight_key: str = "num-examples"  # the one training metric that leaves a site in the clear
+    weight_key: str = WEIGHT_KEY  # the one training metric that leaves a site in the clear
     max_scalars: Annotated[int, Field(ge=0)] = 64
     evidence: Requirements = {}
     roots: dict[Name, Fingerprint] = {}  # by organisation; signing the plan vouches for them
@@ -122,6 +123,9 @@ class Plan(Record):
         if name == REFEREE and self.referee:
             return Subject(self.referee, "referee", name)
         return Subject(self.sites[name].organisation, "site", name)
+
+    def for_round(self, tally: bool) -> Self:
+        return self.replace(filter=self.filter.replace(rule=NO_FILTER)) if tally else self
 
     def organisation_of(self, name: str) -> str | None:
         return self.subject(name).organisation if name in (COORDINATOR, *self.members) else None

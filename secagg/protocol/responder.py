@@ -41,6 +41,9 @@ class Responder(ABC):
     def _end_round(self, session: Session) -> None:
         """Erase the open round's secrets, and answer nothing more in it."""
 
+    def _require_true_ending(self, session: Session, leave: say.Leave, packet: Packet) -> None:  # noqa: B027
+        """A site's answer goes in the audit log, as its word that the run ended so."""
+
     def _respond(
         self, packet: Packet, act: Callable[[Session, Statement, bytes], Packet]
     ) -> Packet:
@@ -63,6 +66,8 @@ class Responder(ABC):
                         COORDINATOR, f"sent {step} while {self._party.name} is in no run"
                     )
                 request = self._verify(step, session, signed, packet.round)
+                if isinstance(request, say.Leave):
+                    self._require_true_ending(session, request, packet)
                 if step in ENROLMENT_STEPS:
                     return self._enrolled(
                         step, session, *self._enrol(session, request, signed.digest)

@@ -137,6 +137,8 @@ def join(
     hello, coordinator = party.identify(Hello, signed, COORDINATOR, scope)
     revocations.learn({party.plan.coordinator: hello.revocations})
     expires = revocations.vouched_until(COORDINATOR, coordinator.key.raw, coordinator.expires)
+    if session and hello.run == session.run and coordinator.key.raw != session.coordinator_key:
+        raise PeerError(COORDINATOR, "changed its key in the middle of a run")
     if session and revocations.about(COORDINATOR).revokes(session.coordinator_key):
         session = None  # or whoever stole that key could lock out its successor with a late date
     # A party is in one run at a time and never returns to one, so no old round can be replayed.

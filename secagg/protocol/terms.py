@@ -10,7 +10,7 @@ from secagg.crypto.checksum import PAD_SLOTS
 from secagg.crypto.ckks import SLOTS
 from secagg.errors import VerificationError
 from secagg.protocol import derivations
-from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train
+from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train, Verdict
 from secagg.protocol.plan import Plan
 from secagg.protocol.wire import MAX_SITES, Record
 from secagg.tensors.change import bound
@@ -61,7 +61,9 @@ def require_fitting(plan: Plan, opening: Opening, announcement: Announcement) ->
         raise VerificationError("it answers another train request (another model, or cohort)")
     if announcement.sender not in opening.train.cohort:
         raise VerificationError("its sender is not in the cohort")
-    if len(announcement.magnitudes) != len(own_scale_slots(plan, opening.train.layout)):
+    if len(announcement.magnitudes) != len(
+        own_scale_slots(plan.for_round(opening.train.tally), opening.train.layout)
+    ):
         raise VerificationError("it has the wrong number of magnitudes")
     if plan.encrypted and announcement.unpaired:
         raise VerificationError("it lists missing pair secrets, which CKKS does not use")
@@ -69,9 +71,14 @@ def require_fitting(plan: Plan, opening: Opening, announcement: Announcement) ->
         raise VerificationError(f"it has more than {MAX_METRIC_VALUES} metric values")
 
 
+def require_fair_reasons(terms: "Terms", verdict: Verdict) -> None:
+    if not verdict.rejected.keys() <= set(terms.cohort) - set(verdict.accepted):
+        raise VerificationError("its verdict rejects a site that it accepts, or that took no part")
+
+
 class Terms:
     def __init__(self, plan: Plan, plan_digest: bytes, opening: Opening) -> None:
-        self.plan = plan
+        self.plan = plan.for_round(opening.train.tally)
         self.layout = opening.train.layout
         self.cohort = plan.ordered(opening.announced)
         self.announcements = {site: opening.announced[site].announcement for site in self.cohort}

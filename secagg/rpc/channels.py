@@ -10,7 +10,6 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from secagg.errors import ConfigError
 from secagg.federation.addresses import host_and_port
 
-_WORKERS = 4
 _GRACE_SECONDS = 5
 
 
@@ -30,16 +29,17 @@ def listening(
     service: str,
     methods: Mapping[str, grpc.RpcMethodHandler],
     max_message_bytes: int = 2**22,
+    workers: int = 4,
 ) -> Iterator[str]:
     """Serve until the block ends. Gives the address, with the port that was taken."""
     host_and_port("--listen", listen)
     server = grpc.server(
-        ThreadPoolExecutor(_WORKERS),
+        ThreadPoolExecutor(workers),
         options=[
             ("grpc.so_reuseport", 0),  # or a second server would silently share the port
             ("grpc.max_receive_message_length", max_message_bytes),
         ],
-        maximum_concurrent_rpcs=_WORKERS,
+        maximum_concurrent_rpcs=workers,
     )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
     status = health.HealthServicer()

@@ -5,21 +5,20 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from safetensors import SafetensorError
-from safetensors.numpy import load
-
 from secagg.audit.receipts import RECEIPTS, Story
 from secagg.audit.records import AUDIT_LOG, Closing, Line, numbered_lines
 from secagg.audit.verifier import VerifiedRound, Verifier
+from secagg.crypto.signing import fingerprint
 from secagg.errors import ConfigError, VerificationError, printable
-from secagg.federation.model_file import MODEL, sha256
+from secagg.federation.model_file import MODEL, holds, sha256
 from secagg.federation.public_files import Bulletin
-from secagg.protocol.derivations import model_digest
+from secagg.protocol.plan import COORDINATOR
 
 
 def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()) -> Iterator[str]:
     """Each finding as it is made. It ends without an error only for a whole, finished log."""
-    trusted = {_fingerprint(each) for each in trust} or None
+    roots, revoked = _pins(trust)
+    trusted = roots or None
     kept = [file for path in receipts for file in _receipt_files(path)]
     verifier, story, members = None, None, None
     with _open(folder / AUDIT_LOG) as log:
@@ -33,7 +32,7 @@ def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()
                 elif verified := verifier.take(line):
                     if verifier.members is not members:
                         members = verifier.members
-                        yield from _roster(verifier)
+                        yield from _roster(verifier, revoked)
                     yield from _round(verified)
                     if kept and story:
                         story.add(verified.record)
@@ -54,12 +53,21 @@ def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()
     yield _ending(verifier, verifier.closing)
 
 
-def _fingerprint(given: str) -> str:
-    if re.fullmatch("[0-9a-fA-F]{64}", given):
-        return given.lower()
-    if not Path(given).is_file():
-        raise ConfigError(f"--trust {given}: expected a root's whole fingerprint, or its bulletin")
-    return Bulletin.read_signed(Path(given)).fingerprint
+def _pins(trust: Sequence[str]) -> tuple[set[str], set[str]]:
+    """The roots' fingerprints, and those of the keys that their bulletins revoke."""
+    roots, revoked = set(), set[str]()
+    for given in trust:
+        if re.fullmatch("[0-9a-fA-F]{64}", given):
+            roots.add(given.lower())
+        elif Path(given).is_file():
+            bulletin = Bulletin.read_signed(Path(given))
+            roots.add(bulletin.fingerprint)
+            revoked |= bulletin.revocation_list.keys
+        else:
+            raise ConfigError(
+                f"--trust {given}: expected a root's whole fingerprint, or its bulletin"
+            )
+    return roots, revoked
 
 
 def _receipt_files(path: Path) -> list[Path]:
@@ -91,11 +99,14 @@ def _opening(verifier: Verifier, trusted: Collection[str] | None) -> Iterator[st
         yield f"  {root}  {name}"
 
 
-def _roster(verifier: Verifier) -> Iterator[str]:
+def _roster(verifier: Verifier, revoked: Collection[str]) -> Iterator[str]:
     yield "roster:"
     for name, identity in verifier.members.items():
         evidence = identity.evidence
         yield f"  {name}: {evidence.kind} evidence, {printable(evidence.measurement)}"
+    for name in (COORDINATOR, *verifier.members):
+        if (key := verifier.key_of(name)) and fingerprint(key.raw) in revoked:
+            yield f"  WARNING: this key of {name} has since been revoked"
 
 
 def _round(verified: VerifiedRound) -> Iterator[str]:
@@ -103,6 +114,8 @@ def _round(verified: VerifiedRound) -> Iterator[str]:
     title = f"round {record.round} ({printable(record.label)}), on model {record.model[:12]}"
     if record.failure:
         yield f"{title}: void, the coordinator says: {printable(record.failure)}"
+        if verified.allowed:
+            yield f"  the sum of {', '.join(verified.allowed)} may have been opened all the same"
     else:
         total = sum(verified.weights.values())
         shares = (f"{site} {weight / total:.0%}" for site, weight in verified.weights.items())
@@ -112,6 +125,9 @@ def _round(verified: VerifiedRound) -> Iterator[str]:
     for site, reason in record.excluded.items():
         if site not in verified.rejected and site not in verified.weights:
             yield f"  excluded {printable(site)}, the coordinator says: {printable(reason)}"
+    listed = {*verified.weights, *verified.rejected, *record.excluded}
+    if not record.failure and (silent := [site for site in verified.asked if site not in listed]):
+        yield f"  left out, with no reason given: {', '.join(silent)}"
     if record.liars:
         yield f"  the evidence against {', '.join(record.liars)} has the hash {record.evidence}"
 
@@ -132,11 +148,7 @@ def _compared(story: Story, path: Path) -> str:
 def _require_model(path: Path, closing: Closing, number: int) -> None:
     with _open(path) as file:
         data = file.read()
-    try:
-        same = sha256(data) == closing.sha256 and model_digest(load(data)).hex() == closing.model
-    except (SafetensorError, KeyError):
-        same = False
-    if not same:
+    if sha256(data) != closing.sha256 or not holds(data, bytes.fromhex(closing.model)):
         raise VerificationError(f"{path} is not the model that record {number} closes the log with")
 
 

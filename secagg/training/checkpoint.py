@@ -1,6 +1,6 @@
 """What an unfinished run keeps in its state folder, so that it can go on after a crash."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,17 +14,20 @@ from secagg.crypto.hashing import digest
 from secagg.errors import ConfigError
 from secagg.federation.disk_store import write_private
 from secagg.federation.folder import open_role, read_file
-from secagg.federation.model_file import MODEL, model_bytes, sha256
+from secagg.federation.model_file import MODEL
 from secagg.protocol.coordinator.directory import Directory, start_run
+from secagg.protocol.derivations import model_digest
 from secagg.protocol.plan import COORDINATOR
 from secagg.tensors.layout import Array, Tensors
+from secagg.training.census import Statistics
 from secagg.training.config import Config
-from secagg.training.results import SUMMARY, RoundReport
+from secagg.training.results import SUMMARY, RoundReport, write_provenance
 
 STATE = "secagg-state"  # it is erased at the end, so its name must not be one of the user's
 _CONFIG = "config.json"
 _RUN = "run-id"
 _CHECKPOINT = "checkpoint.safetensors"
+_PARTS = ("model", "moments")
 _MAY_CHANGE: dict[str, Any] = {"engine": True, "aggregation": {"timeout"}}
 
 
@@ -32,26 +35,31 @@ class _Header(BaseModel):
     format: Literal[1] = 1
     order: list[str]  # safetensors does not keep it, and the sites sign for it
     rounds: list[RoundReport]
+    unscored: RoundReport | None
+    statistics: Statistics
     protocol_round: int
-    lengths: dict[str, int]
+    links_bytes: int
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     model: Tensors
-    rounds: list[RoundReport]
-    protocol_round: int  # which runs ahead when a round is repeated
-    lengths: dict[str, int]  # of the files that each round adds to
+    moments: Tensors = field(default_factory=dict)  # the strategy's
+    rounds: list[RoundReport] = field(default_factory=list)
+    unscored: RoundReport | None = None  # a round whose model the sites have yet to score
+    statistics: Statistics = field(default_factory=Statistics)
+    protocol_round: int = 0  # which also counts tallies, and rounds that were repeated
+    links_bytes: int = 0
 
     def write(self, state: Path) -> None:
-        header = _Header(
-            order=list(self.model),
-            rounds=self.rounds,
-            protocol_round=self.protocol_round,
-            lengths=self.lengths,
-        ).model_dump_json()
-        arrays = {name: np.asarray(values, order="C") for name, values in self.model.items()}
-        metadata = {"secagg": header, "digest": digest("checkpoint", header).hex()}
+        arrays = {
+            f"{part}/{name}": np.asarray(values, order="C")
+            for part in _PARTS
+            for name, values in getattr(self, part).items()
+        }
+        rest = {name: value for name, value in vars(self).items() if name not in _PARTS}
+        header = _Header(order=list(arrays), **rest).model_dump_json()
+        metadata = {"secagg": header, "digest": _digest(header, arrays)}
         write_private(state / _CHECKPOINT, save(arrays, metadata))
 
 
@@ -59,21 +67,28 @@ def read_checkpoint(state: Path) -> Checkpoint | None:
     path = state / _CHECKPOINT
     if not path.exists():
         return None
-    damaged = ConfigError(
-        f"{path} is damaged, so this run cannot go on: start again with a new --out"
-    )
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata()
-            if digest("checkpoint", metadata["secagg"]).hex() != metadata["digest"]:
-                raise damaged
-            header = _Header.model_validate_json(metadata["secagg"])
-            model: dict[str, Array] = {name: file.get_tensor(name) for name in header.order}
+            header = dict(_Header.model_validate_json(metadata["secagg"]))
+            arrays: dict[str, Array] = {name: file.get_tensor(name) for name in header.pop("order")}
+            whole = _digest(metadata["secagg"], arrays) == metadata["digest"]
     except (SafetensorError, ValidationError, KeyError, TypeError):
-        raise damaged from None
-    if sha256(model_bytes(model)) != header.rounds[-1].model_sha256:
-        raise damaged
-    return Checkpoint(model, header.rounds, header.protocol_round, header.lengths)
+        whole = False
+    if not whole:
+        raise ConfigError(
+            f"{path} is damaged, so this run cannot go on: start again with a new --out"
+        )
+    del header["format"]
+    model, moments = (
+        {k.removeprefix(f"{part}/"): v for k, v in arrays.items() if k.startswith(f"{part}/")}
+        for part in _PARTS
+    )
+    return Checkpoint(model, moments, **header)
+
+
+def _digest(header: str, arrays: Tensors) -> str:
+    return digest("checkpoint", header, model_digest(arrays)).hex()
 
 
 def federation_in(state: Path) -> Path:
@@ -97,6 +112,7 @@ def run_in(state: Path) -> bytes:
 def begin(state: Path, config: Config, coordinator: Path) -> None:
     _, party, store = open_role(coordinator, COORDINATOR)
     write_private(state / _RUN, start_run(party, store))
+    write_provenance(state.parent, config)
     write_private(state / _CONFIG, config.model_dump_json(indent=2).encode())
 
 

@@ -1,14 +1,11 @@
-"""An experiment's config: its keys, and how a file and overrides become one."""
+"""An experiment's config: its keys, and what of it goes into a plan."""
 
 import os
-import sys
-import tomllib
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, JsonValue, ValidationError, model_validator
 
 from secagg.errors import ConfigError, describe
 from secagg.federation.code import import_strings
@@ -16,19 +13,90 @@ from secagg.federation.folder import POLICY
 from secagg.federation.planning import draft_plan
 from secagg.filters.plugins import Options
 from secagg.identity.evidence import Requirements
+from secagg.identity.revocation import Fingerprint
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, Filter, Plan
+from secagg.protocol.plan import COORDINATOR, Filter, Plan
 from secagg.protocol.wire import MAX_SITES
 from secagg.training.tables import ConfigTable, Data
 
 _Positive = Annotated[int, Field(gt=0)]
 _PositiveNumber = Annotated[float, Field(gt=0)]
 
-_IN_PLAN = {"rounds", "seed", "data", "model", "training", "attack"}
+_IN_PLAN = {
+    "rounds",
+    "seed",
+    "data",
+    "model",
+    "task",
+    "training",
+    "strategy",
+    "evaluation",
+    "attack",
+    "faults",
+}
+_Share = Annotated[float, Field(ge=0, lt=1)]
+_DATA_ATTACKS = ("label-flip", "backdoor", "patient-backdoor")
+# The options that each strategy acts on, with ours for those whose default in Flower does nothing.
+_ADAPTIVE = dict.fromkeys(("eta", "tau", "beta_1", "beta_2"))
+_STRATEGIES: dict[str, Mapping[str, float | None]] = {
+    "FedAvg": {},
+    "FedProx": {"proximal_mu": 0.01},
+    "FedAvgM": {"server_learning_rate": None, "server_momentum": 0.5},
+    "FedAdam": _ADAPTIVE,
+    "FedYogi": _ADAPTIVE,
+}
 
 
 class Model(ConfigTable):
     hidden: list[_Positive] = [64]
+    init: str | None = None
+    init_sha256: Fingerprint | None = None
+
+
+class Task(ConfigTable):
+    name: Annotated[str, Field(pattern=r"^.+:[\w.]+$")] | None = None
+    options: dict[str, JsonValue] = {}
+
+    @property
+    def file(self) -> Path | None:
+        place = (self.name or "").rpartition(":")[0]
+        return Path(place) if place.endswith(".py") else None
+
+    @property
+    def import_string(self) -> str | None:
+        file, name = self.file, self.name
+        return f"{file.stem}:{name.rpartition(':')[2]}" if file and name else name
+
+
+class Strategy(ConfigTable):
+    name: Literal["FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedYogi"] = "FedAvg"
+    options: dict[str, Annotated[float, Field(ge=0)]] = {}
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    @model_validator(mode="after")
+    def _knows_its_options(self) -> Self:
+        known = _STRATEGIES[self.name]
+        for option, value in self.options.items():
+            if option not in known:
+                raise ValueError(f"{self.name} has no option {option!r}, only {list(known)}")
+            if value >= 1 and option in ("beta_1", "beta_2", "server_momentum"):
+                raise ValueError(f"{option} must be below 1")
+            if not value and option in ("eta", "tau", "server_learning_rate"):
+                raise ValueError(f"{option} must be above 0")
+        return self
+
+    @property
+    def arguments(self) -> dict[str, float]:
+        return {k: v for k, v in _STRATEGIES[self.name].items() if v is not None} | self.options
+
+
+class Evaluation(ConfigTable):
+    every: _Positive = 1
+
+
+class Faults(ConfigTable):
+    dropouts: _Share = 0.0
+    stragglers: _Share = 0.0
 
 
 class Training(ConfigTable):
@@ -36,6 +104,8 @@ class Training(ConfigTable):
     steps: _Positive | None = None
     batch_size: _Positive = 32
     learning_rate: _PositiveNumber = 0.05
+    class_weights: Literal["balanced"] | list[_PositiveNumber] | None = None
+    device: Literal["auto", "cpu"] = "auto"
 
 
 class Aggregation(ConfigTable):
@@ -57,6 +127,13 @@ class Identity(ConfigTable):
     tampered: Annotated[int, Field(ge=0)] = 0
 
 
+class Privacy(ConfigTable):
+    epsilon: _PositiveNumber | None = None  # with none, no noise is added
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    clip: _PositiveNumber = 1.0
+    accept: list[Literal["noise-hides-poison", "verdicts-leak"]] = []
+
+
 class Config(ConfigTable):
     format: Literal[1] = 1
     engine: Literal["simulation", "inprocess", "local"] = "simulation"
@@ -65,11 +142,17 @@ class Config(ConfigTable):
     sites: Annotated[int, Field(gt=0, le=MAX_SITES)] = 10
     data: Data = Data()
     model: Model = Model()
+    task: Task = Task()
     training: Training = Training()
+    strategy: Strategy = Strategy()
+    evaluation: Evaluation = Evaluation()
+    faults: Faults = Faults()
     aggregation: Aggregation = Aggregation()
     filter: Filter = Filter()
     attack: Attack = Attack()
     identity: Identity = Identity()
+    privacy: Privacy = Privacy()
+    baseline: Literal["fedavg", "median", "trimmed-mean", "krum", "pooled", "alone"] | None = None
 
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:
@@ -77,8 +160,12 @@ class Config(ConfigTable):
             raise ValueError(f"attack.count: must be less than sites, which is {self.sites}")
         if self.identity.tampered >= self.sites:
             raise ValueError(f"identity.tampered: must be less than sites, which is {self.sites}")
-        if self.data.name == "digits" and self.data.path is not None:
-            raise ValueError("data.path: digits reads no file; set data.name to fashion-mnist")
+        if self.data.name == "digits" and self.data.path is not None and not self.task.name:
+            raise ValueError(
+                "data.path: digits reads no file; set data.name to table or fashion-mnist"
+            )
+        if self.attack.count and self.attack.name in _DATA_ATTACKS and not self.has_test_set:
+            raise ValueError(f"attack.name: {self.attack.name} needs the shipped images and model")
         if self.aggregation.scheme == "ckks" and self.aggregation.referee is False:
             raise ValueError("aggregation.referee: CKKS needs one, to hold the key")
         return self
@@ -99,33 +186,46 @@ class Config(ConfigTable):
         except ValidationError as error:
             raise ConfigError(f"the plan's experiment: {describe(error)}") from None
         # Above all a path, which would let the plan choose what a site reads.
-        if config.data.path is not None or not plan.experiment.keys() <= _IN_PLAN:
+        paths = (config.data.path, config.model.init, config.task.file)
+        if any(path is not None for path in paths) or not plan.experiment.keys() <= _IN_PLAN:
             raise ConfigError("the plan's experiment sets what only a party itself may set")
         return config
 
     @classmethod
     def of_party(cls, party: Party, folder: Path) -> "Config":
-        """The plan's experiment, on the data that the party's own policy names."""
-        config = cls.of_plan(party.plan)
+        """The plan's experiment, on the files that the party's own policy names."""
+        config, policy = cls.of_plan(party.plan), party.policy
         # Two keys, so that a plan that looks like a rehearsal can never read a site's own data.
         own = config.data.split == "own"
-        path = party.policy.data if own else party.policy.shared_data
-        if path is None and own:
+        path = policy.data if own else policy.shared_data
+        if path is None and own and (party.name != COORDINATOR or config.has_test_set):
             raise ConfigError(
                 f'the plan uses each party\'s own data: put data = "PATH" in {folder / POLICY}'
             )
-        if path is None:
-            return config
-        return config.changed(data={**config.data.model_dump(), "path": _anchored(path, folder)})
+        data, model = config.data.model_dump(), config.model.model_dump()
+        if path is not None and (config.data.name != "digits" or config.task.name):
+            data["path"] = anchored(path, folder)
+        if policy.init is not None and config.model.init_sha256:
+            model["init"] = anchored(policy.init, folder)
+        return config.changed(
+            data=data | {"reading": policy.reading or data["reading"]}, model=model
+        )
+
+    @property
+    def has_test_set(self) -> bool:
+        """The shipped images have one, which the coordinator holds. Otherwise the sites score."""
+        own = self.task.name or self.model.init_sha256 or self.training.class_weights
+        return self.data.name != "table" and not own
 
     @property
     def site_imports(self) -> list[str]:
         # An attacker rehearses against the rule.
-        return import_strings(self.attack.name, *[self.filter.rule] * bool(self.attack.count))
+        rule = [self.filter.rule] * bool(self.attack.count)
+        return import_strings(self.task.import_string or "", self.attack.name, *rule)
 
     @property
     def coordinator_imports(self) -> list[str]:
-        return import_strings(self.filter.rule)
+        return import_strings(self.task.import_string or "", self.filter.rule)
 
     def changed(self, **tables: object) -> "Config":
         try:
@@ -134,7 +234,9 @@ class Config(ConfigTable):
             raise ConfigError(describe(error)) from None
 
     def experiment(self) -> dict[str, Any]:
-        return self.model_dump(include=_IN_PLAN, exclude={"data": {"path"}})
+        tables = self.model_dump(include=_IN_PLAN, exclude={"data": {"path"}, "model": {"init"}})
+        tables["task"]["name"] = self.task.import_string
+        return tables
 
     def plan(
         self,
@@ -156,92 +258,5 @@ class Config(ConfigTable):
         )
 
 
-# The plan's errors name the arguments of `provision`, which a config keeps inside its tables.
-_PLAN_KEYS = {
-    "min_sites": "aggregation.min_sites",
-    "colluders": "aggregation.colluders",
-    "evidence": "identity.evidence",
-}
-
-
-_IMPORTS = (("filter", "rule"), ("attack", "name"))
-
-
-def find_config(name: str) -> Path:
-    """A file, or else a shipped config by its name."""
-    shipped = {
-        path.stem: path for path in Path(str(resources.files("secagg_configs"))).glob("*.toml")
-    }
-    if Path(name).is_file():
-        return Path(name)
-    if name.removesuffix(".toml") in shipped:
-        return shipped[name.removesuffix(".toml")]
-    raise ConfigError(
-        f"there is no file {name}; the shipped configs are {', '.join(sorted(shipped))}"
-    )
-
-
-def load_config(
-    path: Path, overrides: Sequence[str] = (), organisations: Mapping[str, str] | None = None
-) -> Config:
-    """`organisations` gives each party's, and so the sites, if they are not made up here."""
-    try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    if not tables:
-        raise ConfigError(f"{path} holds no settings: to take every default, write format = 1")
-    _anchor_data_path(tables, path.parent)
-    for override in overrides:
-        _override(tables, override)
-    names = sorted(organisations.keys() - {COORDINATOR, REFEREE}) if organisations else None
-    if names:
-        tables["sites"] = len(names)
-    _anchor_data_path(tables, Path.cwd())
-    _find_modules_in(tables, path.parent.absolute(), Path.cwd())
-    try:
-        config = Config.model_validate(tables)
-        config.plan(organisations=organisations, names=names)
-    except ValidationError as error:
-        raise ConfigError(f"{path.name}: {describe(error)}") from None
-    except ConfigError as error:
-        key, _, cause = str(error).partition(":")
-        raise ConfigError(f"{path.name}: {_PLAN_KEYS.get(key, key)}:{cause}") from None
-    return config
-
-
-def _anchor_data_path(tables: dict[str, Any], base: Path) -> None:
-    data = tables.get("data")
-    if isinstance(data, dict) and isinstance(data.get("path"), str):
-        data["path"] = _anchored(data["path"], base)
-
-
-def _anchored(path: str, base: Path) -> str:
+def anchored(path: str, base: Path) -> str:
     return str((base / os.path.expanduser(path)).absolute())  # noqa: PTH111
-
-
-def _find_modules_in(tables: dict[str, Any], *folders: Path) -> None:
-    """Let an import string name a module beside the config, here and in the engine's processes."""
-    names = [tables[key].get(field) for key, field in _IMPORTS if isinstance(tables.get(key), dict)]
-    if any(isinstance(name, str) and ":" in name for name in names):
-        sys.path += map(str, folders)
-        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-
-
-def _override(tables: dict[str, Any], override: str) -> None:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    if not key or not equals:
-        raise ConfigError(f"--set {override}: expected KEY=VALUE, such as filter.rule=none")
-    *parents, last = key.split(".")
-    for parent in parents:
-        tables = tables.setdefault(parent, {})
-        if not isinstance(tables, dict):
-            raise ConfigError(f"--set {key}: {parent} is not a table")
-    try:
-        tables[last] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        tables[last] = text  # a shell has usually taken the quotes away

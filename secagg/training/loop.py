@@ -1,13 +1,14 @@
 """The round loop that every engine runs."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from flwr.app import Array, ArrayRecord, ConfigRecord
+import numpy as np
+from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg
 
 from secagg.errors import SecAggError
 from secagg.federation.disk_store import append
@@ -15,17 +16,22 @@ from secagg.federation.links import LinkReport, LinkWatch
 from secagg.federation.model_file import model_bytes, sha256, write_model
 from secagg.flower.grid import SecureGrid
 from secagg.protocol.coordinator.round import Outcome
-from secagg.protocol.derivations import model_digest
+from secagg.protocol.plan import WEIGHT_KEY
+from secagg.tensors.layout import Tensors
+from secagg.training import scores
 from secagg.training.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.training.config import Config
 from secagg.training.results import LINKS, RoundReport
-from secagg.training.task import Task
+from secagg.training.strategies import ServerStep
+from secagg.training.trainer import Trainer
+
+_CENSUS_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config
-    task: Task
+    trainer: Trainer
     federation: Path
     referee: str | None  # its address
     out: Path
@@ -36,62 +42,142 @@ class Job:
 
 def run_rounds(job: Job, grid: Grid) -> None:
     """Goes on from the checkpoint and the protocol's stored state, if there are any."""
-    config, state = job.config, job.out / STATE
-    done = read_checkpoint(state) or Checkpoint(job.task.initial_model(), [], 0, {})
+    state = job.out / STATE
+    done = read_checkpoint(state) or Checkpoint(job.trainer.initial_model())
     require_same_run(state, job.federation)
-    if done.rounds:
-        write_model(job.out, model_bytes(done.model))
-    for report in done.rounds:
-        job.report(report)
-    # Flower would wait for ever for missing nodes. The plan says how many a round needs.
-    strategy = FedAvg(min_train_nodes=0, min_available_nodes=0)
-    arrays = ArrayRecord({name: Array(values) for name, values in done.model.items()})
-    watch, first = LinkWatch(), len(done.rounds) + 1
     with SecureGrid(
         grid,
         job.federation,
-        strategy.weighted_by_key,
+        WEIGHT_KEY,
         job.referee,
         audit=job.out,
         resume_after=done.protocol_round,
     ) as secure:
-        for number in range(first, config.rounds + 1):
-            if job.await_sites:
-                job.await_sites(number == first)
-            elif number == first:
-                secure.await_nodes()
-            secure.label = f"training {number}"
-            messages = strategy.configure_train(number, arrays, ConfigRecord(), secure)
-            replies = secure.send_and_receive(messages, timeout=config.aggregation.timeout)
-            arrays = strategy.aggregate_train(number, replies)[0] or arrays
-            if not replies or secure.last_outcome is None:
-                raise SecAggError(f"no site is connected in round {number}")
-            model = {name: array.numpy() for name, array in arrays.items()}
-            data = model_bytes(model)
-            if secure.audit_log:
-                secure.audit_log.note_model(model_digest(model))
-            report = _report(number, secure.last_outcome, job.task.evaluate(model), sha256(data))
-            links = watch.report(number, secure.last_trips())
-            report.warnings += [f"{site}: {links.flags[site]}" for site in watch.newly_flagged]
-            lengths = {
-                LINKS: _append(job.out / LINKS, done, f"{links.model_dump_json()}\n".encode())
-            }
-            done = Checkpoint(model, [*done.rounds, report], secure.last_outcome.round, lengths)
-            done.write(state)
-            write_model(job.out, data)
-            job.watch(report, links)
-            job.report(report)
-        secure.finish(done.model, done.rounds[-1].model_sha256)
+        _Loop(job, secure, done).run()
 
 
-def _append(path: Path, done: Checkpoint, data: bytes) -> int:
-    return append(path, data, done.lengths.get(path.name, 0))
+class _Loop:
+    """It checkpoints after every sum that is opened, so that none is ever asked for twice."""
+
+    def __init__(self, job: Job, secure: SecureGrid, done: Checkpoint) -> None:
+        self._job, self._secure, self._done = job, secure, done
+        self._config, self._trainer = job.config, job.trainer
+        self._server = ServerStep(job.config.strategy, job.trainer.buffers, done.moments)
+        self._watch = LinkWatch()
+        self._first = True
+        self._trainer.statistics = done.statistics
+        self._file = self._model_file()
+
+    def run(self) -> None:
+        if self._done.rounds and not self._done.unscored:
+            write_model(self._job.out, self._file)
+        for report in self._done.rounds:
+            self._job.report(report)
+        self._take_census()
+        while len(self._done.rounds) < self._config.rounds:
+            self._score(self._done.unscored or self._train(len(self._done.rounds) + 1))
+        self._secure.finish(self._done.model, self._file)
+
+    def _take_census(self) -> None:
+        if (census := self._trainer.census) is None:
+            return
+        for what in census.passes[self._done.statistics.passes :]:
+            for _ in range(_CENSUS_ATTEMPTS):
+                total, outcome = self._tally(what, what, census.blank(what))
+                if total:
+                    self._trainer.statistics = census.after(what, total, self._done.statistics)
+                self._keep(statistics=self._trainer.statistics)
+                if total:
+                    break
+            else:
+                reasons = "".join(f"; {site}: {why}" for site, why in outcome.excluded.items())
+                raise SecAggError(f"the {what} could not be summed: {outcome.failure}{reasons}")
+
+    def _train(self, number: int) -> RoundReport:
+        self._await_sites()
+        secure, model = self._secure, self._done.model
+        secure.label, secure.sample = f"training {number}", self._sampler(number)
+        messages = self._server.messages(number, model, self._settings(), secure)
+        replies = secure.send_and_receive(messages, timeout=self._config.aggregation.timeout)
+        if not replies or secure.last_outcome is None:
+            raise SecAggError(f"no site is connected in round {number}")
+        model = self._server.next_model(number, model, replies)
+        del messages, replies
+        secure.note_model(model)
+        self._done = replace(self._done, model=model, moments=self._server.state)
+        self._file = self._model_file()
+        return _report(number, secure.last_outcome, sha256(self._file))
+
+    def _score(self, report: RoundReport) -> None:
+        number, config, found = report.round, self._config, {}
+        if config.has_test_set:
+            found = self._trainer.evaluate(self._done.model)
+        elif number % config.evaluation.every == 0 or number == config.rounds:
+            self._keep(unscored=report)
+            blank = scores.blank(self._trainer.classes)
+            total, outcome = self._tally(scores.SCORES, f"scores {number}", blank)
+            if total:
+                scale = self._done.statistics.scale
+                found = scores.from_total(total, scale[-1] if scale else 1.0)
+                found["scored_sites"] = len(outcome.weights)
+            else:
+                report.warnings.append(f"round {number} has no scores: {outcome.failure}")
+        report.metrics = _finite(found) | report.metrics
+        links = self._watch.report(number, self._secure.take_trips())
+        report.warnings += [f"{site}: {links.flags[site]}" for site in self._watch.newly_flagged]
+        line = f"{links.model_dump_json()}\n".encode()
+        length = append(self._job.out / LINKS, line, self._done.links_bytes)
+        self._keep(rounds=[*self._done.rounds, report], unscored=None, links_bytes=length)
+        write_model(self._job.out, self._file)
+        self._job.watch(report, links)
+        self._job.report(report)
+
+    def _tally(self, what: str, label: str, blank: Tensors) -> tuple[Tensors | None, Outcome]:
+        self._await_sites()
+        settings = self._settings()
+        settings["tally"], self._secure.label = what, label
+        return self._secure.tally(
+            self._done.model, settings, blank, self._config.aggregation.timeout
+        )
+
+    def _settings(self) -> ConfigRecord:
+        return ConfigRecord({"statistics": self._done.statistics.model_dump_json()})
+
+    def _sampler(self, number: int) -> Callable[[list[str]], list[str]] | None:
+        """By name, so that every engine asks the same sites."""
+        fraction = self._config.strategy.fraction
+        if fraction == 1:
+            return None
+        rng = np.random.default_rng([self._config.seed, number, 2**32 - 1])
+        size = max(round(fraction * self._config.sites), self._secure.plan.min_sites)
+        return lambda names: [str(name) for name in rng.permutation(sorted(names))[:size]]
+
+    def _await_sites(self) -> None:
+        if self._job.await_sites:
+            self._job.await_sites(self._first)
+        elif self._first:
+            self._secure.await_nodes()
+        self._first = False
+
+    def _keep(self, **changes: Any) -> None:
+        outcome = self._secure.last_outcome
+        opened = outcome.round if outcome else self._done.protocol_round
+        self._done = replace(self._done, protocol_round=opened, **changes)
+        self._done.write(self._job.out / STATE)
+
+    def _model_file(self) -> bytes:
+        return model_bytes(self._done.model, self._trainer.card())
 
 
-def _report(
-    number: int, outcome: Outcome, scores: dict[str, float], model_sha256: str
-) -> RoundReport:
-    metrics = {**scores, **(outcome.average.metrics if outcome.average else {})}
+def _finite(metrics: Mapping[str, object]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:
     return RoundReport(
         round=number,
         status="completed" if outcome.average else "void",
@@ -100,10 +186,6 @@ def _report(
         excluded=dict(outcome.excluded),
         flagged=dict(outcome.flagged),
         warnings=list(outcome.warnings),
-        metrics={
-            name: value
-            for name, value in metrics.items()
-            if isinstance(value, float) and math.isfinite(value)
-        },
+        metrics=_finite(outcome.average.metrics if outcome.average else {}),
         model_sha256=model_sha256,
     )

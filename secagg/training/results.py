@@ -1,12 +1,18 @@
 """What a run writes: model.safetensors and summary.json, each replaced whole after every round."""
 
+import json
+import platform
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Literal
 
+import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from secagg.federation.disk_store import write_public
 
+RESOLVED = "resolved.toml"
 SUMMARY = "summary.json"
 LINKS = "links.jsonl"
 LOG = "engine.log"
@@ -21,7 +27,9 @@ class RoundReport(BaseModel):
     flagged: dict[str, str]
     warnings: list[str]
     metrics: dict[str, float]
-    model_sha256: str
+    model_sha256: str | None  # none if each site trains alone
+    scores: dict[str, dict[str, float]] = {}  # what the filter saw of each site, with no referee
+    epsilon: float | None = None  # the most that any site has spent so far
 
 
 class Summary(BaseModel):
@@ -40,3 +48,17 @@ class Summary(BaseModel):
 
     def write(self, out: Path) -> None:
         write_public(out / SUMMARY, f"{self.model_dump_json(indent=2)}\n".encode())
+
+
+def write_provenance(out: Path, config: BaseModel) -> None:
+    """The config with every default filled in, which can be run again, and what it ran on."""
+    write_public(out / RESOLVED, tomli_w.dumps(config.model_dump(exclude_none=True)).encode())
+    versions = {"format": 1, "python": platform.python_version(), "packages": _packages()}
+    write_public(
+        out / "versions.json", f"{json.dumps(versions, indent=2, sort_keys=True)}\n".encode()
+    )
+
+
+@cache
+def _packages() -> dict[str, str]:
+    return {about["Name"]: about["Version"] for about in (d.metadata for d in distributions())}

@@ -1,10 +1,13 @@
 """The config's keys for data, and what a plan and a model say of a table's columns."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from secagg.protocol.policy import Reading
+
+SITE = "{site}"  # in a path, it stands for the site's number
+_OF_A_TABLE = ("label", "by", "group", "drop", "predict", "classes", "columns")
 
 Columns = dict[str, Literal["number"] | list[str]]  # each feature: a number, or its categories
 
@@ -27,6 +30,19 @@ class Data(ConfigTable):
     classes: list[str] | None = None
     columns: Columns = {}
     reading: Reading = Reading()
+
+    @model_validator(mode="after")
+    def _hangs_together(self) -> Self:
+        if self.name != "table" and (keys := [k for k in _OF_A_TABLE if getattr(self, k)]):
+            raise ValueError(f'{keys[0]} is for a table: set data.name = "table"')
+        if (self.split == "column") != (self.by is not None):
+            raise ValueError('split = "column" and by, the column that names the site, go together')
+        if SITE in (self.path or "") and self.split != "own":
+            raise ValueError(f'a path with {SITE} gives each site a file: set data.split = "own"')
+        return self
+
+    def path_at(self, site: int) -> str | None:
+        return self.path.replace(SITE, str(site)) if self.path else None
 
 
 class Schema(ConfigTable):

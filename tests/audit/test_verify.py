@@ -25,7 +25,7 @@ from secagg.protocol.derivations import context, model_digest, transcript
 from secagg.protocol.policy import Limits
 from secagg.protocol.wire import Packet, Signed
 from secagg.training.auditing import audit
-from secagg.training.config import find_config, load_config
+from secagg.training.config_file import find_config, load_config
 from tests.commands import secagg
 
 SMALL = ["engine=inprocess", "sites=5", "rounds=2", "training.steps=2", "filter.rule=norm"]
@@ -62,6 +62,8 @@ class Run:
         for record in changed:
             if isinstance(record, records.Closing) and not record.acknowledgements:
                 ending = {"log": bytes.fromhex(head), "model": bytes.fromhex(record.model)}
+                rounds = sum(each.kind == "round" for each in changed)
+                ending |= {"rounds": rounds, "file": bytes.fromhex(record.sha256)}
                 record = edited(record, leave=self.resigned(say.Leave, record.leave, **ending))
             line = Line.sign(edited(record, previous=head), self.key("coordinator"))
             head, text = line.digest.hex(), text + line.text
@@ -190,6 +192,8 @@ def test_another_model_is_refused_even_if_the_coordinator_gives_its_hash(run):
     path.write_bytes(other)
     run.refused("is not the model that record 8 closes")
     run.change(CLOSING, sha256=sha256(other))
+    run.refused("record 8 .* or of another file")
+    run.change(CLOSING, acknowledgements={})
     run.refused("is not the model that record 8 closes")
     run.change(CLOSING, model=model_digest(load_file(path)).hex())
     run.refused("record 8 .* with another model")
@@ -221,6 +225,9 @@ REWRITES = {
         run, last, accepted=FOUR[:3]
     ),
     "not of enough of the sites": lambda run, last: with_verdict(run, last, accepted=FOUR[:2]),
+    "rejects a site that it accepts": lambda run, last: with_verdict(
+        run, last, rejected={"site-0": "poison"}
+    ),
     "on another round": lambda run, last: {"announcements": without(last.announcements, "site-4")},
     "3 of the 4 confirmations": lambda run, last: {
         "confirmations": without(last.confirmations, *FOUR[:2])
@@ -372,3 +379,13 @@ def test_the_log_names_a_liar_with_the_hash_of_the_evidence(tmp_path):
     shown = run.verify()
     assert "void, the coordinator says: the opened sum does not match" in shown
     assert f"evidence against site-4 has the hash {sha256(evidence.read_bytes())}" in shown
+
+
+def test_a_log_with_no_training_is_refused_and_a_hidden_sum_is_shown(run):
+    kept = run.records()
+    closing = edited(kept[CLOSING], model=kept[1].model, acknowledgements={})
+    run.rewrite([*kept[:3], edited(kept[3], accepted=(), failure="too few"), closing])
+    shown = []
+    with pytest.raises(SecAggError, match="no round of training was completed"):
+        shown.extend(audit(run.out))
+    assert shown[-2:][0].endswith("site-3 may have been opened all the same")

@@ -236,3 +236,17 @@ def test_a_mistake_is_named_and_changes_nothing(line, cause):
 def test_a_name_is_not_given_to_a_second_key():
     secagg("site init other --name east --org east.bulletin.json")
     refused("org enrol east-root east.request.json", "revoke that one first")
+
+
+def test_a_folder_that_lost_a_key_or_is_outside_the_plan_is_refused():
+    agree()
+    secagg("site init late --name late --org east.bulletin.json")
+    refused("accept late *.bulletin.json", "does not name late")
+    secagg("org init other-root --name other")
+    refused("accept east other.bulletin.json", "other is not in the plan")
+    shutil.copy("other-root/bulletin.json", "west-root")
+    refused("org renew west-root", "belongs to another root")
+    Path("east/key.json").unlink()
+    refused("site init east --name east --org east.bulletin.json", "key.json is missing")
+    Path("east-root/root-key.json").unlink()
+    refused("org init east-root --name east", "root-key.json is missing")

@@ -16,12 +16,14 @@ from safetensors.numpy import load_file
 from secagg.deploy.switches import SWITCHES
 from secagg.experiments.runner import run_config
 from secagg.training.auditing import audit
-from secagg.training.config import find_config, load_config
+from secagg.training.config_file import find_config, load_config
 
 SECAGG = Path(sys.executable).with_name("secagg")
 SMALL = ("--set", "rounds=2", "--set", "sites=4")
 UNDISTURBED = ("engine=inprocess", "aggregation.scheme=mask", "aggregation.referee=false")
 RESULTS = {
+    "resolved.toml",
+    "versions.json",
     "audit.jsonl",
     "receipts",
     "engine.log",

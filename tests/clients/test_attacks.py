@@ -5,8 +5,8 @@ import pytest
 from secagg_clients.adversary import Adversary
 from secagg_clients.coalition import flatten, moved
 from secagg_clients.data import Examples
+from secagg_clients.images import Classification
 from secagg_clients.poisons import PlantBackdoor, flip_labels
-from secagg_clients.task import Classification
 
 from secagg.training.config import Config
 

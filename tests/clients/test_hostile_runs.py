@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from secagg_clients.adversary import ATTACKS
 from secagg_clients.app import build
-from secagg_clients.task import Classification
+from secagg_clients.images import Classification
 
 from secagg import SecAggError
 from secagg.errors import ConfigError
 from secagg.experiments.runner import run_config
-from secagg.training.config import find_config, load_config
+from secagg.training.config_file import find_config, load_config
 
 HONEST = ["site-0", "site-1", "site-2", "site-3"]
 MANUAL = Path(__file__).parents[2] / "docs" / "filtering.md"
@@ -124,7 +124,7 @@ def test_the_shipped_config_is_valid_and_the_manual_lists_every_attack():
 def test_a_site_trains_no_other_model_than_the_plans(tmp_path, monkeypatch):
     config = load_config(find_config("quickstart"), ["engine=inprocess", "rounds=1", "sites=4"])
     tiny = Classification(config.changed(model={"hidden": [5]}))
-    monkeypatch.setattr("secagg.experiments.apps.load_task", lambda config: tiny)
+    monkeypatch.setattr("secagg.experiments.apps.load_trainer", lambda config: tiny)
     reports = []
     with pytest.raises(SecAggError, match="every round was void"):
         run_config(config, tmp_path, reports.append)

@@ -5,7 +5,7 @@ import json
 import os
 
 import pytest
-from secagg_clients.task import Classification
+from secagg_clients.images import Classification
 
 from secagg import SecAggError
 from secagg.experiments.local_grid import LocalGrid
@@ -14,7 +14,7 @@ from secagg.federation.folder import open_party
 from secagg.protocol.coordinator.directory import start_run
 from secagg.training.auditing import audit
 from secagg.training.checkpoint import STATE
-from secagg.training.config import find_config, load_config
+from secagg.training.config_file import find_config, load_config
 
 SMALL = ["engine=inprocess", "sites=4", "rounds=2", "training.steps=2", "model.hidden=[]"]
 
@@ -151,6 +151,7 @@ def test_a_node_that_goes_away_is_listed_and_the_run_goes_on(tmp_path, monkeypat
 
 def test_a_site_that_was_accepted_need_not_come_back_for_its_round_to_count(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
+        monkeypatch.setattr("secagg.flower.grid._ARRIVAL_SECONDS", 0)
         patch.setattr(Classification, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
         with pytest.raises(Crash):
             run(config("rounds=1"), tmp_path)
@@ -219,3 +220,34 @@ def test_a_record_that_a_crash_cut_short_is_written_again(unfinished):
         log.write(b'{"record":{"format":1,"prev')
     run(config(), unfinished, resume=True)
     assert "whole: 2 rounds" in list(audit(unfinished))[-1]
+
+
+@pytest.mark.parametrize("strategy", ["FedAvgM", "FedYogi"])
+def test_a_strategys_state_and_the_sampling_survive_a_crash(tmp_path, strategy):
+    def stop(report):
+        raise Crash
+
+    settings = config("filter.rule=none", f"strategy.name={strategy}", "strategy.fraction=0.75")
+    with pytest.raises(Crash):
+        run_config(settings, tmp_path / "cut", stop)
+    alone = run(settings, tmp_path / "alone")
+    assert run(settings, tmp_path / "cut", resume=True) == alone
+    assert [(len(each.accepted), each.excluded) for each in alone.rounds] == [(3, {})] * 2
+    plain = config("filter.rule=none", "strategy.fraction=0.75")
+    assert run(plain, tmp_path / "plain").model_sha256 != alone.model_sha256
+
+
+def test_crashes_among_the_tallies_change_nothing(tmp_path, monkeypatch):
+    settings = config(
+        "filter.rule=none", "data.name=table", "sites=3", "rounds=1", "attack.count=0"
+    )
+    resumed, _ = run_with_crashes(settings, tmp_path / "cut", monkeypatch)
+    assert resumed == run(settings, tmp_path / "alone")
+    assert "whole: 4 rounds" in list(audit(tmp_path / "cut"))[-1]
+
+
+def test_simulated_dropouts_and_stragglers_are_listed(tmp_path):
+    faults = ("faults.dropouts=0.15", "faults.stragglers=0.25", "attack.count=0")
+    rounds = run(config(*faults, "sites=8", "rounds=3", "filter.rule=none"), tmp_path).rounds
+    reasons = " ".join(why for each in rounds for why in (*each.excluded.values(), *each.warnings))
+    assert "late: a simulated straggler" in reasons and "vanished: a simulated dropout" in reasons

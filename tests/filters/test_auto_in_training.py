@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from secagg_clients.adversary import Adversary
 from secagg_clients.coalition import flatten, moved
-from secagg_clients.task import Classification
+from secagg_clients.images import Classification
 
 from secagg.filters.auto import auto
-from secagg.training.config import find_config, load_config
+from secagg.training.config_file import find_config, load_config
 from tests.filters.scenes import observe
 
 

@@ -238,7 +238,8 @@ def test_a_wrong_folder_or_an_expired_token_is_refused_before_training(fed, tmp_
         secure_run(tmp_path / "nothing")
     with pytest.raises(SecAggError, match="folder of site-0, not of the coordinator"):
         secure_run(fed / "sites/site-0")
-    monkeypatch.setattr("secagg.federation.planning.TOKEN_LIFETIME", -1)
+    monkeypatch.setattr("secagg.federation.organisation.DAY", -1)
+    monkeypatch.setattr("secagg.federation.joining._require_fresh", lambda *_: None)
     with pytest.raises(SecAggError, match=r"has expired.*provision again"):
         secure_run(provision(fed, SITES))
 

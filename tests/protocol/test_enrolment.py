@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from secagg.crypto.hashing import sha256
 from secagg.crypto.sealing import SealingKey
 from secagg.crypto.signing import SigningKey
 from secagg.errors import PeerError
@@ -283,7 +284,9 @@ def test_a_site_that_has_left_a_run_keeps_none_of_its_secrets_and_does_not_retur
         session.links["site-1"].halves["site-1"],
         self_seed,
     ]
-    leave = say.Leave.said(Scope(session.run), COORDINATOR, log=bytes(32), model=bytes(32))
+    leave = say.Leave.said(
+        Scope(session.run), COORDINATOR, log=bytes(32), rounds=1, model=bytes(32), file=sha256(b"")
+    )
     federation.ask(0, federation.packet("leave", leave))
     kept = store.get("session") + store.get("progress")
     assert not any(secret in kept for secret in secrets)

@@ -1,6 +1,7 @@
 """A real issuer over gRPC, and the parties that ask it for tokens."""
 
 import json
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from secagg import SecAggError
 from secagg.deploy import renewal
 from secagg.federation import tls
 from secagg.federation.folder import open_party, update_policy
+from secagg.federation.organisation import open_organisation
 from secagg.identity.evidence import software_evidence
 from secagg.identity.tokens import Claims
 from secagg.rpc.channels import pinned_channel
@@ -105,7 +107,7 @@ def test_requests_are_bounded_in_size_and_in_rate(address, monkeypatch):
     ):
         channel.unary_unary(f"/{SERVICE}/Challenge")(bytes(MAX_MESSAGE_BYTES + 1))
     assert caught.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
-    monkeypatch.setattr(service, "REQUESTS_PER_HOST", 2)
+    monkeypatch.setattr(service, "REQUESTS_PER_HOST", 3)
     secagg("token renew east")
     refused("too many requests")
 
@@ -148,3 +150,23 @@ def test_inspect_says_why_a_token_would_be_refused():
     Path("loose.json").write_text(json.dumps({"payload": "?"}))
     with pytest.raises(SecAggError, match="not a JWS"):
         secagg("token inspect loose.json")
+
+
+def test_a_caller_who_sends_nothing_is_cut_off(address, monkeypatch):
+    monkeypatch.setattr(service, "PATIENCE_SECONDS", 0.1)
+    trust = grpc.ssl_channel_credentials(Path("east", tls.ISSUER_CERTIFICATE).read_bytes())
+    never = threading.Event()
+    with (
+        pinned_channel(address, tls.ISSUER, trust) as channel,
+        pytest.raises(grpc.RpcError) as caught,
+    ):
+        channel.stream_unary(f"/{SERVICE}/Challenge")(iter(never.wait, True), timeout=20)
+    never.set()
+    assert caught.value.code() is grpc.StatusCode.CANCELLED
+
+
+def test_a_member_that_no_signed_plan_names_gets_no_token():
+    secagg("site init late --name late --org east.bulletin.json")
+    secagg("org enrol east-root late.request.json")
+    with open_organisation(Path("east-root")) as east, pytest.raises(SecAggError, match="no plan"):
+        service._applicant(east, "late")

@@ -5,7 +5,8 @@ import pytest
 from pydantic import BaseModel
 
 from secagg import SecAggError
-from secagg.training.config import Config, find_config, load_config
+from secagg.training.config import Config
+from secagg.training.config_file import find_config, load_config
 
 QUICKSTART = find_config("quickstart")
 

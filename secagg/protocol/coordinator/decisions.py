@@ -28,6 +28,8 @@ class Decisions:
         self._ledger = ledger
         self._plan = ledger.party.plan
         self._scheme = scheme_of(ledger)
+        # The search for a spoiler goes by training alone, or spoilt tallies could bench the honest.
+        self._tally = ledger.state.opening.train.tally
 
     def begin(self, directory: Directory) -> None:
         self._move(partial(self._first_step, directory))
@@ -137,7 +139,8 @@ class Decisions:
         elif fault := unfiltered_fault(terms, ledger.accepted, total):
             raise CheckFailed(fault)
         ledger.keep_sum(total)
-        ledger.remember(search=ledger.state.reputation.search.after_success(ledger.accepted))
+        if not self._tally:
+            ledger.remember(search=ledger.state.reputation.search.after_success(ledger.accepted))
         return self._close()
 
     def _look_into(self, error: RoundAborted) -> Next | None:
@@ -146,7 +149,7 @@ class Decisions:
         if isinstance(error, BadDealer):
             act = ledger.name_liar if error.proven else ledger.suspend
             act(error.site, f"it {error.fault}")
-        elif isinstance(error, CheckFailed):
+        elif isinstance(error, CheckFailed) and not self._tally:
             if self._plan.filtered and not self._plan.encrypted:
                 return Inquiry(ledger).begin()
             search, found = ledger.state.reputation.search.after_failure(ledger.accepted)

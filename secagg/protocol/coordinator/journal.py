@@ -16,6 +16,7 @@ class Brief:
     model: bytes  # its digest
     settings: bytes  # the digest of all that goes with it
     label: str = ""  # for people
+    tally: bool = False
 
     @property
     def digest(self) -> bytes:
@@ -32,6 +33,10 @@ class Journal:
     @property
     def model(self) -> bytes:
         return bytes(DIGEST_BYTES)
+
+    @property
+    def rounds(self) -> int:
+        return 0
 
     def require_covers(self, last: RoundState | None, done: int) -> None:
         """Before a run is resumed: the log must hold all that came before it stopped."""

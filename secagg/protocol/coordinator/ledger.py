@@ -36,6 +36,7 @@ class Reputation(Record):
     standings: dict[str, Standing] = {}
     search: Search = Search()
     trend: str = ""  # the key under which it is stored
+    rounds: int = 0  # of training: quarantine is counted in these, and not in tallies
 
 
 class RoundState(Record):
@@ -61,9 +62,9 @@ class RoundState(Record):
 
 class Ledger:
     def __init__(self, party: Party, store: Store, state: RoundState | None = None) -> None:
-        self.party = party
         self.store = store
         self.state = state or RoundState.load(store, _STATE)
+        self.party = party.in_round(self.state.opening.train)
         self.scope = self.state.opening.train.scope
 
     @staticmethod
@@ -97,6 +98,10 @@ class Ledger:
     def transcript(self) -> bytes:
         return derivations.transcript(self.terms.context, self.signed_verdict().digest)
 
+    @property
+    def _clock(self) -> int:
+        return self.state.reputation.rounds
+
     def change(self, **changes: object) -> None:
         """Changes last only once they are saved, so a step ends wholly or not at all."""
         self.state = self.state.replace(**changes)
@@ -121,9 +126,9 @@ class Ledger:
     def strike(self, reasons: Mapping[str, str]) -> None:
         if not self.party.plan.filter.enforce:
             return
-        terms, next_round = self.party.plan.filter.quarantine, self.scope.round + 1
+        terms, next_round = self.party.plan.filter.quarantine, self._clock + 1
         for site, reason in reasons.items():
-            standing = self.standing(site).struck(terms, self.scope.round, reason)
+            standing = self.standing(site).struck(terms, self._clock, reason)
             out = sum(each.is_out(next_round) for each in self.state.reputation.standings.values())
             # A rule sees only those present, so round by round it could shut out a majority.
             if not standing.is_out(next_round) or 2 * (out + 1) < self.party.site_count:
@@ -131,12 +136,12 @@ class Ledger:
 
     def suspend(self, site: str, cause: str) -> None:
         terms = self.party.plan.filter.quarantine
-        self.set_standing(site, self.standing(site).suspended(terms, self.scope.round, cause))
+        self.set_standing(site, self.standing(site).suspended(terms, self._clock, cause))
         self.exclude({site: self.standing(site).notice})
 
     def name_liar(self, site: str, lie: str) -> None:
         self.change(liars={**self.state.liars, site: lie})
-        self.set_standing(site, self.standing(site).expelled(self.scope.round, lie))
+        self.set_standing(site, self.standing(site).expelled(self._clock, lie))
         self.exclude({site: self.standing(site).notice})
 
     def notices(self) -> dict[str, str]:

@@ -41,7 +41,10 @@ class Round:
     def __init__(self, party: Party, store: Store) -> None:
         self._plan = party.plan
         self.ledger = Ledger(party, store)
-        self._members = Directory.read(store).sites
+        directory = Directory.read(store)
+        # A round rests on its roster. If that changed while the run was down, nobody is asked.
+        same = directory.roster == self.ledger.state.opening.train.roster
+        self._members = directory.sites if same else {}
         self._sites = {entry.address: site for site, entry in self._members.items()}
 
     @classmethod
@@ -54,11 +57,13 @@ class Round:
         model: bytes,
         repeats: Outcome | None = None,
         log: bytes = bytes(DIGEST_BYTES),
+        tally: bool = False,
     ) -> Self:
         directory, last = Directory.read(store), Ledger.last_state(store)
         scope = Scope(directory.run, last.opening.train.round + 1 if last else 1)
         reputation = last.reputation if last else Reputation()
-        excluded = kept_out(party, directory, reputation, scope.round, cohort)
+        reputation = reputation.replace(rounds=reputation.rounds + (not tally))
+        excluded = kept_out(party, directory, reputation, reputation.rounds, cohort)
         nonce = secrets.token_bytes(SEED_BYTES)
         train = say.Train.said(
             scope,
@@ -69,6 +74,7 @@ class Round:
             tensors=tensors,
             commitment=derivations.nonce_commitment(scope, nonce),
             log=log,
+            tally=tally,
         )
         state = RoundState(
             nonce=nonce,
@@ -90,7 +96,6 @@ class Round:
         return Step(self.ledger.state.step) if self.ledger.state.step else None
 
     def requests(self) -> dict[str, Packet]:
-        # A round that is resumed may have asked a site that has since been revoked.
         asked = (site for site in self.ledger.state.asked if site in self._members)
         waiting = [site for site in asked if self._awaits(site)]
         if self.step is None or not waiting:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
+from secagg.crypto.hashing import sha256
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import ConfigError, VerificationError, describe
 from secagg.protocol.coordinator.directory import Directory, start_run
@@ -56,13 +57,27 @@ class Run:
         drive(enrolment, Routed(transport, self._referee))
         return enrolment.directory
 
-    def end(self, transport: Transport) -> tuple[Signed, dict[str, Signed]]:
-        """Tell the members to erase the run's secrets. Gives that request, and their answers."""
+    def end(self, transport: Transport, file: bytes = b"") -> tuple[Signed, dict[str, Signed]]:
+        """Tell the members to erase the run's secrets. Gives that request, and their answers.
+
+        `file` is the last model's, for the sites to keep.
+        """
+        last = Ledger.last_state(self._store)
         Ledger.erase_all(self._store)
         directory, journal = Directory.read(self._store), self._journal
-        leave = Leave.said(Scope(directory.run), COORDINATOR, log=journal.head, model=journal.model)
+        leave = Leave.said(
+            Scope(directory.run),
+            COORDINATOR,
+            log=journal.head,
+            rounds=max(journal.rounds, last.opening.train.round if last else 0),
+            model=journal.model,
+            file=sha256(file),
+        )
         signed, answers = leave.sign(self._party.key), {}
-        requests = dict.fromkeys(directory.ready, Packet(Step.LEAVE, 0, signed.pack()))
+        requests = {
+            address: Packet(Step.LEAVE, 0, signed.pack(), b"" if name == REFEREE else file)
+            for address, name in directory.ready.items()
+        }
         for address, reply in Routed(transport, self._referee).exchange(requests):
             name, sites = directory.ready[address], self._party.site_count
             key = VerifyingKey(directory.sites[name].member.key)
@@ -121,7 +136,14 @@ class Run:
         self._journal.before_round(signed_roster(self._store), brief.model)
         try:
             return Round.begin(
-                self._party, self._store, cohort, tensors, brief.digest, repeats, self._journal.head
+                self._party,
+                self._store,
+                cohort,
+                tensors,
+                brief.digest,
+                repeats,
+                self._journal.head,
+                brief.tally,
             )
         except ValidationError as error:
             raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None

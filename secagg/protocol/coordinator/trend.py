@@ -18,7 +18,7 @@ _ROOM = 2.0**20  # for its largest value: ample precision, and small enough for 
 
 def trend_sketch(ledger: Ledger) -> tuple[float, ...]:
     trend = _stored(ledger)
-    if trend is None:
+    if trend is None or not ledger.party.plan.filtered:
         return (0.0,) * sketch.SIZE
     scale = fit_scale(max(peak(trend), 2.0**-400), _ROOM)
     return tuple((sketch.sketch(ledger.sketch_seed, encode([(trend, scale)])) / scale).tolist())

@@ -46,6 +46,7 @@ class Assignment:
     digest: bytes  # of the model received, and of all that came with it
     train: Callable[[], Update]
     settings: bytes = bytes(DIGEST_BYTES)  # of whatever else the server gave it for the whole run
+    tally: bool = False  # whether `train` gives statistics or scores, and not an update
 
 
 class _Metrics(Record):

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from secagg.crypto.hashing import sha256
 from secagg.errors import PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
@@ -45,6 +46,12 @@ class Site(Responder):
 
     def _end_round(self, session: Session) -> None:
         self._close(self._progress(session))
+
+    def _require_true_ending(self, session: Session, leave: say.Leave, packet: Packet) -> None:
+        if leave.rounds < (latest := self._progress(session).round):
+            raise PeerError(COORDINATOR, f"ended the run at round {leave.rounds}, after {latest}")
+        if sha256(packet.bulk) != leave.file:
+            raise PeerError(COORDINATOR, "sent a last model other than the one that it signed")
 
     def _progress(self, session: Session) -> Progress:
         progress = latest_progress(self._store)

@@ -21,7 +21,7 @@ from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.encrypting import Encrypting
 from secagg.protocol.site.masking import Masking
 from secagg.protocol.store import Store, Write
-from secagg.protocol.terms import Opening, Terms
+from secagg.protocol.terms import Opening, Terms, require_fair_reasons
 from secagg.protocol.wire import Record, Signed
 from secagg.tensors import sketch
 
@@ -63,7 +63,7 @@ class Round:
 
     def __init__(self, party: Party, store: Store, session: Session, state: RoundState) -> None:
         self.state = state
-        self._party = party
+        self._party = party.in_round(state.opening.train)
         self._store = store
         self._session = session
         self._site = party.name
@@ -81,6 +81,8 @@ class Round:
         opening = self.state.opening
         if assignment is None or assignment.digest != opening.train.model:
             raise PeerError(COORDINATOR, "sent a model other than the one that it signed")
+        if assignment.tally != opening.train.tally:
+            raise PeerError(COORDINATOR, "called an update a tally, or a tally an update")
         peers = self._party.plan.partners(self._site, opening.train.cohort)
         unpaired = sorted(peers - self._session.links.keys())
         return contribution.announce(
@@ -147,6 +149,7 @@ class Round:
         self._require_own_upload(verdict.uploads)
         if not accepted <= verdict.uploads.keys() <= set(terms.cohort):
             raise PeerError(COORDINATOR, "accepted a site that has no upload in this cohort")
+        require_fair_reasons(terms, verdict)
         require_minimum(terms.plan, len(accepted), "an accepted set")
         # One site's refusal would not protect it: the others could recover its seeds without it.
         if found := objection(terms, accepted):

@@ -1,0 +1,52 @@
+"""The commands that begin a project, and that use its model."""
+
+from importlib import resources
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Annotated
+
+import typer
+
+from secagg.errors import ConfigError
+from secagg.federation.disk_store import write_public
+from secagg.federation.model_file import MODEL
+from secagg.training.config_file import find_config, load_config, load_reading
+
+_STARTER = {"starter.toml": "experiment.toml", "starter_task.py": "my_task.py"}
+
+
+def init(folder: Annotated[Path, typer.Argument(help="Where to write.")] = Path()) -> None:
+    """Write a commented config and task to start from."""
+    if taken := [folder / name for name in _STARTER.values() if (folder / name).exists()]:
+        raise ConfigError(f"{taken[0]} already exists: choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for shipped, name in _STARTER.items():
+        text = (resources.files("secagg_configs") / shipped).read_bytes()
+        write_public(folder / name, text.replace(b"starter_task.py", b"my_task.py"))
+    print(f"wrote {' and '.join(_STARTER.values())}; next: secagg run {folder / 'experiment.toml'}")
+
+
+def predict(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It holds model.safetensors.")],
+    file: Annotated[Path, typer.Argument(help="A table with the model's columns, in any order.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", show_default="NAME-predictions.csv")
+    ] = None,
+    config: Annotated[
+        str | None, typer.Option(help="The run's config, if it names a task of your own.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="data.reading.KEY=VALUE", help="How the table was saved."),
+    ] = None,
+) -> None:
+    """Write a model's predictions for a new table."""
+    out = out or Path(f"{file.stem}-predictions.csv")
+    if out.exists():
+        raise ConfigError(f"{out} already exists: choose another file with --out")
+    settings = load_config(find_config(config)) if config else None
+    model = folder / MODEL if folder.is_dir() else folder
+    work = resolve_name("secagg_clients.predict:predict")
+    print(
+        f"wrote {work(model, file, out, settings, load_reading(overrides or ())):,} rows to {out}"
+    )

@@ -1,0 +1,65 @@
+"""Means, variances and class counts over all sites, from two sums that hide each site's part.
+
+The second pass sums distances from the first one's mean, so a large mean costs no precision.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel
+
+from secagg.tensors.layout import Array, Tensors
+
+PASSES = ("means", "variances")
+
+_CONSTANT = 1e-10  # a spread below this share of the mean is the sums' rounding
+
+
+class Statistics(BaseModel):
+    passes: int = 0
+    mean: list[float] = []
+    scale: list[float] = []  # the standard deviation, or 1 where there is none
+    class_counts: list[float] = []
+
+
+@dataclass(frozen=True)
+class Census:
+    numbers: int  # columns to standardise
+    classes: int  # to count, if class weights are wanted
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return PASSES if self.numbers else PASSES[:1]
+
+    def part(self, what: str, columns: list[Array], labels: Array, known: Statistics) -> Tensors:
+        """Each sum is a tensor of its own, and so is precise relative to itself."""
+        counts, sums = [], {}
+        for index, column in enumerate(columns):
+            values = column[~np.isnan(column)]
+            counts.append(len(values))
+            if what == "variances":
+                values = values - known.mean[index]
+                sums[f"squares {index}"] = np.asarray(np.square(values).sum())
+            sums[f"sum {index}"] = np.asarray(values.sum())
+        tensors = {"counts": np.array(counts, np.float64), **sums}
+        if what == "means":
+            tensors["classes"] = np.bincount(labels, minlength=self.classes).astype(np.float64)
+        return tensors
+
+    def blank(self, what: str) -> Tensors:
+        nothing = [np.zeros(0)] * self.numbers
+        return self.part(what, nothing, np.zeros(0, np.int64), Statistics(mean=[0] * self.numbers))
+
+    def after(self, what: str, total: Tensors, known: Statistics) -> Statistics:
+        counts = np.maximum(np.rint(total["counts"]), 1)
+        means = np.array([total[f"sum {index}"] for index in range(self.numbers)]) / counts
+        if what == "means":
+            classes = np.rint(total["classes"]).clip(0).tolist()
+            return Statistics(passes=1, mean=means.tolist(), class_counts=classes)
+        squares = np.array([total[f"squares {index}"] for index in range(self.numbers)])
+        spread = np.sqrt((squares - counts * means**2).clip(0) / np.maximum(counts - 1, 1))
+        means += known.mean
+        scale = np.where(spread > _CONSTANT * np.abs(means), spread, 1.0)
+        return known.model_copy(
+            update={"passes": 2, "mean": means.tolist(), "scale": scale.tolist()}
+        )

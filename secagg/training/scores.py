@@ -1,0 +1,91 @@
+"""A model's scores over all sites' held-out rows, from sums that hide each site's part."""
+
+import numpy as np
+
+from secagg.tensors.layout import Array, Tensors
+
+SCORES = "scores"
+
+_BINS = 4096  # shared among the classes
+_FEWEST_BINS = 256
+_FINEST, _FURTHEST = (
+    0.25,
+    100.0,
+)  # log-odds: bins are even below the first, and widen up to the last
+
+
+def blank(classes: int) -> dict[str, Array]:
+    if not classes:
+        return {name: np.zeros(()) for name in ("rows", "loss", "error", "squares", "y", "y²")}
+    curves = 1 if classes == 2 else classes
+    return {
+        "rows": np.zeros(()),
+        "loss": np.zeros(()),
+        "outcomes": np.zeros((classes, 3)),  # for each class: true, predicted, and both
+        "histograms": np.zeros((curves, 2, max(_BINS // curves, _FEWEST_BINS))),
+    }
+
+
+def add(part: dict[str, Array], outputs: Array, targets: Array, mean_loss: float) -> None:
+    """One batch. `outputs` holds a row of logits for each example, or the predicted numbers."""
+    part["rows"] += len(targets)
+    part["loss"] += mean_loss * len(targets)
+    if "outcomes" not in part:
+        errors = outputs - targets
+        for name, values in (
+            ("error", abs(errors)),
+            ("squares", errors**2),
+            ("y", targets),
+            ("y²", targets**2),
+        ):
+            part[name] += values.reshape(len(targets), -1).mean(axis=1).sum()
+        return
+    classes, predicted = len(part["outcomes"]), outputs.argmax(axis=1)
+    for column, labels in enumerate((targets, predicted, targets[targets == predicted])):
+        part["outcomes"][:, column] += np.bincount(labels, minlength=classes)
+    curves, _, bins = part["histograms"].shape
+    for curve, label in enumerate(range(classes - curves, classes)):
+        others = np.logaddexp.reduce(np.delete(outputs, label, axis=1), axis=1)
+        place = np.arcsinh((outputs[:, label] - others) / _FINEST) / np.arcsinh(_FURTHEST / _FINEST)
+        where = np.nan_to_num((place + 1) * bins / 2).clip(0, bins - 1).astype(int)
+        np.add.at(part["histograms"][curve], ((targets == label).astype(int), where), 1)
+
+
+def from_total(total: Tensors, unit: float = 1.0) -> dict[str, float]:
+    """`unit` is what a predicted number was divided by. A score with no rows behind it is NaN."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        rows = np.rint(total["rows"])
+        scores = {"loss": total["loss"] / rows}
+        scores |= (
+            _of_classes(total, rows) if "outcomes" in total else _of_numbers(total, rows, unit)
+        )
+    return {name: float(value) for name, value in scores.items()}
+
+
+def _of_numbers(total: Tensors, rows: Array, unit: float) -> dict[str, Array]:
+    return {
+        "mae": unit * total["error"] / rows,
+        "rmse": unit * np.sqrt(total["squares"] / rows),
+        "r2": 1 - total["squares"] / (total["y²"] - total["y"] ** 2 / rows),
+    }
+
+
+def _of_classes(total: Tensors, rows: Array) -> dict[str, Array]:
+    """With two classes the second is the positive one. With more, each is in turn."""
+    true, predicted, hits = np.rint(total["outcomes"]).T
+    negatives, positives = np.rint(total["histograms"]).transpose(1, 0, 2)
+    below = negatives.cumsum(axis=1) - negatives / 2  # a tie within a bin counts half
+    counted = slice(len(true) - len(positives), None)
+    return {
+        "accuracy": hits.sum() / rows,
+        "sensitivity": _mean((hits / true)[counted]),
+        "specificity": _mean((1 - (predicted - hits) / (rows - true))[counted]),
+        "auroc": _mean(
+            (positives * below).sum(axis=1) / positives.sum(axis=1) / negatives.sum(axis=1)
+        ),
+    }
+
+
+def _mean(values: Array) -> Array:
+    known = values[np.isfinite(values)]
+    return np.asarray(known.sum() / np.float64(len(known)))
