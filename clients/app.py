@@ -26,8 +26,8 @@ from .faults import FaultMod
 def build(config: Config, federation: Path) -> ClientApp:
     load_attack(config)  # so that a mistake stops the run before it starts
     first_hostile = config.sites - config.attack.count
-    mods: list[Mod] = [SecureMod(federation)]
-    if cheat := load_cheat(config):
+    mods: list[Mod] = [] if config.baseline else [SecureMod(federation)]
+    if not config.baseline and (cheat := load_cheat(config)):
         mods.insert(0, CheatMod(cheat, federation, first_hostile))
     if config.faults.dropouts or config.faults.stragglers:
         mods.insert(0, FaultMod(config))

@@ -1,7 +1,7 @@
 """A site's examples, whether they are a table's rows, shipped images or a user's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sized
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,3 +62,31 @@ class OwnExamples(Source):
 
     def labels(self) -> Array:
         return np.array([int(self.dataset[row][1]) for row in range(len(self))], np.int64)
+
+
+@dataclass(frozen=True)
+class Pooled(Source):
+    sources: Sequence[Source]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    def batch(self, chosen: Indices, known: Statistics) -> tuple[Any, Any]:
+        parts, start = [], 0
+        for source in self.sources:
+            own = chosen[(start <= chosen) & (chosen < start + len(source))] - start
+            parts += [source.batch(own, known)] if len(own) else []
+            start += len(source)
+        inputs, targets = _joined(parts)
+        return inputs, targets
+
+    def labels(self) -> Array:
+        return np.concatenate([source.labels() for source in self.sources])
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], Mapping):
+        return {key: _joined([part[key] for part in parts]) for key in parts[0]}
+    if isinstance(parts[0], list | tuple):
+        return [_joined(column) for column in zip(*parts, strict=True)]
+    return torch.cat([torch.as_tensor(part) for part in parts])

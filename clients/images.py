@@ -1,5 +1,6 @@
 """The shipped images and network, with a central test set and data that attackers can poison."""
 
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from secagg.tensors.layout import Tensors
 from secagg.training.config import Config
 from secagg.training.trainer import Trainer
 
-from .data import Dataset, Examples, batches, load_dataset
+from .data import Dataset, Examples, Indices, batches, load_dataset
 from .poisons import BACKDOOR_LABEL, Poison, stamped
 from .sgd import step
 from .task import Task
@@ -38,10 +39,21 @@ class Classification(Trainer):
     def train(
         self, model: Tensors, site: int, round_: int, poison: Poison | None = None
     ) -> tuple[Tensors, dict[str, float]]:
+        return self._train_on(
+            model, batches(self.config, self._data.shards[site], site, round_), poison
+        )
+
+    def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:
+        rows = np.concatenate([self._data.shards[site] for site in sites])
+        return self._train_on(model, batches(self.config, rows, 0, round_), None)[0]
+
+    def _train_on(
+        self, model: Tensors, chosen: Iterator[Indices], poison: Poison | None
+    ) -> tuple[Tensors, dict[str, float]]:
         parameters = {name: torch.tensor(model[name], requires_grad=True) for name in self._names}
         tensors = list(parameters.values())
         anchors, losses = [each.detach().clone() for each in tensors if self.proximal_mu], []
-        for rows in batches(self.config, self._data.shards[site], site, round_):
+        for rows in chosen:
             batch = self._data.train.take(rows)
             loss = _loss(tensors, poison(batch) if poison else batch)[0]
             step(loss, tensors, self.config.training.learning_rate, None, self.proximal_mu, anchors)

@@ -1,7 +1,7 @@
 """Training any PyTorch module, with scores from the sites' own held-out examples."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from secagg.training.config import Config
 from secagg.training.trainer import Trainer
 
 from .data import CLASSES, Dataset, Indices, batches, load_dataset
-from .examples import Images, OwnExamples, Source
+from .examples import Images, OwnExamples, Pooled, Source
 from .network import Network
 from .own_code import load_task, showing_errors
 from .sgd import step
@@ -38,6 +38,9 @@ class ModuleTrainer(Trainer):
         self.classes = len(task.classes or ())
         counted = self.classes if self._check_class_weights() == "balanced" else 0
         self.census = Census(numbers, counted) if numbers or counted else None
+        if self.census and config.privacy.epsilon:
+            key = "data.scaling" if numbers else "training.class_weights"
+            raise ConfigError(f"privacy: sums for {key} would have no noise, so declare it instead")
         with showing_errors(self._name):
             self.network = Network(task, config)
         self.buffers = self.network.buffers
@@ -55,6 +58,11 @@ class ModuleTrainer(Trainer):
         chosen = batches(self.config, np.arange(len(source)), site, round_)
         return self._train_on(model, source, chosen, [self.config.seed, site, round_])
 
+    def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:
+        source = Pooled([self._examples(site)[0] for site in sites])
+        chosen = batches(self.config, np.arange(len(source)), 0, round_)
+        return self._train_on(model, source, chosen, [self.config.seed, 0, round_])[0]
+
     def tally(self, what: str, model: Tensors, site: int) -> Tensors:
         training, held_out = self._examples(site)
         with showing_errors(self._name):
@@ -63,12 +71,13 @@ class ModuleTrainer(Trainer):
             if self.census is None or what not in self.census.passes:
                 raise Declined("the plan has no such tally")
             labels = training.labels() if self.census.classes else np.zeros(0, np.int64)
-            return self.census.part(what, training.columns(), labels, self.statistics)
+            columns = training.columns() if self.census.numbers else []
+            return self.census.part(what, columns, labels, self.statistics)
 
     def rehearse(self, site: int) -> None:
         known, (training, held_out) = self.statistics, self._examples(site)
-        numbers = self.census.numbers if self.census else 0
-        self.statistics = Statistics(mean=[0] * numbers, scale=[1] * numbers)
+        if self.census and (numbers := self.census.numbers):
+            self.statistics = Statistics(mean=[0] * numbers, scale=[1] * numbers)
         first = next(batches(self.config, np.arange(len(training)), site, 0))
         try:
             self._train_on(self._initial, training, iter([first]), [0])
@@ -100,12 +109,15 @@ class ModuleTrainer(Trainer):
             task.inputs, task.outputs = (1, _SIDES[data.name], _SIDES[data.name]), CLASSES
             task.classes = [str(label) for label in range(CLASSES)]
             return 0
-        from .rows import schema_of, widths  # pandas is slow to import
+        from .rows import declared_statistics, schema_of, widths  # pandas is slow to import
 
         numbers, sizes = widths(schema_of(data))
         task.inputs, task.classes = (numbers + sum(sizes),), data.classes
         task.outputs = len(data.classes) if data.classes else 1
-        return numbers + (data.classes is None)
+        if not data.scaling:
+            return numbers + (data.classes is None)
+        self.statistics = declared_statistics(data)
+        return 0
 
     def _check_class_weights(self) -> object:
         wanted = self.config.training.class_weights

@@ -18,6 +18,7 @@ from secagg.training.tables import SITE, Data, Schema
 from .data import Indices, split
 from .examples import Source
 from .table import Table, infer_schema, load_table
+from .table_cells import normalise
 
 
 def declared(config: Config) -> Data:
@@ -37,6 +38,17 @@ def declared(config: Config) -> Data:
 
 def schema_of(data: Data) -> Schema:
     return Schema(columns=data.columns, label=data.label or "", classes=data.classes)
+
+
+def declared_statistics(data: Data) -> Statistics:
+    given = {normalise(name): pair for name, pair in data.scaling.items()}
+    names = [name for name, kind in data.columns.items() if kind == "number"]
+    names += [data.label or ""] * (data.classes is None)
+    if odd := sorted(given.keys() ^ set(names)) or [n for n in names if given[n][1] <= 0]:
+        raise ConfigError(
+            f"data.scaling: {odd[0]!r}: give [mean, positive scale] for just the number columns"
+        )
+    return Statistics(mean=[given[n][0] for n in names], scale=[given[n][1] for n in names])
 
 
 def path_at(data: Data, site: int) -> Path | None:

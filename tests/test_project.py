@@ -47,7 +47,7 @@ def test_the_tutorial_runs(tmp_path):
 def test_a_test_runs_every_shipped_config():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
     named = {path.stem for path in ROOT.glob("configs/*.toml")} - {"starter"}  # `secagg init`'s
-    assert [name for name in named if f'"{name}"' not in tests] == []
+    assert [name for name in named if not re.search(f"['\"]{name}['\"]", tests)] == []
 
 
 def test_a_wheel_holds_every_module_and_config(tmp_path):

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from secagg.cli import checking, enrolling, running, serving, using
+from secagg.cli import checking, comparing, enrolling, running, serving, using
 from secagg.deploy.switches import SWITCHES
 from secagg.errors import SecAggError
 
@@ -23,7 +23,7 @@ def secagg(until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = Fals
         threading.Thread(target=lambda: os._exit(not os.read(0, 1)), daemon=True).start()
 
 
-for each in (using.init, running.run, using.predict):
+for each in (using.init, running.run, using.predict, comparing.compare):
     app.command()(each)
 for command in (enrolling.accept, running.submit, serving.status):
     app.command(rich_help_panel="Deployment")(command)

@@ -42,13 +42,11 @@ class RunDisplay:
             else ""
         )
         what = config.task.import_string or config.data.name.replace("table", "a table")
+        how = f"scheme {config.aggregation.scheme}, {referee}filter {config.filter.rule}"
+        if config.baseline:
+            how = f"UNPROTECTED baseline {config.baseline}"
         self._print(
-            Text(
-                f"{self._name}: {config.sites} sites on {what}, scheme "
-                f"{config.aggregation.scheme}, {referee}filter {config.filter.rule}, "
-                f"{self._where}",
-                "bold",
-            )
+            Text(f"{self._name}: {config.sites} sites on {what}, {how}, {self._where}", "bold")
         )
         self._progress.start()
         return self
@@ -61,6 +59,8 @@ class RunDisplay:
         line = Text(f"round {report.round:>{len(str(total))}}/{total}")
         if scores := _scores(report, "accuracy", "auroc", "rmse", "r2"):
             line.append(f"  {scores}", "bold")
+        if report.epsilon is not None:
+            line.append(f"  ε {report.epsilon:.2f}")
         if report.failure:
             line.append(f"  void: {report.failure}", "red")
         else:
@@ -98,7 +98,8 @@ class RunDisplay:
         self._print(
             Text(f"{where} {scores or 'scores missing'} after {seconds:.0f} s", "bold green")
         )
-        self._print(Text(f"wrote {MODEL} and {SUMMARY} to {out}"))
+        files = [MODEL] * bool(summary.model_sha256) + [SUMMARY]
+        self._print(Text(f"wrote {', '.join(files)} and report.html to {out}"))
 
     def _print(self, text: Text) -> None:
         # A terminal that is not UTF-8 gets a stand-in for a sign like ×, not a crash.

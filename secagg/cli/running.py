@@ -1,18 +1,21 @@
 """The commands that train a model."""
 
 import glob
+import itertools
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from secagg.cli.comparing import show_comparison
 from secagg.cli.progress import RunDisplay
-from secagg.experiments.runner import run_config
+from secagg.errors import SecAggError, printable
+from secagg.experiments.runner import exporting, run_config
 from secagg.federation.folder import open_role
 from secagg.protocol.plan import COORDINATOR
 from secagg.training.config import Config
-from secagg.training.config_file import find_config, load_config
+from secagg.training.config_file import find_config, load_config, read_tables
 from secagg.training.running import logging_to
 
 ConfigName = Annotated[
@@ -43,8 +46,12 @@ def run(
 ) -> None:
     """Train a model on this machine, as a config describes."""
     path = find_config(config)
-    settings = load_config(path, [*(overrides or []), *([f"engine={engine}"] if engine else [])])
+    overrides = [*(overrides or []), *([f"engine={engine}"] if engine else [])]
     out = out or _default_out(path.stem, resume)
+    if "sweep" in read_tables(path, overrides):
+        _run_sweep(path, overrides, out, resume)
+        return
+    settings = load_config(path, overrides)
     with RunDisplay(path.stem, settings, f"engine {settings.engine}") as display:
         summary = run_config(settings, out, display.show_round, resume=resume)
     display.show_end(summary, out)
@@ -69,9 +76,27 @@ def submit(
     config = config.changed(aggregation={**config.aggregation.model_dump(), "timeout": timeout})
     name = f"plan-{party.plan.federation[:8]}"
     out = out or _default_out(name, resume)
-    with RunDisplay(name, config, "deployed") as display, logging_to(out):
+    with RunDisplay(name, config, "deployed") as display, logging_to(out), exporting(out):
         summary = submit(own, config, out, referee, display.show_round, display.note, resume=resume)
     display.show_end(summary, out)
+
+
+def _run_sweep(path: Path, overrides: list[str], out: Path, resume: bool) -> None:
+    from secagg.experiments.sweep import RESULTS, Trial, load_sweep, run_sweep
+
+    trials = load_sweep(path, overrides)
+    numbers = itertools.count(1)
+
+    def show(trial: Trial, failure: str | None) -> None:
+        ending = f"failed: {failure}" if failure else "done"
+        name = f"{trial.variant}, seed {trial.config.seed}"
+        print(printable(f"run {next(numbers)}/{len(trials)}  {name}: {ending}"), flush=True)
+
+    failed = run_sweep(trials, out, show, resume=resume)
+    show_comparison([out])
+    print(f"wrote {RESULTS} and report.html to {out}")
+    if failed:
+        raise SecAggError(f"{failed} of {len(trials)} runs failed; --resume tries them again")
 
 
 def _default_out(name: str, resume: bool) -> Path:

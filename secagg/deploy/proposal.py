@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from secagg.errors import ConfigError
+from pydantic import ValidationError
+
+from secagg.errors import ConfigError, describe
 from secagg.federation.code import import_strings
 from secagg.federation.public_files import Bulletin
 from secagg.identity.evidence import allowed_kinds
@@ -26,6 +28,8 @@ def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
 
 
 def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
+    if config.baseline:
+        raise ConfigError("baseline: it is unprotected, and cannot be deployed")
     homes, config = organisations_of(bulletins), resolved(config)
     names = sorted(homes.keys() - {COORDINATOR, REFEREE})
     plan = config.plan(names=names, organisations=homes)
@@ -41,7 +45,10 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
         for name, share in zip(names, shares, strict=True)
     }
     roots = {name: bulletins[name].fingerprint for name in plan.organisations}
-    return plan.replace(sites=sites, roots=roots)
+    try:
+        return Plan.model_validate({**dict(plan), "sites": sites, "roots": roots})
+    except ValidationError as error:
+        raise ConfigError(describe(error)) from None
 
 
 def in_plain_words(plan: Plan) -> str:
@@ -90,6 +97,13 @@ def _promises(plan: Plan) -> Iterator[str]:
     else:
         yield "  There is no filter, so one hostile site can spoil the model."
     yield f"  A site shows its weight, the metric {_quoted(plan.weight_key)}, in the clear."
+    if privacy := plan.privacy:
+        budget = f"ε = {privacy.epsilon:g}, δ = {privacy.delta:g}"
+        yield f"  Sites clip their updates to {privacy.clip:g}, add noise, and stop at {budget}."
+        if plan.filtered:
+            yield "  The filter's measurements and verdicts are OUTSIDE ε, and noise hides poison."
+    else:
+        yield "  No noise is added, so the sums and the model can reveal something of the data."
     if plan.trust_weights:
         yield "  Whatever weight a site claims counts in full."
     yield f"  A site may be asked for up to {plan.max_scalars} scores at a time, in the clear."

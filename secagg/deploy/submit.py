@@ -59,7 +59,7 @@ def submit(
             run_on_coordinator(job, client, tell)
 
     with holding(own / STORE / RUNNING, f"another run is using the coordinator in {own}"):
-        return keeping_results(config, out, own, execute, show, resume=resume)
+        return keeping_results(config, out, own, execute, show, resume=resume, deployed=True)
 
 
 def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:

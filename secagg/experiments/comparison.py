@@ -65,8 +65,7 @@ class Run:
 
     @property
     def simulated(self) -> bool:
-        """A folder does not record it, but `secagg run` alone always numbers its sites."""
-        return self.sites == site_names(self.config.sites)
+        return not self.summary.deployed
 
     @cached_property
     def attackers(self) -> set[str]:

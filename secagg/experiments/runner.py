@@ -1,34 +1,81 @@
 """One run of a config on its engine."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
-from secagg.errors import ConfigError
+from secagg.errors import ConfigError, SecAggError
 from secagg.federation.folder import party_folder
+from secagg.federation.model_file import MODEL
 from secagg.protocol.plan import COORDINATOR
 from secagg.training.checkpoint import STATE, federation_in
 from secagg.training.config import Config
-from secagg.training.results import RoundReport, Summary
+from secagg.training.results import SUMMARY, RoundReport, Summary
 from secagg.training.running import keeping_results
 from secagg.training.tables import SITE
-from secagg.training.trainer import resolved
+from secagg.training.trainer import load_trainer, resolved
 
 
 def run_config(
     config: Config, out: Path, show: Callable[[RoundReport], None], *, resume: bool = False
 ) -> Summary:
+    config = _runnable(config)
+    host = (
+        "baselines"
+        if config.baseline
+        else config.engine
+        if config.engine == "inprocess"
+        else "supervised"
+    )
+    if resume and config.baseline:
+        _forget_unfinished_baseline(out)
+
+    def execute(report: Callable[[RoundReport], None]) -> None:
+        with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:
+            import_module(f"secagg.experiments.{host}").run(config, Path(scratch), out, report)
+
+    coordinator = party_folder(federation_in(out / STATE), COORDINATOR)
+    with exporting(out):
+        return keeping_results(config, out, coordinator, execute, show, resume=resume)
+
+
+def checked(config: Config) -> Config:
+    """Raises for whatever would stop its run before the first round."""
+    config = _runnable(config)
+    resolve_name("secagg_clients.adversary:load_attack")(config)
+    trainer = load_trainer(config)
+    config.plan(trainer.weights)
+    trainer.rehearse(0)
+    return config
+
+
+@contextmanager
+def exporting(out: Path) -> Iterator[None]:
+    """A run that stopped gets its report too, unless that would hide why it stopped."""
+    export = resolve_name("secagg.experiments.exports:export")
+    try:
+        yield
+    except (Exception, KeyboardInterrupt):
+        with suppress(SecAggError, OSError):
+            export(out)
+        raise
+    export(out)
+
+
+def _runnable(config: Config) -> Config:
     if config.data.split == "own" and SITE not in (config.data.path or ""):
         raise ConfigError(
             f'data.split: "own" needs a data.path with {SITE}, for each site\'s number'
         )
-    config = resolved(config)
+    return resolved(config)
 
-    def execute(report: Callable[[RoundReport], None]) -> None:
-        with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:
-            host = "inprocess" if config.engine == "inprocess" else "supervised"
-            import_module(f"secagg.experiments.{host}").run(config, Path(scratch), out, report)
 
-    coordinator = party_folder(federation_in(out / STATE), COORDINATOR)
-    return keeping_results(config, out, coordinator, execute, show, resume=resume)
+def _forget_unfinished_baseline(out: Path) -> None:
+    """It has no secret to keep, and so no checkpoint: it starts again."""
+    earlier = Summary.find(out)
+    if earlier and earlier.status != "completed" and not (out / STATE).exists():
+        for name in (MODEL, SUMMARY):
+            (out / name).unlink(missing_ok=True)

@@ -82,6 +82,7 @@ class InMemoryFederation:
         referee: Whether a referee judges the sketches. CKKS always has one.
         colluders: How many sites may collude with the coordinator.
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
+        bits: For each floating-point value: 32, or 16 with no filter.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class InMemoryFederation:
         referee: bool = False,
         colluders: int = 1,
         min_sites: int | None = None,
+        bits: int = 32,
     ) -> None:
         plan = draft_plan(
             sites,
@@ -101,6 +103,7 @@ class InMemoryFederation:
             colluders=colluders,
             min_sites=min_sites,
             referee=referee,
+            bits=bits,
             trust_weights=True,
         )
         parties = parties_in_memory(plan, time.time())

@@ -26,6 +26,7 @@ def provision(
     min_sites: int | None = None,
     weight_key: str = "num-examples",
     max_scalars: int = 64,
+    bits: int = 32,
 ) -> Path:
     """Write a signed plan and one folder for each party, and return `folder`.
 
@@ -42,6 +43,7 @@ def provision(
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
         weight_key: The metric that holds a site's weight: the strategy's `weighted_by_key`.
         max_scalars: How many scalars a reply to `evaluate` or `query` may carry.
+        bits: For each floating-point value: 32, or 16 with no filter.
     """
     plan = draft_plan(
         sites,
@@ -53,6 +55,7 @@ def provision(
         weights=weights,
         weight_key=weight_key,
         max_scalars=max_scalars,
+        bits=bits,
     )
     write_federation(Path(folder), plan)
     return Path(folder)

@@ -73,6 +73,8 @@ class SecureMod:
             if records.category(message) not in (MessageType.EVALUATE, MessageType.QUERY):
                 raise PeerError(COORDINATOR, "asked for a plain update: it must use SecureStrategy")
             party.policy.require_allows(party.plan, party.name)
+            if party.plan.privacy:
+                raise Declined("under differential privacy no scores leave in the clear")
             if not party.policy.share_scores:
                 raise Declined("its policy lets no scores leave in the clear")
             content = _call(app, message, context)

@@ -52,7 +52,9 @@ class GridTransport:
         if self.message_type == records.TALLY and request.step not in ENROLMENT_STEPS:
             trip.step = f"tally {trip.step}"
         if request.step == Step.TRAIN:
-            trip.request_bytes += sum(record.count_bytes() for record in self.instructions.values())
+            trip.request_bytes += sum(
+                each.count_bytes() for each in self.instructions.array_records.values()
+            )
         return trip
 
     def _message(self, address: str, packet: Packet) -> Message:

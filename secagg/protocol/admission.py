@@ -1,8 +1,9 @@
 """Which sets of sites may be opened. Sites check one; the coordinator looks for the largest."""
 
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from secagg.protocol import graph
 from secagg.protocol.policy import exposed_share
 from secagg.protocol.terms import Terms
 
@@ -11,12 +12,8 @@ def objection(terms: Terms, accepted: Collection[str]) -> tuple[str, str] | None
     """A member whom a sum over `accepted` would not protect, and why."""
     members = terms.plan.ordered(set(accepted))
     colluders = terms.plan.colluders
-    degrees = {site: len(set(terms.neighbours(site)).intersection(members)) for site in members}
-    # With this many neighbours each, the set stays connected without any `colluders` of them.
-    needed = (len(members) + colluders) // 2
-    loneliest = min(members, key=degrees.__getitem__)
-    if degrees[loneliest] < needed:
-        return loneliest, f"shares a secret with {degrees[loneliest]} sites, and needs {needed}"
+    if found := _loosely_joined(terms, members):
+        return found
     strictest = max(members, key=lambda site: terms.announcements[site].limits.min_sites)
     if (fewest := terms.announcements[strictest].limits.min_sites) > len(members):
         return strictest, f"its policy needs {fewest} sites, and there are {len(members)}"
@@ -25,6 +22,20 @@ def objection(terms: Terms, accepted: Collection[str]) -> tuple[str, str] | None
         limit = terms.announcements[site].limits.max_share
         if limit < 1 and (share := exposed_share(weights, site, colluders)) > limit:
             return site, f"its policy allows it {limit:.0%} of the weight, and it has {share:.0%}"
+    return None
+
+
+def _loosely_joined(terms: Terms, members: Sequence[str]) -> tuple[str, str] | None:
+    """The set must stay connected without any `colluders` of it, or a part's sum would show."""
+    colluders, inside = terms.plan.colluders, set(members)
+    edges = {site: [each for each in terms.neighbours(site) if each in inside] for site in members}
+    if terms.ring:
+        apart = graph.stranded(edges, colluders)
+        return (apart[0], "shares a mask with too few of the others") if apart else None
+    needed = (len(members) + colluders) // 2  # with this many neighbours each, it does
+    loneliest = min(members, key=lambda site: len(edges[site]))
+    if (found := len(edges[loneliest])) < needed:
+        return loneliest, f"shares a secret with {found} sites, and needs {needed}"
     return None
 
 

@@ -35,6 +35,8 @@ def is_imprecise(terms: Terms, accepted: Collection[str]) -> bool:
             continue
         if terms.plan.filtered and segment.slot.kind != "integer":
             allowed = len(terms.cohort) * LENGTH_PRECISION * max(segment.bounds.values())
+        elif segment.slot.start < terms.halved:  # it may lose three more bits
+            allowed = 8 * len(accepted) / (weight * fit_scale(total, segment.room))
         else:
             allowed = TENSOR_PRECISION * max(segment.bounds[site] for site in accepted)
         # Each site rounds by at most half a unit, and a bound is at most twice what it bounds.
@@ -90,7 +92,8 @@ def average(terms: Terms, accepted: Collection[str], total: Words) -> Average:
 
 
 def _exceeds(terms: Terms, accepted: Collection[str], segment: Segment, total: Words) -> bool:
-    limit = segment.total(terms.weights, accepted) * terms.scale(segment) + len(accepted) / 2
+    rounding = len(accepted) * segment.rounding
+    limit = segment.total(terms.weights, accepted) * terms.scale(segment) + rounding
     return peak(total[segment.slot.start : segment.slot.stop]) > limit
 
 

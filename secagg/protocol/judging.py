@@ -20,6 +20,8 @@ from secagg.tensors.change import bound
 
 # All sites share one scale, so a bound this far above the median would cost the others 8 bits.
 ANNOUNCEMENT_CAP = 256
+SCORES = ("length", "trend_cosine", "nearest_cosine")
+Scores = dict[str, dict[str, float]]  # by site
 _SMALL_COUNT = 4096
 _LONGEST = {"float32": 2.0**120, "float64": 2.0**390}  # so that the mean and the trend stay finite
 
@@ -68,6 +70,7 @@ class Decision:
     verdict: Verdict
     can_open: bool
     memory: dict[str, float]
+    scores: Scores
 
 
 def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, float]) -> Decision:
@@ -81,7 +84,8 @@ def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, f
     judged = plan.ordered(given.sketches.keys() - too_long.keys())
     # Among fewer sites, the figures in a reason would be about one of them alone.
     enough = len(judged) >= plan.min_sites
-    ruling = _apply_rule(terms, judged, given, memory) if enough else Ruling({}, memory)
+    seen = _observation(terms, judged, given, memory) if enough else None
+    ruling = load_rule(plan.filter.rule, plan.filter.options)(seen) if seen else Ruling({}, memory)
     # The caps hold even for a rule that is only being watched, since the check rests on them.
     rejected = {**given.faulty, **too_long, **(ruling.rejected if plan.filter.enforce else {})}
     rejected |= prune(terms, set(given.candidates) - rejected.keys())
@@ -101,14 +105,28 @@ def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, f
         flagged={**too_long, **ruling.rejected},
         sketch_sum=total,
     )
-    return Decision(verdict, can_open, dict(ruling.memory if can_open else memory))
+    return Decision(
+        verdict,
+        can_open,
+        dict(ruling.memory if can_open else memory),
+        _scores(seen) if seen else {},
+    )
 
 
-def _apply_rule(
+def _scores(seen: Observation) -> Scores:
+    nearest = np.where(np.eye(len(seen.sites), dtype=bool), -1, seen.cosines).max(axis=1)
+    columns = np.nan_to_num([seen.lengths / typical(seen.lengths), seen.trend_cosines, nearest])
+    return {
+        site: dict(zip(SCORES, values, strict=True))
+        for site, values in zip(seen.sites, columns.T.round(4).tolist(), strict=True)
+    }
+
+
+def _observation(
     terms: Terms, sites: tuple[str, ...], given: Submission, memory: Mapping[str, float]
-) -> Ruling:
+) -> Observation:
     rows = np.array([*(given.sketches[site] / terms.factor(site) for site in sites), given.trend])
-    seen = Observation(
+    return Observation(
         sites=sites,
         weights=np.array([terms.weights[site] for site in sites]),
         allowances=np.array([terms.allowances[site] for site in sites]),
@@ -116,4 +134,3 @@ def _apply_rule(
         dimension=terms.layout.float_size,
         memory=dict(memory),
     )
-    return load_rule(terms.plan.filter.rule, terms.plan.filter.options)(seen)

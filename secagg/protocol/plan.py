@@ -20,6 +20,7 @@ WEIGHT_KEY = "num-examples"
 MIN_WEIGHT = 2.0**-64
 MAX_WEIGHT = 2.0**64
 _LONGEST = 1000
+_MOST_HALVED = 128
 
 _Rounds = Annotated[int, Field(ge=1, le=_LONGEST)]
 Weight = Annotated[float, Field(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
@@ -52,6 +53,13 @@ class Filter(Record):
     quarantine: Quarantine = Quarantine()
 
 
+class Privacy(Record):
+    epsilon: Annotated[float, Field(gt=0, le=1000)]
+    delta: Annotated[float, Field(ge=1e-30, lt=1)]
+    clip: Annotated[float, Field(ge=2.0**-40, le=2.0**40)]
+    noise: Annotated[float, Field(ge=2.0**-20, le=2.0**40)]  # over the most that a site can add
+
+
 class Plan(Record):
     format: Literal[1] = 1
     federation: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
@@ -59,12 +67,14 @@ class Plan(Record):
     referee: Name | None = None  # likewise
     sites: BySite[PlannedSite]
     scheme: Literal["mask", "ckks"] = "mask"
+    bits: Literal[16, 32] = 32
     filter: Filter = Filter()
     colluders: Annotated[int, Field(ge=0, le=MAX_SITES)] = 1
     min_sites: int
     trust_weights: bool = False  # whatever weight a site announces counts as declared
     weight_key: str = WEIGHT_KEY  # the one training metric that leaves a site in the clear
     max_scalars: Annotated[int, Field(ge=0)] = 64
+    privacy: Privacy | None = None
     evidence: Requirements = {}
     roots: dict[Name, Fingerprint] = {}  # by organisation; signing the plan vouches for them
     experiment: dict[str, JsonValue] | None = None  # what is trained, in a config's keys
@@ -87,6 +97,14 @@ class Plan(Record):
             raise ValueError("referee: CKKS needs one, to hold the key")
         if self.referee in (self.coordinator, *(site.organisation for site in self.sites.values())):
             raise ValueError("referee: its organisation may run neither a site nor the coordinator")
+        if self.bits == 16 and (self.filtered or self.privacy):
+            raise ValueError("bits: 16 cannot go with a filter or noise, which needs the headroom")
+        if self.bits == 16 and len(self.sites) > _MOST_HALVED:
+            raise ValueError(
+                f"bits: 16 leaves too few for each site unless there are at most {_MOST_HALVED}"
+            )
+        if self.privacy and len({site.weight is None for site in self.sites.values()}) > 1:
+            raise ValueError("privacy: declare the weight of every site, or of none")
         if unknown := sorted(self.evidence.keys() - {EVERYONE, *self.organisations}):
             raise ValueError(f"evidence: there is no organisation {unknown[0]!r}")
         return self
@@ -125,7 +143,7 @@ class Plan(Record):
         return Subject(self.sites[name].organisation, "site", name)
 
     def for_round(self, tally: bool) -> Self:
-        return self.replace(filter=self.filter.replace(rule=NO_FILTER)) if tally else self
+        return self.replace(filter=self.filter.replace(rule=NO_FILTER), bits=32) if tally else self
 
     def organisation_of(self, name: str) -> str | None:
         return self.subject(name).organisation if name in (COORDINATOR, *self.members) else None

@@ -45,6 +45,8 @@ class Policy(Limits):
     require_referee: bool = False
     max_rounds: Annotated[int, Field(gt=0)] | None = None
     share_scores: bool = True
+    max_epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
+    delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
     evidence: Requirements = {}
     attestation: Attestation | None = None
     data: str | None = None
@@ -67,6 +69,8 @@ class Policy(Limits):
             raise Declined(f"its policy wants evidence of {unknown[0]!r}, who is not in the plan")
         if self.schemes is not None and plan.scheme not in self.schemes:
             raise Declined(f"its policy does not allow the scheme {plan.scheme!r}")
+        if self.max_epsilon and (plan.privacy is None or plan.filtered):
+            raise Declined("its policy requires differential privacy, with no filter beside it")
         if self.require_referee and not plan.referee:
             raise Declined("its policy requires a referee, and the plan has none")
 

@@ -9,10 +9,11 @@ from functools import cached_property
 from secagg.crypto.checksum import PAD_SLOTS
 from secagg.crypto.ckks import SLOTS
 from secagg.errors import VerificationError
-from secagg.protocol import derivations
+from secagg.protocol import derivations, graph, privacy
 from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train, Verdict
-from secagg.protocol.plan import Plan
+from secagg.protocol.plan import Plan, Privacy
 from secagg.protocol.wire import MAX_SITES, Record
+from secagg.tensors import halves
 from secagg.tensors.change import bound
 from secagg.tensors.fixed_point import fit_scale
 from secagg.tensors.layout import Layout, Slot
@@ -46,6 +47,7 @@ class Segment:
     slot: Slot
     bounds: Mapping[str, float]  # what each site announced: its values here are below this
     room: float
+    rounding: float = 0.5  # the most that one site is off by, in units
 
     def total(self, weights: Mapping[str, float], sites: Collection[str]) -> float:
         return math.fsum(weights[site] * self.bounds[site] for site in sites)
@@ -65,10 +67,33 @@ def require_fitting(plan: Plan, opening: Opening, announcement: Announcement) ->
         own_scale_slots(plan.for_round(opening.train.tally), opening.train.layout)
     ):
         raise VerificationError("it has the wrong number of magnitudes")
+    if plan.privacy:
+        _require_planned(
+            plan.for_round(opening.train.tally), plan.privacy, opening.train.layout, announcement
+        )
     if plan.encrypted and announcement.unpaired:
         raise VerificationError("it lists missing pair secrets, which CKKS does not use")
     if sum(metric.count for metric in announcement.metrics.values()) > MAX_METRIC_VALUES:
         raise VerificationError(f"it has more than {MAX_METRIC_VALUES} metric values")
+
+
+def planned_sizes(plan: Plan, noised: Privacy, site: str, layout: Layout) -> dict[str, object]:
+    """Under privacy, these fields of an announcement say nothing of the site's data."""
+    length, peaks = privacy.bounds(plan, noised, site, layout)
+    return {
+        "weight": privacy.weight_of(plan, site),
+        "length": length,
+        "magnitudes": tuple(peaks[len(peaks) - len(own_scale_slots(plan, layout)) :]),
+        "metrics": {},
+    }
+
+
+def _require_planned(plan: Plan, noised: Privacy, layout: Layout, said: Announcement) -> None:
+    # A colluder's huge bound would coarsen the scale, until rounding undid the others' noise.
+    if any(
+        getattr(said, k) != v for k, v in planned_sizes(plan, noised, said.sender, layout).items()
+    ):
+        raise VerificationError("its weight or sizes are not those that the plan's privacy fixes")
 
 
 def require_fair_reasons(terms: "Terms", verdict: Verdict) -> None:
@@ -80,6 +105,7 @@ class Terms:
     def __init__(self, plan: Plan, plan_digest: bytes, opening: Opening) -> None:
         self.plan = plan.for_round(opening.train.tally)
         self.layout = opening.train.layout
+        self.model = opening.train.model
         self.cohort = plan.ordered(opening.announced)
         self.announcements = {site: opening.announced[site].announcement for site in self.cohort}
         digests = {site: entry.digest for site, entry in opening.announced.items()}
@@ -88,7 +114,7 @@ class Terms:
     @cached_property
     def weights(self) -> dict[str, float]:
         claimed = {site: said.weight for site, said in self.announcements.items()}
-        if not self.plan.filtered or self.plan.trust_weights:
+        if not self.plan.filtered or self.plan.trust_weights or self.plan.privacy:
             return claimed
         cap = WEIGHT_CAP * statistics.median(claimed.values())
         return {site: min(claimed[site], self.plan.sites[site].weight or cap) for site in claimed}
@@ -112,8 +138,15 @@ class Terms:
         segments = [Segment(slot, lengths, _SHARED_ROOM) for slot in shared]
         for index, slot in enumerate(own_scale_slots(self.plan, self.layout)):
             bounds = {site: bound(a.magnitudes[index]) for site, a in self.announcements.items()}
-            segments.append(Segment(slot, bounds, _OWN_ROOM))
+            halved = slot.start < self.halved  # each site may then round up by a whole unit
+            room = halves.ROOM - len(self.cohort) if halved else _OWN_ROOM
+            segments.append(Segment(slot, bounds, room, 1.0 if halved else 0.5))
         return tuple(segments)
+
+    @property
+    def halved(self) -> int:
+        """How many of the first values have 16 bits."""
+        return self.layout.float_size if self.plan.bits == 16 else 0
 
     @cached_property
     def metrics(self) -> tuple[Segment, ...]:
@@ -131,7 +164,8 @@ class Terms:
     @property
     def size(self) -> int:
         """The number of words in a site's vector."""
-        return (self.metrics[-1].slot.stop if self.metrics else self.layout.size) + CANARY_WORDS
+        values = self.metrics[-1].slot.stop if self.metrics else self.layout.size
+        return values - self.halved // 2 + CANARY_WORDS
 
     @property
     def ciphertexts(self) -> int:
@@ -149,14 +183,24 @@ class Terms:
         rounding = min(announced, math.sqrt(self.layout.float_size) / 2)
         return SKETCH_CAP * (announced + rounding)
 
+    @cached_property
+    def ring(self) -> Mapping[str, Collection[str]] | None:
+        """Each site's neighbours in a large cohort. In a small one, every two sites are."""
+        places = None if self.plan.encrypted else graph.reach(len(self.cohort), self.plan.colluders)
+        return graph.harary(self.context, self.cohort, places) if places else None
+
     def neighbours(self, site: str) -> tuple[str, ...]:
-        """The graph is complete, but for pairs that could not agree on a secret."""
-        own = self.announcements[site].unpaired
+        """But for pairs that could not agree on a secret."""
+        said = self.announcements
+        near = sorted(self.ring[site], key=self._places.__getitem__) if self.ring else self.cohort
+        own = {site, *said[site].unpaired}
         return tuple(
-            other
-            for other, said in self.announcements.items()
-            if other != site and other not in own and site not in said.unpaired
+            other for other in near if other not in own and site not in said[other].unpaired
         )
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {site: place for place, site in enumerate(self.cohort)}
 
     def seeds_of(self, site: str) -> tuple[str, ...]:
         """A pair seed goes by the neighbour's name, and the self seed by the site's own."""

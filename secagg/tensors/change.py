@@ -42,7 +42,12 @@ class Extent:
 
 
 def stream_change(
-    slot: Slot, update: Tensors, model: Tensors | None, write: Callable[[memoryview], object]
+    slot: Slot,
+    update: Tensors,
+    model: Tensors | None,
+    write: Callable[[memoryview], object],
+    *,
+    squared: bool,
 ) -> Extent:
     """Subtract `model` from `update` chunk by chunk. With no model, the update is the change."""
     new = update[slot.name].reshape(-1)
@@ -60,9 +65,10 @@ def stream_change(
             fault = "values too large to sum" if math.isfinite(chunk_peak) else "NaN or infinity"
             raise UpdateError(f"tensor {slot.name!r} holds {fault}")
         largest = max(largest, chunk_peak)
-        # Squares of float32 values far from 1 leave its range. Others are summed without a cast.
-        precision = slot.dtype if 2.0**-40 < chunk_peak < 2.0**40 else np.dtype(np.float64)
-        squares += float(np.einsum("i,i", chunk, chunk, dtype=precision))
+        if squared:
+            # Squares of float32 values far from 1 leave its range. Others need no cast.
+            precision = slot.dtype if 2.0**-40 < chunk_peak < 2.0**40 else np.dtype(np.float64)
+            squares += float(np.einsum("i,i", chunk, chunk, dtype=precision))
         write(raw(chunk))
     return Extent(largest, squares)
 

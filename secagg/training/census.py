@@ -55,7 +55,8 @@ class Census:
         means = np.array([total[f"sum {index}"] for index in range(self.numbers)]) / counts
         if what == "means":
             classes = np.rint(total["classes"]).clip(0).tolist()
-            return Statistics(passes=1, mean=means.tolist(), class_counts=classes)
+            found = {"passes": 1, "mean": means.tolist() or known.mean, "class_counts": classes}
+            return known.model_copy(update=found)
         squares = np.array([total[f"squares {index}"] for index in range(self.numbers)])
         spread = np.sqrt((squares - counts * means**2).clip(0) / np.maximum(counts - 1, 1))
         means += known.mean

@@ -99,8 +99,8 @@ def has_begun(state: Path) -> bool:
     return (state / _CONFIG).exists()
 
 
-def require_no_results(out: Path) -> None:
-    if taken := [name for name in (SUMMARY, MODEL, AUDIT_LOG) if (out / name).exists()]:
+def require_no_results(out: Path, *more: str) -> None:
+    if taken := [name for name in (SUMMARY, MODEL, AUDIT_LOG, *more) if (out / name).exists()]:
         raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
 
 
@@ -131,6 +131,10 @@ def require_same_config(state: Path, config: Config) -> None:
         first = Config.model_validate_json(read_file(state / _CONFIG))
     except ValidationError:
         raise ConfigError(f"{state / _CONFIG} is damaged, so this run cannot go on") from None
+    require_same_settings(first, config)
+
+
+def require_same_settings(first: Config, config: Config) -> None:
     before, now = (each.model_dump(exclude=_MAY_CHANGE) for each in (first, config))
     if changed := [key for key in now if now[key] != before[key]]:
         key = changed[0]

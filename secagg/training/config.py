@@ -11,11 +11,13 @@ from secagg.errors import ConfigError, describe
 from secagg.federation.code import import_strings
 from secagg.federation.folder import POLICY
 from secagg.federation.planning import draft_plan
+from secagg.filters.catalogue import NO_FILTER
 from secagg.filters.plugins import Options
 from secagg.identity.evidence import Requirements
 from secagg.identity.revocation import Fingerprint
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, Filter, Plan
+from secagg.protocol.privacy import noise_for
 from secagg.protocol.wire import MAX_SITES
 from secagg.training.tables import ConfigTable, Data
 
@@ -110,6 +112,7 @@ class Training(ConfigTable):
 
 class Aggregation(ConfigTable):
     scheme: Literal["mask", "ckks"] = "mask"
+    bits: Literal[16, 32] = 32
     referee: bool | None = None
     colluders: Annotated[int, Field(ge=0)] = 1
     min_sites: _Positive | None = None
@@ -128,8 +131,8 @@ class Identity(ConfigTable):
 
 
 class Privacy(ConfigTable):
-    epsilon: _PositiveNumber | None = None  # with none, no noise is added
-    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    epsilon: Annotated[float, Field(ge=1e-3, le=1000)] | None = None  # with none, no noise is added
+    delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
     clip: _PositiveNumber = 1.0
     accept: list[Literal["noise-hides-poison", "verdicts-leak"]] = []
 
@@ -170,17 +173,49 @@ class Config(ConfigTable):
             raise ValueError("aggregation.referee: CKKS needs one, to hold the key")
         return self
 
+    @model_validator(mode="after")
+    def _promises_no_more_than_it_gives(self) -> Self:
+        if self.privacy.epsilon is None and self.privacy != Privacy():
+            raise ValueError("privacy.epsilon: without it, no noise is added")
+        if (
+            self.privacy.epsilon
+            and self.filter.rule != NO_FILTER
+            and len(set(self.privacy.accept)) < 2
+        ):
+            raise ValueError(
+                "privacy: noise hides poison from a filter, and its sketches and verdicts fall "
+                'outside ε. Set filter.rule = "none", or privacy.accept = '
+                '["noise-hides-poison", "verdicts-leak"]'
+            )
+        if self.baseline:
+            self._require_plain()
+        return self
+
+    def _require_plain(self) -> None:
+        if self.engine != "inprocess":
+            raise ValueError('baseline: it is unprotected, and runs only with engine = "inprocess"')
+        for table in ("privacy", "faults", "strategy", "identity"):
+            if getattr(self, table) != Config.model_fields[table].default:
+                raise ValueError(f"baseline: it does not act on [{table}]")
+        needed = {"krum": 2 * self.attack.count + 3, "trimmed-mean": 2 * self.attack.count + 1}
+        if self.sites < (fewest := needed.get(self.baseline or "", 0)):
+            raise ValueError(f"baseline: {self.baseline} needs {fewest} sites for these attackers")
+
     @classmethod
     def of_plan(cls, plan: Plan) -> Self:
         if plan.experiment is None:
             raise ConfigError("the plan does not say what is trained: use `secagg plan propose`")
         aggregation = {
             "scheme": plan.scheme,
+            "bits": plan.bits,
             "referee": bool(plan.referee),
             "colluders": plan.colluders,
             "min_sites": plan.min_sites,
         }
         settled = {"sites": len(plan.sites), "aggregation": aggregation, "filter": plan.filter}
+        if noised := plan.privacy:
+            accepted = ["noise-hides-poison", "verdicts-leak"] * plan.filtered
+            settled["privacy"] = noised.model_dump(exclude={"noise"}) | {"accept": accepted}
         try:
             config = cls.model_validate({**plan.experiment, **settled})
         except ValidationError as error:
@@ -238,6 +273,12 @@ class Config(ConfigTable):
         tables["task"]["name"] = self.task.import_string
         return tables
 
+    def _planned_privacy(self) -> dict[str, float] | None:
+        if (epsilon := self.privacy.epsilon) is None:
+            return None
+        noise = noise_for(epsilon, self.privacy.delta, self.rounds)
+        return self.privacy.model_dump(exclude={"accept"}) | {"noise": noise}
+
     def plan(
         self,
         weights: Sequence[float] | None = None,
@@ -253,6 +294,8 @@ class Config(ConfigTable):
             min_sites=self.aggregation.min_sites,
             weights=weights,
             organisations=organisations,
+            privacy=self._planned_privacy(),
+            bits=self.aggregation.bits,
             evidence=self.identity.evidence,
             experiment=self.experiment(),
         )

@@ -1,5 +1,6 @@
 """How a file and its overrides become a config."""
 
+import copy
 import os
 import sys
 import tomllib
@@ -21,6 +22,7 @@ from secagg.training.config import Config, anchored
 _PLAN_KEYS = {
     "min_sites": "aggregation.min_sites",
     "colluders": "aggregation.colluders",
+    "bits": "aggregation.bits",
     "evidence": "identity.evidence",
 }
 
@@ -52,6 +54,13 @@ def load_config(
     path: Path, overrides: Sequence[str] = (), organisations: Mapping[str, str] | None = None
 ) -> Config:
     """`organisations` gives each party's, and so the sites, if they are not made up here."""
+    tables = read_tables(path, overrides)
+    if "sweep" in tables:
+        raise ConfigError(f"{path.name} holds a sweep, which only `secagg run` takes")
+    return config_from(path, tables, {}, organisations)
+
+
+def read_tables(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     try:
         tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -65,10 +74,24 @@ def load_config(
     _anchor_paths(tables, path.parent)
     for override in overrides:
         _override(tables, override)
+    _anchor_paths(tables, Path.cwd())
+    return tables
+
+
+def config_from(
+    path: Path,
+    tables: dict[str, Any],
+    settings: Mapping[str, Any],
+    organisations: Mapping[str, str] | None = None,
+) -> Config:
+    """`settings` are by dotted key, and their paths are relative to the config's file."""
+    tables = copy.deepcopy(tables)
+    for key, value in settings.items():
+        _assign(tables, key, value)
     names = sorted(organisations.keys() - {COORDINATOR, REFEREE}) if organisations else None
     if names:
         tables["sites"] = len(names)
-    _anchor_paths(tables, Path.cwd())
+    _anchor_paths(tables, path.parent)
     _find_modules_in(tables, path.parent.absolute(), Path.cwd())
     if init := _text(tables, "model", "init"):
         tables["model"].setdefault("init_sha256", file_sha256(Path(init)))
@@ -137,14 +160,17 @@ def _override(tables: dict[str, Any], override: str) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not key or not equals:
         raise ConfigError(f"--set {override}: expected KEY=VALUE, such as filter.rule=none")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text  # a shell has usually taken the quotes away
+    _assign(tables, key, text if key in _WORDS and not isinstance(value, str) else value)
+
+
+def _assign(tables: dict[str, Any], key: str, value: object) -> None:
     *parents, last = key.split(".")
     for parent in parents:
         tables = tables.setdefault(parent, {})
         if not isinstance(tables, dict):
             raise ConfigError(f"--set {key}: {parent} is not a table")
-    try:
-        tables[last] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        tables[last] = text  # a shell has usually taken the quotes away
-    if key in _WORDS and not isinstance(tables[last], str):
-        tables[last] = text
+    tables[last] = value

@@ -1,7 +1,7 @@
 """The round loop that every engine runs."""
 
-import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from secagg.federation.model_file import model_bytes, sha256, write_model
 from secagg.flower.grid import SecureGrid
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.plan import WEIGHT_KEY
+from secagg.protocol.privacy import epsilon_of
 from secagg.tensors.layout import Tensors
 from secagg.training import scores
 from secagg.training.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.training.config import Config
-from secagg.training.results import LINKS, RoundReport
+from secagg.training.results import LINKS, RoundReport, finite
 from secagg.training.strategies import ServerStep
 from secagg.training.trainer import Trainer
 
@@ -43,7 +44,9 @@ class Job:
 def run_rounds(job: Job, grid: Grid) -> None:
     """Goes on from the checkpoint and the protocol's stored state, if there are any."""
     state = job.out / STATE
-    done = read_checkpoint(state) or Checkpoint(job.trainer.initial_model())
+    done = read_checkpoint(state) or Checkpoint(
+        job.trainer.initial_model(), statistics=job.trainer.statistics
+    )
     require_same_run(state, job.federation)
     with SecureGrid(
         grid,
@@ -65,6 +68,7 @@ class _Loop:
         self._server = ServerStep(job.config.strategy, job.trainer.buffers, done.moments)
         self._watch = LinkWatch()
         self._first = True
+        self._since = time.monotonic()
         self._trainer.statistics = done.statistics
         self._file = self._model_file()
 
@@ -106,25 +110,31 @@ class _Loop:
         secure.note_model(model)
         self._done = replace(self._done, model=model, moments=self._server.state)
         self._file = self._model_file()
-        return _report(number, secure.last_outcome, sha256(self._file))
+        report = _report(number, secure.last_outcome, sha256(self._file))
+        if privacy := secure.plan.privacy:
+            spent = epsilon_of(secure.last_outcome.uploads * privacy.noise**-2, privacy.delta)
+            report.epsilon = min(spent, privacy.epsilon)  # beyond which every site declines
+        return report
 
     def _score(self, report: RoundReport) -> None:
         number, config, found = report.round, self._config, {}
         if config.has_test_set:
             found = self._trainer.evaluate(self._done.model)
-        elif number % config.evaluation.every == 0 or number == config.rounds:
+        elif not config.privacy.epsilon and (
+            number % config.evaluation.every == 0 or number == config.rounds
+        ):
             self._keep(unscored=report)
             blank = scores.blank(self._trainer.classes)
             total, outcome = self._tally(scores.SCORES, f"scores {number}", blank)
             if total:
-                scale = self._done.statistics.scale
-                found = scores.from_total(total, scale[-1] if scale else 1.0)
+                found = scores.from_total(total, self._done.statistics)
                 found["scored_sites"] = len(outcome.weights)
             else:
                 report.warnings.append(f"round {number} has no scores: {outcome.failure}")
-        report.metrics = _finite(found) | report.metrics
+        report.metrics = finite(found) | report.metrics
         links = self._watch.report(number, self._secure.take_trips())
         report.warnings += [f"{site}: {links.flags[site]}" for site in self._watch.newly_flagged]
+        links.seconds, self._since = time.monotonic() - self._since, time.monotonic()
         line = f"{links.model_dump_json()}\n".encode()
         length = append(self._job.out / LINKS, line, self._done.links_bytes)
         self._keep(rounds=[*self._done.rounds, report], unscored=None, links_bytes=length)
@@ -157,7 +167,8 @@ class _Loop:
             self._job.await_sites(self._first)
         elif self._first:
             self._secure.await_nodes()
-        self._first = False
+        if self._first:
+            self._first, self._since = False, time.monotonic()
 
     def _keep(self, **changes: Any) -> None:
         outcome = self._secure.last_outcome
@@ -169,14 +180,6 @@ class _Loop:
         return model_bytes(self._done.model, self._trainer.card())
 
 
-def _finite(metrics: Mapping[str, object]) -> dict[str, float]:
-    return {
-        name: float(value)
-        for name, value in metrics.items()
-        if isinstance(value, int | float) and math.isfinite(value)
-    }
-
-
 def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:
     return RoundReport(
         round=number,
@@ -186,6 +189,7 @@ def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:
         excluded=dict(outcome.excluded),
         flagged=dict(outcome.flagged),
         warnings=list(outcome.warnings),
-        metrics=_finite(outcome.average.metrics if outcome.average else {}),
+        metrics=finite(outcome.average.metrics if outcome.average else {}),
         model_sha256=model_sha256,
+        scores=outcome.scores,
     )

@@ -1,7 +1,9 @@
 """What a run writes: model.safetensors and summary.json, each replaced whole after every round."""
 
 import json
+import math
 import platform
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
@@ -35,6 +37,7 @@ class RoundReport(BaseModel):
 class Summary(BaseModel):
     format: Literal[1] = 1
     status: Literal["running", "completed", "failed", "interrupted"] = "running"
+    deployed: bool = False  # or else one person held every key
     failure: str | None = None
     model_sha256: str | None = None
     rounds: list[RoundReport] = []
@@ -62,3 +65,11 @@ def write_provenance(out: Path, config: BaseModel) -> None:
 @cache
 def _packages() -> dict[str, str]:
     return {about["Name"]: about["Version"] for about in (d.metadata for d in distributions())}
+
+
+def finite(metrics: Mapping[str, object]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }

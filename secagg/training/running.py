@@ -32,12 +32,13 @@ def keeping_results(
     show: Report,
     *,
     resume: bool,
+    deployed: bool = False,
 ) -> Summary:
     if resume and (earlier := Summary.find(out)) and earlier.status == "completed":
         _erase_state(out, coordinator)
         return earlier
     _claim(config, out, resume)
-    summary = Summary()
+    summary = Summary(deployed=deployed)
 
     def report(round_: RoundReport) -> None:
         summary.rounds.append(round_)

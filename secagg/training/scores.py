@@ -3,6 +3,7 @@
 import numpy as np
 
 from secagg.tensors.layout import Array, Tensors
+from secagg.training.census import Statistics
 
 SCORES = "scores"
 
@@ -51,8 +52,9 @@ def add(part: dict[str, Array], outputs: Array, targets: Array, mean_loss: float
         np.add.at(part["histograms"][curve], ((targets == label).astype(int), where), 1)
 
 
-def from_total(total: Tensors, unit: float = 1.0) -> dict[str, float]:
-    """`unit` is what a predicted number was divided by. A score with no rows behind it is NaN."""
+def from_total(total: Tensors, known: Statistics | None = None) -> dict[str, float]:
+    """A score with no rows behind it is NaN."""
+    unit = known.scale[-1] if known and known.scale else 1.0  # of a label that is a number
     with np.errstate(divide="ignore", invalid="ignore"):
         rows = np.rint(total["rows"])
         scores = {"loss": total["loss"] / rows}

@@ -54,10 +54,10 @@ class ServerStep:
         stepped: ArrayRecord = self._strategy.aggregate_train(number, [reply])[0]
         # A step with momentum could make a running variance negative.
         return {
-            name: _cast(mean[name] if name in self._buffers else stepped[name].numpy(), old.dtype)
+            name: cast(mean[name] if name in self._buffers else stepped[name].numpy(), old.dtype)
             for name, old in model.items()
         }
 
 
-def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
+def cast(values: Array, dtype: np.dtype[Any]) -> Array:
     return np.asarray(values if dtype.kind == "f" else np.rint(values), dtype)

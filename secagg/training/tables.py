@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from secagg.protocol.policy import Reading
 
 SITE = "{site}"  # in a path, it stands for the site's number
-_OF_A_TABLE = ("label", "by", "group", "drop", "predict", "classes", "columns")
+_OF_A_TABLE = ("label", "by", "group", "drop", "predict", "classes", "columns", "scaling")
 
 Columns = dict[str, Literal["number"] | list[str]]  # each feature: a number, or its categories
 
@@ -29,6 +29,7 @@ class Data(ConfigTable):
     predict: Literal["class", "number"] | None = None
     classes: list[str] | None = None
     columns: Columns = {}
+    scaling: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
     reading: Reading = Reading()
 
     @model_validator(mode="after")

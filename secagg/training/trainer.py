@@ -1,7 +1,7 @@
 """What a run needs of a model and its data, and which implementation a config asks for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pkgutil import resolve_name
 
 from pydantic import JsonValue
@@ -38,6 +38,10 @@ class Trainer(ABC):
     @abstractmethod
     def train(self, model: Tensors, site: int, round_: int) -> tuple[Tensors, dict[str, float]]:
         """The site's new model, and its training metrics."""
+
+    @abstractmethod
+    def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:
+        """As if one place held those sites' data."""
 
     def evaluate(self, model: Tensors) -> dict[str, float]:
         """On a central test set, if `config.has_test_set`."""

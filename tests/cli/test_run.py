@@ -22,6 +22,9 @@ SECAGG = Path(sys.executable).with_name("secagg")
 SMALL = ("--set", "rounds=2", "--set", "sites=4")
 UNDISTURBED = ("engine=inprocess", "aggregation.scheme=mask", "aggregation.referee=false")
 RESULTS = {
+    "report.html",
+    "rounds.csv",
+    "tensorboard",
     "resolved.toml",
     "versions.json",
     "audit.jsonl",

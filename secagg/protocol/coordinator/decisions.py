@@ -20,7 +20,7 @@ from secagg.protocol.judging import Submission, decide
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Signed
-from secagg.tensors import sketch
+from secagg.tensors import halves, sketch
 
 
 class Decisions:
@@ -72,7 +72,9 @@ class Decisions:
                 ledger.change(opening=ledger.state.opening.replace(key=key))
                 return Step.TRAIN, ledger.state.opening.train.cohort
             case Step.TRAIN:
-                return Step.UPLOAD, settle_cohort(ledger)
+                cohort = settle_cohort(ledger)
+                ledger.remember(uploads=ledger.state.reputation.uploads + 1)
+                return Step.UPLOAD, cohort
             case Step.UPLOAD:
                 self._scheme.require_enough(step, answered)
                 uploads = ledger.replies(say.Upload)
@@ -107,6 +109,7 @@ class Decisions:
         given = Submission(ledger.state.uploads, ledger.present(), sketches, trend_sketch(ledger))
         decision = decide(ledger.terms, ledger.scope, given, ledger.state.reputation.memory)
         ledger.remember(memory=decision.memory)
+        ledger.change(scores=decision.scores)
         return self._follow(decision.verdict.sign(ledger.party.key))
 
     def _follow(self, signed: Signed) -> Next:
@@ -127,6 +130,8 @@ class Decisions:
     def _check(self) -> Next:
         ledger, terms = self._ledger, self._ledger.terms
         total = self._scheme.total()
+        if terms.halved:
+            total = halves.unpacked(total, terms.halved)
         if self._plan.filtered:
             floats = sketch.chunks_of(total[: terms.layout.float_size])
             opened = sketch.to_bytes(sketch.sketch(ledger.sketch_seed, floats))

@@ -37,6 +37,7 @@ class Reputation(Record):
     search: Search = Search()
     trend: str = ""  # the key under which it is stored
     rounds: int = 0  # of training: quarantine is counted in these, and not in tallies
+    uploads: int = 0  # the rounds in which any site was asked for one
 
 
 class RoundState(Record):
@@ -54,6 +55,7 @@ class RoundState(Record):
     verdict: Signed | None = None
     accepted: tuple[str, ...] = ()
     flagged: dict[str, str] = {}
+    scores: dict[str, dict[str, float]] = {}
     liars: dict[str, str] = {}
     failure: str | None = None
     repeat_with: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
@@ -17,6 +17,7 @@ from secagg.protocol.coordinator.decisions import Decisions
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.exchange import Failure, Reply
 from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
+from secagg.protocol.judging import Scores
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.steps import MOVES, Step
@@ -35,6 +36,8 @@ class Outcome:
     flagged: Mapping[str, str]  # by a rule that the plan does not enforce
     warnings: tuple[str, ...]
     repeat_with: tuple[str, ...] = ()  # a cohort with which a new round would succeed
+    scores: Scores = field(default_factory=dict)  # unless a referee judged
+    uploads: int = 0  # the most that a site can have made in this run
 
 
 class Round:
@@ -143,6 +146,8 @@ class Round:
             flagged,
             state.warnings,
             state.repeat_with,
+            state.scores,
+            state.reputation.uploads,
         )
         if state.failure:
             return void

@@ -1,14 +1,16 @@
 """A site's contribution to a round: announced, kept until it is hidden, and then erased."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from secagg.crypto.hashing import DIGEST_BYTES
 from secagg.crypto.masks import Words
-from secagg.errors import PeerError, UpdateError
+from secagg.errors import Declined, PeerError, UpdateError
+from secagg.protocol import derivations, privacy
 from secagg.protocol.messages import (
     MAX_METRIC_NAME,
     MAX_METRIC_VALUES,
@@ -20,11 +22,13 @@ from secagg.protocol.messages import (
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT
 from secagg.protocol.store import Store
-from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots
+from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots, planned_sizes
 from secagg.protocol.wire import Record, stored
+from secagg.tensors import halves
 from secagg.tensors.change import in_range, magnitude, peak, stream_change
 from secagg.tensors.fixed_point import encode
 from secagg.tensors.layout import Array, Layout, Tensors
+from secagg.tensors.noise import clipped_and_noised
 
 KEY = "update"
 
@@ -61,7 +65,12 @@ def announce(
     assignment: Assignment,
     unpaired: Sequence[str],
 ) -> Announcement:
+    plan = party.plan
+    if plan.privacy and train.tally:
+        raise Declined("under differential privacy it gives no tally, which has no noise")
     update = assignment.train()
+    if plan.privacy:
+        update = replace(update, weight=1.0, metrics={})
     if not MIN_WEIGHT <= update.weight <= MAX_WEIGHT:
         raise UpdateError("its weight is not a positive number up to 2^64")
     layout = train.layout
@@ -70,15 +79,20 @@ def announce(
     layout.require_match(update.tensors)
     if party.plan.filtered:
         _require_floats_sketched(update.tensors, layout)
+    if plan.privacy:
+        spread = privacy.deviation(plan, plan.privacy, party.name)
+        noised = clipped_and_noised(layout, update.tensors, update.model, plan.privacy.clip, spread)
+        update = Update(noised, None, update.weight)
     metrics = _finite_metrics(update)
     with store.writer(f"{KEY}/change", _change_bytes(layout)) as write:
         extents = [
-            stream_change(slot, update.tensors, update.model, write) for slot in layout.slots
+            stream_change(slot, update.tensors, update.model, write, squared=plan.filtered)
+            for slot in layout.slots
         ]
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     _Metrics(values=flat).save(store, f"{KEY}/metrics")
     shared = len(layout.slots) - len(own_scale_slots(party.plan, layout))
-    return Announcement.said(
+    said = Announcement.said(
         train.scope,
         party.name,
         request=request,
@@ -94,6 +108,11 @@ def announce(
         },
         limits=party.policy.limits,
         unpaired=tuple(unpaired),
+    )
+    return (
+        said.replace(**planned_sizes(plan, plan.privacy, party.name, layout))
+        if plan.privacy
+        else said
     )
 
 
@@ -114,7 +133,11 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     segments = (*terms.tensors, *terms.metrics)[: len(pieces)]
     factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
     canary = np.zeros(0 if floats_only else CANARY_WORDS)
-    return encode([*zip(pieces, factors, strict=True), (canary, 1.0)])
+    scaled = [*zip(pieces, factors, strict=True), (canary, 1.0)]
+    if not terms.halved:
+        return encode(scaled)
+    floats, seed = len(layout.floats), derivations.dither_seed(terms.model, site)
+    return itertools.chain(halves.packed(scaled[:floats], seed), encode(scaled[floats:]))
 
 
 def _change_bytes(layout: Layout) -> int:

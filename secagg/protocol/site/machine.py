@@ -6,6 +6,7 @@ from secagg.crypto.hashing import sha256
 from secagg.errors import PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.privacy import charged
 from secagg.protocol.responder import SESSION, Answer, Responder
 from secagg.protocol.session import Session
 from secagg.protocol.site import contribution
@@ -25,6 +26,7 @@ class Progress(Record):
     run: bytes
     round: int
     begun: int = 0  # rounds, over all of this folder's runs
+    spent: dict[str, float] = {}  # of its privacy, by plan
     state: RoundState | None = None
 
 
@@ -57,7 +59,8 @@ class Site(Responder):
         progress = latest_progress(self._store)
         if progress and progress.run == session.run:
             return progress
-        return Progress(run=session.run, round=0, begun=progress.begun if progress else 0)
+        fresh = {"run": session.run, "round": 0, "state": None}
+        return progress.replace(**fresh) if progress else Progress.model_validate(fresh)
 
     def _close(self, progress: Progress) -> None:
         progress.replace(state=None).save(self._store, _PROGRESS)
@@ -94,6 +97,9 @@ class Site(Responder):
             _require_turn(step, state)
             if step is Step.CONFIRM and self._party.plan.encrypted:
                 raise PeerError(COORDINATOR, "sent confirm, which a round under CKKS does not have")
+            if step in (Step.TRAIN, Step.UPLOAD):  # it is checked early, and paid with the upload
+                spent = charged(self._party.plan, self._party.policy, progress.spent)
+                progress = progress.replace(spent=spent) if step is Step.UPLOAD else progress
             round_ = Round(self._party, self._store, session, state)
             state = self._answer(step, round_, request, digest, assignment)
             progress.replace(state=state).save(self._store, _PROGRESS)

@@ -1,0 +1,227 @@
+"""A whole round on Flower's simulation engine: plain FedAvg, Flower's SecAgg+, and secagg.
+
+    .venv/bin/python benchmarks/round_time.py [--parameters N ...] [--only NAME ...]
+
+All run in one simulation, on the same nodes, whose clients do no training. Linux only.
+"""
+
+import argparse
+import itertools
+import json
+import logging
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import nullcontext
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Message, MetricRecord, RecordDict
+from flwr.client import NumPyClient
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp import ClientApp
+from flwr.common import ndarrays_to_parameters
+from flwr.common.serde import recorddict_to_proto
+from flwr.server import LegacyContext, ServerConfig
+from flwr.server import strategy as legacy
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAvg
+from flwr.simulation import run_simulation
+
+import secagg
+from secagg.crypto.masks import WORD, Mask, Masker
+from secagg.crypto.signing import verify_once
+from secagg.experiments.environment import quiet_environment
+from secagg.experiments.referee_process import referee_process
+from secagg.flower.records import array_record, sole_tensors
+
+SCRATCH = Path(os.environ.get("SECAGG_BENCH", ""))
+SITES, TENSORS, WEIGHT = 10, 10, 100
+PLAIN, PEER = "plain FedAvg", "Flower's SecAgg+"
+OURS = {
+    "masks": {"filter": "none"},
+    "masks, 16 bits": {"filter": "none", "bits": 16},
+    "masks, `auto`": {},
+    "masks, `auto`, a referee": {"referee": True},
+    "CKKS, `auto`": {"scheme": "ckks"},
+}
+
+
+@lru_cache(maxsize=1)
+def noise(size):
+    return np.random.default_rng(0).standard_normal(size + SITES, np.float32) / 100
+
+
+def trained(tensors, site):
+    """Each site moves as far as the others, in a direction of its own."""
+    return [values + noise(len(values))[site : site + len(values)] for values in tensors]
+
+
+class LegacyClient(NumPyClient):
+    def __init__(self, site):
+        self.site = site
+
+    def fit(self, parameters, config):
+        return trained(parameters, self.site), WEIGHT, {}
+
+
+def train(message, context):
+    model = sole_tensors(message.content)
+    arrays = dict(
+        zip(model, trained(model.values(), context.node_config["partition-id"]), strict=True)
+    )
+    content = {"arrays": array_record(arrays), "metrics": MetricRecord({"num-examples": WEIGHT})}
+    return Message(RecordDict(content), reply_to=message)
+
+
+@lru_cache(maxsize=1)
+def client_app(name, folder):
+    if name == PEER:
+        return ClientApp(
+            client_fn=lambda context: LegacyClient(context.node_config["partition-id"]).to_client(),
+            mods=[secaggplus_mod],
+        )
+    app = ClientApp(mods=[] if name == PLAIN else [secagg.SecureMod(folder)])
+    app.train()(train)
+    return app
+
+
+def peak_memory():
+    """In MB, since the last call."""
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak
+
+
+def size_of(message):
+    arrays = (
+        array for record in message.content.array_records.values() for array in record.values()
+    )
+    rest = RecordDict({**message.content.config_records, **message.content.metric_records})
+    return sum(len(array.data) for array in arrays) + recorddict_to_proto(rest).ByteSize()
+
+
+def metered(message, context):
+    """Hands the message to the client that is being measured."""
+    app, received = client_app(*json.loads((SCRATCH / "current").read_text())), size_of(message)
+    verify_once.cache_clear()  # real sites do not share a process
+    peak_memory()
+    started = time.process_time()
+    reply = app(message, context)
+    row = [time.monotonic(), time.process_time() - started, size_of(reply), received, peak_memory()]
+    with (SCRATCH / "meter").open("a") as meter:
+        print(json.dumps(row), file=meter)
+    return reply
+
+
+def run_peer(grid, context, model, rounds, ended):
+    """Every site is a neighbour of all others, as in ours."""
+    strategy = legacy.FedAvg(
+        fraction_evaluate=0,
+        min_fit_clients=SITES,
+        min_available_clients=SITES,
+        accept_failures=False,
+        initial_parameters=ndarrays_to_parameters(list(model.values())),
+        evaluate_fn=ended,
+    )
+    workflow = SecAggPlusWorkflow(num_shares=1.0, reconstruction_threshold=2)
+    DefaultWorkflow(fit_workflow=workflow)(
+        grid, LegacyContext(context, ServerConfig(rounds), strategy)
+    )
+
+
+def measure(name, grid, context, model, rounds):
+    folder, ends = tempfile.mkdtemp(dir=SCRATCH), []
+    (SCRATCH / "current").write_text(json.dumps([name, folder]))
+    (SCRATCH / "meter").write_text("")
+    peak_memory()
+
+    def ended(*_):
+        ends.append(time.monotonic())
+
+    strategy = FedAvg(fraction_evaluate=0, min_train_nodes=SITES, min_available_nodes=SITES)
+    if name == PEER:
+        run_peer(grid, context, model, rounds, ended)
+    elif name == PLAIN:
+        strategy.start(grid, array_record(model), rounds, evaluate_fn=ended)
+    else:
+        secagg.provision(folder, SITES, **OURS[name])
+        has_referee = Path(folder, "referee").exists()
+        with (
+            referee_process(Path(folder), SCRATCH, SCRATCH)
+            if has_referee
+            else nullcontext() as address
+        ):
+            secure = secagg.SecureStrategy(strategy, folder, referee=address)
+            secure.start(grid, array_record(model), rounds, evaluate_fn=ended)
+    rows = [json.loads(line) for line in (SCRATCH / "meter").read_text().splitlines()]
+    _, cpu, up, down, memory = np.array([row for row in rows if ends[1] < row[0] < ends[-1]]).T
+    share, size = 1 / SITES / (rounds - 1), sum(values.size for values in model.values())
+    if up.sum() * share < size:
+        sys.exit(f"{name}: not every site uploaded in every round")
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(ends[1:]))
+    return (
+        seconds,
+        cpu.sum() * share,
+        up.sum() * share / size,
+        down.sum() * share / size,
+        memory.max(),
+        peak_memory(),
+    )
+
+
+def floor(size):
+    """One site's masks alone: AES-256-CTR over the same bytes, added in place."""
+    words, masker = np.ones(size, WORD), Masker(Mask(bytes([n]) * 32) for n in range(SITES))
+    started = time.process_time()
+    masker.apply(words)
+    return time.process_time() - started
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--parameters", type=int, nargs="+", default=[1_000_000, 10_000_000])
+    parser.add_argument("--only", nargs="+", default=list(OURS), help="which of ours")
+    options, server = parser.parse_args(), ServerApp()
+
+    @server.main()
+    def compare(grid, context):
+        logging.getLogger("flwr").setLevel(logging.ERROR)
+        for size in options.parameters:
+            model = {f"layer{n}": np.zeros(size // TENSORS, np.float32) for n in range(TENSORS)}
+            print(f"\n{size:,} parameters; one site's masks alone take {floor(size):.3f} s\n")
+            columns = "Round, s | Against SecAgg+ | Site's CPU, s | Bytes up | Bytes down"
+            print(f"| | {columns} | Site, MB | Server, MB |")
+            print("|---" * 8 + "|")
+            peer = None
+            for name in (PEER, PLAIN, *options.only):
+                slow = size > 2_000_000 and (name == PEER or "CKKS" in name)
+                rounds = 2 if slow else 4 if size > 2_000_000 else 6
+                seconds, cpu, up, down, site, hub = measure(name, grid, context, model, rounds)
+                peer = peer or seconds
+                figures = (
+                    f"{seconds:.2f} | {peer / seconds:.1f}× | {cpu:.3f} | {up:.2f} | {down:.2f}"
+                )
+                print(f"| {name} | {figures} | {site:.0f} | {hub:.0f} |", flush=True)
+
+    backend = {
+        "init_args": {"address": "local"},
+        "client_resources": {"num_cpus": 1, "num_gpus": 0},
+    }
+    client = ClientApp()
+    client.train()(metered)
+    run_simulation(server, client, SITES, backend_config=backend)
+
+
+if __name__ == "__main__":  # start again, where neither Flower nor Ray calls out
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = quiet_environment(Path(scratch, "home")) | {"SECAGG_BENCH": scratch}
+        settings["PYTHONPATH"] = os.pathsep.join(sys.path)
+        command = [sys.executable, "-c", "import round_time; round_time.main()", *sys.argv[1:]]
+        sys.exit(subprocess.run(command, env=settings).returncode)

@@ -1,0 +1,152 @@
+"""A config's [sweep]: its variants over its seeds, checked whole and then run one by one."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from secagg.errors import ConfigError, SecAggError, describe
+from secagg.experiments.comparison import Run
+from secagg.experiments.report import write_comparison_report
+from secagg.experiments.runner import checked, run_config
+from secagg.federation.disk_store import write_public
+from secagg.training.checkpoint import require_no_results, require_same_settings
+from secagg.training.config import Config
+from secagg.training.config_file import config_from, read_tables
+from secagg.training.results import RESOLVED, SUMMARY
+from secagg.training.spreadsheet import write_csv
+from secagg.training.tables import ConfigTable
+
+SWEEP = "sweep.json"
+RESULTS = "results.csv"
+
+_MOST_RUNS = 10_000
+
+
+class Sweep(ConfigTable):
+    seeds: Annotated[list[int], Field(min_length=1)] | None = None
+    values: dict[str, Any] = {}
+    variants: dict[str, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True)
+class Trial:
+    variant: str
+    settings: Mapping[str, Any]  # what it changes, by dotted key
+    folder: str
+    config: Config
+
+
+def load_sweep(path: Path, overrides: Sequence[str]) -> list[Trial]:
+    """Raises if any one of its runs could not start."""
+    tables = read_tables(path, overrides)
+    try:
+        sweep = Sweep.model_validate(tables.pop("sweep"))
+    except ValidationError as error:
+        raise ConfigError(f"{path.name}: in [sweep], {describe(error)}") from None
+    seeds = sweep.seeds or [tables.get("seed", 0)]
+    if len(set(seeds)) < len(seeds):
+        raise ConfigError("sweep.seeds: one is listed twice")
+    trials: dict[str, Trial] = {}
+    for (variant, settings), seed in itertools.product(_variants(sweep), seeds):
+        folder = f"{_slug(variant)}/seed-{seed}"
+        if folder in trials:
+            raise ConfigError(f"sweep: {variant!r} and {trials[folder].variant!r} are too alike")
+        if len(trials) >= _MOST_RUNS:
+            raise ConfigError(f"sweep: it has more than {_MOST_RUNS:,} runs")
+        try:
+            config = config_from(path, tables, {**settings, "seed": seed})
+            # Checking reads the data, and the seeds of a variant differ in nothing that can fail.
+            first = trials.get(f"{_slug(variant)}/seed-{seeds[0]}")
+            config = first.config.changed(seed=config.seed) if first else checked(config)
+        except SecAggError as error:
+            raise ConfigError(f"in the sweep's {variant!r}: {error}") from None
+        trials[folder] = Trial(variant, settings, folder, config)
+    return list(trials.values())
+
+
+def run_sweep(
+    trials: Sequence[Trial], out: Path, show: Callable[[Trial, str | None], None], *, resume: bool
+) -> int:
+    """Gives the number of runs that failed. `show` is told of each run, and of its failure."""
+    _claim(trials, out, resume)
+    failures: dict[str, str | None] = {}
+    _write_index(trials, failures, out)
+    for trial in trials:
+        failures[trial.folder] = None
+        try:
+            run_config(trial.config, out / trial.folder, lambda report: None, resume=True)
+        except Exception as error:  # whatever a run's own code raises, the others go on
+            failures[trial.folder] = str(error) if isinstance(error, SecAggError) else repr(error)
+        _write_index(trials, failures, out)
+        show(trial, failures[trial.folder])
+    _write_results(trials, failures, out)
+    write_comparison_report([out], out / "report.html")
+    return sum(failure is not None for failure in failures.values())
+
+
+def _variants(sweep: Sweep) -> Iterator[tuple[str, dict[str, Any]]]:
+    values = _dotted(sweep.values)
+    if odd := [key for key, each in values.items() if not (isinstance(each, list) and each)]:
+        raise ConfigError(f"sweep.values.{odd[0]}: give a list of values")
+    named = {name: _dotted(settings) for name, settings in sweep.variants.items()} or {"": {}}
+    for name, settings in named.items():
+        if "seed" in settings or "seed" in values:
+            raise ConfigError("sweep: list the seeds in sweep.seeds")
+        for choice in itertools.product(*values.values()):
+            chosen = dict(zip(values, choice, strict=True))
+            words = [name] * bool(name) + [f"{key}={value}" for key, value in chosen.items()]
+            yield ", ".join(words) or "all", settings | chosen
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        nested = isinstance(value, dict) and value
+        flat |= _dotted(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat
+
+
+def _slug(variant: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "-", variant.lower()).strip(".-")[:200] or "variant"
+
+
+def _claim(trials: Sequence[Trial], out: Path, resume: bool) -> None:
+    if not (out / SWEEP).exists():
+        require_no_results(out, RESULTS, "report.html")
+    elif not resume:
+        raise ConfigError(f"{out} holds a sweep: add --resume, or choose another --out")
+    for trial in trials:
+        if all((out / trial.folder / name).exists() for name in (RESOLVED, SUMMARY)):
+            require_same_settings(Run.read(out / trial.folder).config, trial.config)
+    out.mkdir(parents=True, exist_ok=True)
+
+
+def _write_index(trials: Sequence[Trial], failures: Mapping[str, str | None], out: Path) -> None:
+    runs = [
+        {
+            "variant": each.variant,
+            "seed": each.config.seed,
+            "folder": each.folder,
+            "failure": failures.get(each.folder),
+        }
+        for each in trials
+    ]
+    write_public(out / SWEEP, f"{json.dumps({'format': 1, 'runs': runs}, indent=2)}\n".encode())
+
+
+def _write_results(trials: Sequence[Trial], failures: Mapping[str, str | None], out: Path) -> None:
+    rows = []
+    for trial in trials:
+        failure = failures[trial.folder]
+        row = {"variant": trial.variant, "seed": trial.config.seed, "folder": trial.folder}
+        row |= {"status": "failed" if failure else "completed", "failure": failure}
+        row |= {"protected": trial.config.baseline is None, **trial.settings}
+        rows.append(row | ({} if failure else Run.read(out / trial.folder).figures))
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    write_csv(out / RESULTS, header, ([row.get(name) for name in header] for row in rows))
