@@ -18,12 +18,13 @@ PRIVATE_FILE = 0o600
 _AS_THE_UMASK_ALLOWS = 0o666
 
 
-def make_private_folder(path: Path) -> None:
+def make_private_folder(path: Path, *, durable: bool = True) -> None:
     if not path.is_dir():
-        make_private_folder(path.parent)
+        make_private_folder(path.parent, durable=durable)
         with _writing(path):
             path.mkdir(PRIVATE_FOLDER, exist_ok=True)
-            _flush_folder(path.parent)
+            if durable:
+                _flush_folder(path.parent)
 
 
 def write_private(path: Path, data: Bytes) -> None:
@@ -48,9 +49,9 @@ def append(path: Path, data: Bytes, at: int | None = None) -> int:
 
 
 @contextmanager
-def _atomic_writer(path: Path, mode: int) -> Iterator[Write]:
+def _atomic_writer(path: Path, mode: int, *, durable: bool = True) -> Iterator[Write]:
     """A crash leaves either the old file or the whole new one."""
-    make_private_folder(path.parent)
+    make_private_folder(path.parent, durable=durable)
     # A fixed name, so that the next write replaces whatever a crash left of a secret.
     partial = path.with_name(f".{path.name}.partial")
     with _writing(path):
@@ -58,12 +59,14 @@ def _atomic_writer(path: Path, mode: int) -> Iterator[Write]:
         try:
             with os.fdopen(handle, "wb") as file:
                 yield file.write
-                file.flush()
-                os.fsync(handle)
+                if durable:
+                    file.flush()
+                    os.fsync(handle)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        _flush_folder(path.parent)
+        if durable:
+            _flush_folder(path.parent)
 
 
 @contextmanager
@@ -85,6 +88,7 @@ def _flush_folder(path: Path) -> None:
 class DiskStore:
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.fleeting: tuple[str, ...] = ()  # keys below these are never read after a crash
         make_private_folder(root)
 
     def get(self, key: str) -> bytes | None:
@@ -94,10 +98,11 @@ class DiskStore:
             return None
 
     def put(self, key: str, value: Bytes) -> None:
-        write_private(self._root / key, value)
+        with self._writer(key) as write:
+            write(value)
 
     def writer(self, key: str, size: int) -> AbstractContextManager[Write]:
-        return _atomic_writer(self._root / key, PRIVATE_FILE)
+        return self._writer(key)
 
     def erase(self, key: str) -> None:
         path = self._root / key
@@ -108,3 +113,7 @@ class DiskStore:
 
     def lock(self) -> AbstractContextManager[Any]:
         return FileLock(self._root / ".lock", mode=PRIVATE_FILE)
+
+    def _writer(self, key: str) -> AbstractContextManager[Write]:
+        durable = not key.startswith(self.fleeting)
+        return _atomic_writer(self._root / key, PRIVATE_FILE, durable=durable)

@@ -36,6 +36,7 @@ from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.enrolment import signed_roster
 from secagg.protocol.coordinator.exchange import Failure, RefereeLink, Reply
 from secagg.protocol.coordinator.journal import Brief
+from secagg.protocol.coordinator.ledger import OF_A_ROUND
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.derivations import model_digest
@@ -80,6 +81,8 @@ class SecureGrid(Grid):
         self._trips: list[Trip] = []
         timed = partial(self._timed, link) if link else None
         self._store = store
+        if resume_after is None:  # after a crash it begins a new run, which erases these
+            store.fleeting = OF_A_ROUND
         self._audit_log = read_audit_log(audit, self._party) if audit else None
         self._run = Run(
             self._party, store, timed, journal=self._audit_log, resume_after=resume_after

@@ -26,6 +26,7 @@ _Statement = TypeVar("_Statement", bound=Statement)
 _STATE = f"{RUN}/state"
 _ROUND = f"{RUN}/round"
 TREND = f"{RUN}/trend"
+OF_A_ROUND = (_STATE, _ROUND, TREND)
 _STEP_OF = {move.reply: step for step, move in MOVES.items()}
 
 
@@ -75,7 +76,7 @@ class Ledger:
 
     @staticmethod
     def erase_all(store: Store) -> None:
-        for key in (_STATE, _ROUND, TREND):
+        for key in OF_A_ROUND:
             store.erase(key)
 
     @classmethod
