@@ -95,6 +95,13 @@ class TimedSites:
         return Assignment(records.brief_of("train", self.content).digest, lambda: update)
 
 
+def model_and_trained(parameters):
+    rng, size = np.random.default_rng(0), parameters // TENSORS
+    model = {f"layer{index}": rng.standard_normal(size, np.float32) for index in range(TENSORS)}
+    trained = {name: v + rng.standard_normal(size, np.float32) / 100 for name, v in model.items()}
+    return model, trained
+
+
 def secagg_round(sites, model, trained, rule, scratch):
     plan = draft_plan(sites, scheme="mask", filter=rule, colluders=1, min_sites=None)
     parties = parties_in_memory(plan, time.time())
@@ -155,9 +162,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     logging.getLogger("flwr").setLevel(logging.WARNING)
-    rng, size = np.random.default_rng(0), options.parameters // TENSORS
-    model = {f"layer{index}": rng.standard_normal(size, np.float32) for index in range(TENSORS)}
-    trained = {name: v + rng.standard_normal(size, np.float32) / 100 for name, v in model.items()}
+    model, trained = model_and_trained(options.parameters)
+    size = options.parameters // TENSORS
     rounds = {
         "Flower SecAgg+": lambda: flower_round(options.sites, trained),
         "secagg, no filter": lambda: secagg_round(options.sites, model, trained, "none", scratch),

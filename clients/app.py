@@ -9,7 +9,9 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from secagg import SecureMod
-from secagg.errors import PeerError
+from secagg.crypto.hashing import digest
+from secagg.errors import Declined, PeerError
+from secagg.federation.folder import open_party, site_folder
 from secagg.flower.records import TALLY, array_record, sole_tensors
 from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
 from secagg.tensors.layout import Tensors
@@ -21,6 +23,8 @@ from .adversary import Adversary, load_attack, load_cheat
 from .cheats import CheatMod
 from .coalition import moved
 from .faults import FaultMod
+
+_MOST_MEANS = 3  # a second run may have other sites, and so other means
 
 
 def build(config: Config, federation: Path) -> ClientApp:
@@ -50,7 +54,10 @@ def build(config: Config, federation: Path) -> ClientApp:
     @app.query(TALLY.partition(".")[2])
     def tally(message: Message, context: Context) -> Message:
         trainer, model, site = _briefed(key, message, context)
-        part = trainer.tally(str(message.content.config_records["config"]["tally"]), model, site)
+        what = str(message.content.config_records["config"]["tally"])
+        if what == "variances":
+            _limit_probing(site_folder(federation, site), trainer.statistics)
+        part = trainer.tally(what, model, site)
         return Message(RecordDict({"arrays": array_record(part)}), reply_to=message)
 
     return app
@@ -64,8 +71,21 @@ def _briefed(
     if _shapes(model) != _shapes(trainer.initial_model()):
         raise PeerError(COORDINATOR, "sent another model than the one in the plan")
     settings = message.content.config_records["config"]
-    trainer.statistics = Statistics.model_validate_json(str(settings["statistics"]))
+    given = Statistics.model_validate_json(str(settings["statistics"]))
+    declared = trainer.statistics.model_dump(include={"mean", "scale"})
+    trainer.statistics = given.model_copy(update=declared if trainer.config.data.scaling else {})
     return trainer, model, int(context.node_config["partition-id"])
+
+
+def _limit_probing(folder: Path, given: Statistics) -> None:
+    """A site announces how far its values lie from the given means, which could pin its own."""
+    party, store = open_party(folder)
+    key, means = f"census/{party.plan.federation}", digest("means", repr(given.mean))
+    seen = store.get(key) or b""
+    if means not in seen:
+        if len(seen) >= _MOST_MEANS * len(means):
+            raise Declined(f"it has summed variances about {_MOST_MEANS} other means in this plan")
+        store.put(key, seen + means)
 
 
 def _shapes(model: Tensors) -> dict[str, tuple[int, ...]]:

@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Context, Error, Message
 from flwr.clientapp.typing import ClientAppCallable
 
-from secagg.federation.folder import KEY, open_party, party_folder
+from secagg.federation.folder import open_party, site_folder
 from secagg.flower import records
 from secagg.flower.mod import REFUSED
 from secagg.protocol.messages import Seeds, Upload
@@ -45,8 +45,7 @@ class CheatMod:
         if site < self.first_hostile or records.HEADER not in message.content:
             return call_next(message, context)
         step = records.read_packet(message.content).step
-        own = (self.federation / KEY).exists()  # on the `local` engine, a site has no other folder
-        folder = self.federation if own else party_folder(self.federation, f"site-{site}")
+        folder = site_folder(self.federation, site)
         return self.cheat(Turn(step, folder, message, lambda: call_next(message, context)))
 
 

@@ -4,9 +4,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from secagg.deploy.switches import SWITCHES
+from secagg.deploy.switches import SWITCHES, spare_the_collector
 
 os.environ.update(SWITCHES)  # before anything imports Flower
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # tests already run side by side
+spare_the_collector()
 
 settings.register_profile(
     "seeded",

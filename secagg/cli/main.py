@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from secagg.cli import checking, comparing, enrolling, running, serving, using
-from secagg.deploy.switches import SWITCHES
+from secagg.deploy.switches import SWITCHES, spare_the_collector
 from secagg.errors import SecAggError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -76,6 +76,7 @@ _group("audit", "Check a run's audit log.", verify=checking.verify_audit)
 
 def main() -> None:
     os.environ.update(SWITCHES)
+    spare_the_collector()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     try:
         app()

@@ -8,12 +8,14 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
+from secagg.deploy.switches import spare_the_collector
 from secagg.errors import SecAggError
 from secagg.experiments.supervised import Event, Order
 from secagg.training.results import RoundReport
 
 
 def main() -> None:
+    spare_the_collector()
     order = Order.model_validate_json(sys.argv[1])
     events = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1, encoding="utf-8")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever else prints goes to the log

@@ -100,6 +100,24 @@ def party_folder(federation: Path, name: str) -> Path:
     return federation / name if name in (COORDINATOR, REFEREE) else federation / "sites" / name
 
 
+def site_folder(given: Path, index: object) -> Path:
+    """A site's own, given that or all that `provision` wrote and a node's partition-id."""
+    if (given / KEY).exists():
+        return given
+    names = _site_names(given / PLAN, read_file(given / PLAN))
+    if not isinstance(index, int) or index not in range(len(names)):
+        raise ConfigError(
+            f"{given} has {len(names)} sites, and the partition-id here is {index!r}: "
+            "provision a site for each node, or give SecureMod the site's own folder"
+        )
+    return party_folder(given, names[index])
+
+
+@lru_cache(maxsize=4)
+def _site_names(path: Path, text: bytes) -> list[str]:
+    return list(parse_plan(path, text).sites)
+
+
 def read_file(path: Path) -> bytes:
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:

@@ -65,7 +65,7 @@ class SecureMod:
         return Message(Error(REFUSED, reason), reply_to=message)
 
     def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
-        folder = self._site_folder(context)
+        folder = files.site_folder(self._folder, context.node_config.get("partition-id"))
         party, store = files.open_party(folder)
         if party.name not in party.plan.sites:
             raise ConfigError(f"{self._folder} is the {party.name}'s folder, not a site's")
@@ -94,7 +94,13 @@ class SecureMod:
                 raise PeerError(COORDINATOR, f"sent a bad model: {error}") from None
             assignment = Assignment(
                 brief.digest,
-                partial(_train, app, message, context, party.plan.weight_key),
+                partial(
+                    _train_silently if party.plan.privacy else _train,
+                    app,
+                    message,
+                    context,
+                    party.plan.weight_key,
+                ),
                 records.settings_digest(context.run_config),
                 brief.tally,
             )
@@ -106,19 +112,6 @@ class SecureMod:
         if packet.step == Step.CLOSE and (notice := site.notice()):
             _log.warning("secagg: %s is %s", party.name, notice)
         return records.packet_records(reply)
-
-    def _site_folder(self, context: Context) -> Path:
-        if (self._folder / files.KEY).exists():
-            return self._folder
-        path = self._folder / files.PLAN
-        names = list(files.parse_plan(path, files.read_file(path)).sites)
-        index = context.node_config.get("partition-id")
-        if not isinstance(index, int) or index not in range(len(names)):
-            raise ConfigError(
-                f"{self._folder} has {len(names)} sites, and the partition-id here is {index!r}: "
-                "provision a site for each node, or give SecureMod the site's own folder"
-            )
-        return files.party_folder(self._folder, names[index])
 
 
 def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:
@@ -140,6 +133,20 @@ def _train(app: ClientAppCallable, message: Message, context: Context, weight_ke
             f"its ClientApp's reply has no number named {weight_key!r} to weigh it by"
         )
     return Update(tensors, model, weight, metrics)
+
+
+def _train_silently(
+    app: ClientAppCallable, message: Message, context: Context, weight_key: str
+) -> Update:
+    """Under privacy, a failure that a crafted model sets off would tell of the data."""
+    try:
+        return _train(app, message, context, weight_key)
+    except PeerError:
+        raise
+    except Exception:
+        _log.exception("secagg: training failed, so this site sends only noise")
+        model = records.sole_tensors(message.content)
+        return Update(model, model, 1.0)
 
 
 def _call(app: ClientAppCallable, message: Message, context: Context) -> RecordDict:

@@ -57,11 +57,6 @@ def ring_place(context: bytes, site: str) -> bytes:
     return digest("ring place", context, site)
 
 
-def dither_seed(model: bytes, site: str) -> bytes:
-    """It need not be secret, and without the run in it the same config gives the same model."""
-    return digest("dither seed", model, site)
-
-
 def pair_seed(secret: bytes, context: bytes) -> bytes:
     return derive(secret, "pair seed", context)
 

@@ -69,8 +69,10 @@ class Policy(Limits):
             raise Declined(f"its policy wants evidence of {unknown[0]!r}, who is not in the plan")
         if self.schemes is not None and plan.scheme not in self.schemes:
             raise Declined(f"its policy does not allow the scheme {plan.scheme!r}")
-        if self.max_epsilon and (plan.privacy is None or plan.filtered):
-            raise Declined("its policy requires differential privacy, with no filter beside it")
+        if self.max_epsilon and (plan.privacy is None or plan.filtered or plan.encrypted):
+            raise Declined(
+                "its policy requires differential privacy, under masks and with no filter"
+            )
         if self.require_referee and not plan.referee:
             raise Declined("its policy requires a referee, and the plan has none")
 

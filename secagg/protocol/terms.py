@@ -105,7 +105,6 @@ class Terms:
     def __init__(self, plan: Plan, plan_digest: bytes, opening: Opening) -> None:
         self.plan = plan.for_round(opening.train.tally)
         self.layout = opening.train.layout
-        self.model = opening.train.model
         self.cohort = plan.ordered(opening.announced)
         self.announcements = {site: opening.announced[site].announcement for site in self.cohort}
         digests = {site: entry.digest for site, entry in opening.announced.items()}

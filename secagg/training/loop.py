@@ -94,6 +94,8 @@ class _Loop:
                 if total:
                     break
             else:
+                # A hostile site's sums may have spoilt the means, so a resumed run starts over.
+                self._keep(statistics=self._done.statistics.model_copy(update={"passes": 0}))
                 reasons = "".join(f"; {site}: {why}" for site, why in outcome.excluded.items())
                 raise SecAggError(f"the {what} could not be summed: {outcome.failure}{reasons}")
 

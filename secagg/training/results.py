@@ -31,7 +31,7 @@ class RoundReport(BaseModel):
     metrics: dict[str, float]
     model_sha256: str | None  # none if each site trains alone
     scores: dict[str, dict[str, float]] = {}  # what the filter saw of each site, with no referee
-    epsilon: float | None = None  # the most that any site has spent so far
+    epsilon: float | None = None  # the most that any site has spent in this run
 
 
 class Summary(BaseModel):

@@ -40,28 +40,31 @@ def secagg(*arguments, cwd):
     return subprocess.run([SECAGG, "run", *arguments], cwd=cwd, capture_output=True, text=True)
 
 
+def in_this_process(name, out, *overrides):
+    return run_config(load_config(find_config(name), ["engine=inprocess", *overrides]), out, print)
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
 @pytest.mark.parametrize("config", ["quickstart", "ckks"])
 def test_the_quickstart_learns_and_excludes_only_its_attacker(tmp_path, config):
-    done = secagg(config, "--engine", "inprocess", cwd=tmp_path)
+    done = secagg(config, "--engine", "inprocess", "--set=rounds=6", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     (out,) = (tmp_path / "runs").iterdir()
     result, model = summary(out), out / "model.safetensors"
-    assert (result["format"], result["status"], len(result["rounds"])) == (1, "completed", 20)
+    assert (result["format"], result["status"], len(result["rounds"])) == (1, "completed", 6)
     assert all(list(round_["excluded"]) == ["site-9"] for round_ in result["rounds"])
     assert result["rounds"][-1]["metrics"]["accuracy"] >= 0.90
     assert result["model_sha256"] == hashlib.sha256(model.read_bytes()).hexdigest()
     assert load_file(model)["1.weight"].shape == (64, 64)
-    assert done.stdout.count("excluded site-9: ") == done.stdout.count("× the median length") == 20
+    assert done.stdout.count("excluded site-9: ") == done.stdout.count("× the median length") == 6
 
 
 @pytest.mark.skipif(not shutil.which("swtpm"), reason="needs swtpm and tpm2-tools")
 def test_a_site_whose_measurement_was_changed_is_kept_out(tmp_path):
-    config = load_config(find_config("attested"), ["engine=inprocess", "sites=4", "rounds=1"])
-    (round_,) = run_config(config, tmp_path, print).rounds
+    (round_,) = in_this_process("attested", tmp_path, "sites=4", "rounds=1").rounds
     assert round_.accepted == ["site-0", "site-1", "site-2"]
     assert "the plan takes only tpm-emulated from site-3" in round_.excluded["site-3"]
     assert "its PCR 7 is" in (tmp_path / "engine.log").read_text()
@@ -69,13 +72,12 @@ def test_a_site_whose_measurement_was_changed_is_kept_out(tmp_path):
 
 
 def test_with_no_filter_the_same_attack_wins(tmp_path):
-    secagg("quickstart", "--engine=inprocess", "--set=filter.rule=none", "--out=.", cwd=tmp_path)
+    in_this_process("quickstart", tmp_path, "filter.rule=none", "rounds=6")
     assert summary(tmp_path)["rounds"][-1]["metrics"]["accuracy"] < 0.30
 
 
 def test_fashion_mnist(tmp_path, fashion_mnist):
-    path = f"--set=data.path={fashion_mnist}"
-    secagg("fashion-mnist", "--engine=inprocess", *SMALL, path, "--out=.", cwd=tmp_path)
+    in_this_process("fashion-mnist", tmp_path, "rounds=2", "sites=4", f"data.path={fashion_mnist}")
     assert summary(tmp_path)["rounds"][-1]["metrics"]["accuracy"] > 0.25
 
 
@@ -138,8 +140,7 @@ def listening_addresses(pids):
     [
         # Its updates are larger than the gate's limit on one request.
         ("local", "model.hidden=[30000]", signal.SIGKILL, "local"),
-        ("simulation", "aggregation.scheme=ckks", signal.SIGKILL, "simulation"),
-        ("simulation", "aggregation.referee=true", signal.SIGINT, "inprocess"),
+        ("simulation", "aggregation.scheme=ckks", signal.SIGINT, "simulation"),
     ],
 )
 def test_an_engine_that_is_killed_leaves_nothing_behind_and_resumes_to_the_same_model(

@@ -145,3 +145,9 @@ def test_a_file_with_the_name_of_an_installed_module_is_not_mistaken_for_it(conf
 def test_the_cnn_example_learns(config, tmp_path):
     settings = load_config(EXAMPLES / "cnn.toml", ["engine=inprocess", "rounds=2", "sites=3"])
     assert run_config(settings, tmp_path / "out", print).rounds[-1].metrics["accuracy"] > 0.7
+
+
+def test_under_privacy_a_failure_in_training_is_not_told(config, tmp_path):
+    settings = config("task.options.fails=later", "privacy.epsilon=1", "rounds=1")
+    assert run_config(settings, tmp_path / "out", print).rounds[0].excluded == {}
+    assert "so this site sends only noise" in (tmp_path / "out/engine.log").read_text()

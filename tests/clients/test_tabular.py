@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from secagg_clients.app import _limit_probing
 from secagg_clients.rows import site_rows
 from sklearn import metrics
 
-from secagg import SecAggError
+from secagg import SecAggError, provision
 from secagg.experiments.runner import run_config
 from secagg.federation.model_file import read_model
 from secagg.training import scores
 from secagg.training.auditing import audit
+from secagg.training.census import Statistics
 from secagg.training.config_file import find_config, load_config
 from secagg.training.trainer import resolved
 from tests.commands import secagg
@@ -180,3 +182,11 @@ def test_auroc_from_histograms_holds_for_timid_and_for_confident_models(classes,
     odds = [logits[:, c] - np.logaddexp.reduce(np.delete(logits, c, 1), 1) for c in range(classes)]
     wanted = np.mean([metrics.roc_auc_score(labels == c, odds[c]) for c in range(classes)])
     assert scores.from_total(part)["auroc"] == pytest.approx(wanted, abs=0.005)
+
+
+def test_the_coordinator_cannot_search_for_a_sites_mean(tmp_path):
+    folder = provision(tmp_path / "fed", sites=3) / "sites/site-0"
+    for guess in (1.0, 2.0, 1.0, 3.0, 2.0):
+        _limit_probing(folder, Statistics(mean=[guess]))
+    with pytest.raises(SecAggError, match="about 3 other means"):
+        _limit_probing(folder, Statistics(mean=[4.0]))

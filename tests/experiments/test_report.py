@@ -47,7 +47,8 @@ def write_run(folder, *rounds, status="completed", **keys):
     config = Config.model_validate(usual | keys)
     (folder / "resolved.toml").write_text(tomli_w.dumps(config.model_dump(exclude_none=True)))
     rounds = [each.model_copy(update={"round": n}) for n, each in enumerate(rounds, 1)]
-    Summary(status=status, rounds=rounds).write(folder)
+    deployed = bool(rounds) and "bath" in rounds[0].accepted
+    Summary(status=status, deployed=deployed, rounds=rounds).write(folder)
     with (folder / "links.jsonl").open("w") as file:
         for each in rounds:
             trips = [

@@ -55,3 +55,11 @@ def test_rounding_has_no_bias_and_a_site_uploads_two_bytes_for_each_parameter():
 def test_it_is_refused_where_it_cannot_hold(arguments, cause):
     with pytest.raises(SecAggError, match=cause):
         InMemoryFederation(**{"filter": "none", "bits": 16, **arguments})
+
+
+def test_nobody_can_know_a_sites_dither():
+    federation, updates = (
+        InMemoryFederation(3, filter="none", bits=16),
+        [np.linspace(0, 1, 999)] * 3,
+    )
+    assert (federation.aggregate(updates).mean != federation.aggregate(updates).mean).any()

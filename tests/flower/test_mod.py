@@ -141,7 +141,7 @@ def test_a_site_given_another_run_config_is_left_out(fed, caplog):
 @pytest.mark.parametrize("folder", ["nowhere", "coordinator"])
 def test_a_site_without_its_folder_answers_nothing(fed, folder):
     assert (
-        "folder is missing or damaged"
+        "its folder, data or task is at fault"
         in ask(fed / folder, "evaluate", lambda _: RecordDict()).error.reason
     )
 

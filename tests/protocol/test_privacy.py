@@ -112,7 +112,8 @@ def test_a_policy_has_a_budget_of_its_own_and_can_insist_on_privacy():
     for federation, cause in (
         (private(), "its own privacy budget"),
         (Simulator(6), "requires differential privacy"),
-        (private(rule="norm"), "with no filter beside it"),
+        (private(rule="norm"), "with no filter"),
+        (private(scheme="ckks"), "under masks"),
     ):
         federation.begin(SMALL).change(0, policy=Policy(max_epsilon=1.0))
         with pytest.raises(Declined, match=cause):

@@ -2,15 +2,16 @@
 
 import itertools
 import math
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from secagg.crypto.hashing import DIGEST_BYTES
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.masks import Words
 from secagg.errors import Declined, PeerError, UpdateError
-from secagg.protocol import derivations, privacy
+from secagg.protocol import privacy
 from secagg.protocol.messages import (
     MAX_METRIC_NAME,
     MAX_METRIC_VALUES,
@@ -136,7 +137,8 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     scaled = [*zip(pieces, factors, strict=True), (canary, 1.0)]
     if not terms.halved:
         return encode(scaled)
-    floats, seed = len(layout.floats), derivations.dither_seed(terms.model, site)
+    # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
+    floats, seed = len(layout.floats), secrets.token_bytes(SEED_BYTES)
     return itertools.chain(halves.packed(scaled[:floats], seed), encode(scaled[floats:]))
 
 
