@@ -1,7 +1,7 @@
 """Fuzz the appraiser of TPM evidence, starting from what an emulated TPM really sent.
 
-    pip install --target /tmp/atheris atheris
-    PYTHONPATH=/tmp/atheris:. python fuzz/quotes.py -max_total_time=60
+    pip install atheris
+    PYTHONPATH=. python fuzz/quotes.py -max_total_time=60
 
 An input's first byte picks the part that the rest replaces. A finding is any error other than a
 VerificationError, or an accepted part that the TPM did not produce.
