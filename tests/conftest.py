@@ -8,6 +8,8 @@ from secagg.deploy.switches import SWITCHES, spare_the_collector
 
 os.environ.update(SWITCHES)  # before anything imports Flower
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # tests already run side by side
+# On a busy machine, Ray would give up on its own processes.
+os.environ.update(RAY_raylet_start_wait_time_s="180", RAY_agent_register_timeout_ms="180000")
 spare_the_collector()
 
 settings.register_profile(
@@ -34,3 +36,8 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"nothing may skip in CI: {report.longrepr}"
     return report
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that the others run beside it."""
+    items.sort(key=lambda item: item.path.name != "test_manual.py")

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 def output_of(command, folder):
     environment = quiet_environment(folder / "home")
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
-    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True, timeout=240)
 
 
 def blocks(page, language):

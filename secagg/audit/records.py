@@ -17,13 +17,14 @@ from secagg.protocol.wire import BySite, Count, Name, Names
 
 AUDIT_LOG = "audit.jsonl"
 MAX_LINE_BYTES = 2**28  # a roster of 1,024 sites, with the longest revocation lists
+MAX_TEXT = 4096
 
 _LABEL = "audit record"
 _START, _MIDDLE, _END = b'{"record":', b',"signature":"', b'"}'
 _SIGNATURE = re.compile(rb"[A-Za-z0-9_-]{4497}[AQgw]==")  # in its one spelling
 
 Hex = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-Text = Annotated[str, Field(max_length=4096)]
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
 
 
 class Json(BaseModel):

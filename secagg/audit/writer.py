@@ -104,7 +104,7 @@ class AuditLog(Journal):
             settings=brief.settings.hex(),
             accepted=tuple(outcome.weights),
             excluded=dict(outcome.excluded),
-            failure=outcome.failure,
+            failure=outcome.failure and outcome.failure[: records.MAX_TEXT],
             liars=state.liars,
             evidence=evidence_digest(ledger).hex() if state.liars else None,
             train=state.train.pack(),

@@ -7,10 +7,8 @@ from pathlib import Path
 from secagg.experiments.comparison import Run
 from secagg.experiments.report import write_run_report
 from secagg.protocol.judging import SCORES
-from secagg.training.results import SUMMARY
+from secagg.training.results import ROUNDS, SUMMARY
 from secagg.training.spreadsheet import write_csv
-
-ROUNDS = "rounds.csv"
 
 
 def export(out: Path) -> None:

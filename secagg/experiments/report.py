@@ -22,8 +22,7 @@ from secagg.experiments.report_figures import (
 from secagg.experiments.report_guarantees import guarantees, protection
 from secagg.federation.disk_store import write_public
 from secagg.training.config import Config
-
-REPORT = "report.html"
+from secagg.training.results import REPORT
 
 _MOST_TILES = 6
 

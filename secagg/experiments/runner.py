@@ -13,7 +13,7 @@ from secagg.federation.model_file import MODEL
 from secagg.protocol.plan import COORDINATOR
 from secagg.training.checkpoint import STATE, federation_in
 from secagg.training.config import Config
-from secagg.training.results import SUMMARY, RoundReport, Summary
+from secagg.training.results import REPORT, ROUNDS, SUMMARY, RoundReport, Summary
 from secagg.training.running import keeping_results
 from secagg.training.tables import SITE
 from secagg.training.trainer import load_trainer, resolved
@@ -77,5 +77,5 @@ def _forget_unfinished_baseline(out: Path) -> None:
     """It has no secret to keep, and so no checkpoint: it starts again."""
     earlier = Summary.find(out)
     if earlier and earlier.status != "completed" and not (out / STATE).exists():
-        for name in (MODEL, SUMMARY):
+        for name in (MODEL, SUMMARY, REPORT, ROUNDS):
             (out / name).unlink(missing_ok=True)

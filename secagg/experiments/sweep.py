@@ -18,7 +18,7 @@ from secagg.federation.disk_store import write_public
 from secagg.training.checkpoint import require_no_results, require_same_settings
 from secagg.training.config import Config
 from secagg.training.config_file import config_from, read_tables
-from secagg.training.results import RESOLVED, SUMMARY
+from secagg.training.results import REPORT, RESOLVED, SUMMARY
 from secagg.training.spreadsheet import write_csv
 from secagg.training.tables import ConfigTable
 
@@ -86,7 +86,7 @@ def run_sweep(
         _write_index(trials, failures, out)
         show(trial, failures[trial.folder])
     _write_results(trials, failures, out)
-    write_comparison_report([out], out / "report.html")
+    write_comparison_report([out], out / REPORT)
     return sum(failure is not None for failure in failures.values())
 
 
@@ -118,7 +118,7 @@ def _slug(variant: str) -> str:
 
 def _claim(trials: Sequence[Trial], out: Path, resume: bool) -> None:
     if not (out / SWEEP).exists():
-        require_no_results(out, RESULTS, "report.html")
+        require_no_results(out, RESULTS)
     elif not resume:
         raise ConfigError(f"{out} holds a sweep: add --resume, or choose another --out")
     for trial in trials:

@@ -21,7 +21,7 @@ from secagg.protocol.plan import COORDINATOR
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.census import Statistics
 from secagg.training.config import Config
-from secagg.training.results import SUMMARY, RoundReport, write_provenance
+from secagg.training.results import REPORT, ROUNDS, SUMMARY, RoundReport, write_provenance
 
 STATE = "secagg-state"  # it is erased at the end, so its name must not be one of the user's
 _CONFIG = "config.json"
@@ -100,7 +100,9 @@ def has_begun(state: Path) -> bool:
 
 
 def require_no_results(out: Path, *more: str) -> None:
-    if taken := [name for name in (SUMMARY, MODEL, AUDIT_LOG, *more) if (out / name).exists()]:
+    if taken := [
+        name for name in (SUMMARY, MODEL, AUDIT_LOG, REPORT, ROUNDS, *more) if (out / name).exists()
+    ]:
         raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
 
 

@@ -15,6 +15,8 @@ from pydantic import BaseModel, ValidationError
 from secagg.federation.disk_store import write_public
 
 RESOLVED = "resolved.toml"
+REPORT = "report.html"
+ROUNDS = "rounds.csv"
 SUMMARY = "summary.json"
 LINKS = "links.jsonl"
 LOG = "engine.log"

@@ -152,3 +152,12 @@ def test_a_private_table_needs_its_scaling_declared_and_gives_no_scores():
 def test_a_config_that_would_promise_too_much_is_refused(overrides, cause):
     with pytest.raises(SecAggError, match=cause):
         run("quickstart", *overrides)
+
+
+@pytest.mark.parametrize("name", ["report.html", "rounds.csv"])
+def test_a_file_of_the_users_own_is_not_written_over(name):
+    Path("out").mkdir()
+    Path("out", name).write_text("mine")
+    with pytest.raises(SecAggError, match=f"already holds a {name}"):
+        run("quickstart")
+    assert Path("out", name).read_text() == "mine"
