@@ -115,9 +115,11 @@ def test_a_policy_has_a_budget_of_its_own_and_can_insist_on_privacy():
         (private(rule="norm"), "with no filter"),
         (private(scheme="ckks"), "under masks"),
     ):
-        federation.begin(SMALL).change(0, policy=Policy(max_epsilon=1.0))
+        # Under CKKS the first step does not go to every site.
+        site = min(federation.begin(SMALL).machine().requests())
+        federation.change(site, policy=Policy(max_epsilon=1.0))
         with pytest.raises(Declined, match=cause):
-            federation.ask(0)
+            federation.ask(site)
 
 
 def test_no_tally_leaves_without_noise():
