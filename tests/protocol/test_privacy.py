@@ -115,11 +115,15 @@ def test_a_policy_has_a_budget_of_its_own_and_can_insist_on_privacy():
         (private(rule="norm"), "with no filter"),
         (private(scheme="ckks"), "under masks"),
     ):
-        # Under CKKS the first step does not go to every site.
-        site = min(federation.begin(SMALL).machine().requests())
-        federation.change(site, policy=Policy(max_epsilon=1.0))
+        federation.begin(SMALL).change(0, policy=Policy(max_epsilon=1.0))
+        machine = federation.machine
+        # Under CKKS the round opens with a request to the key holder alone.
+        if "site-0" not in machine().requests():
+            for holder in machine().requests():
+                machine().receive(holder, federation.ask(holder))
+            machine().advance()
         with pytest.raises(Declined, match=cause):
-            federation.ask(site)
+            federation.ask(0)
 
 
 def test_no_tally_leaves_without_noise():
