@@ -161,7 +161,8 @@ def test_an_engine_that_is_killed_leaves_nothing_behind_and_resumes_to_the_same_
 def kill_in_second_round(arguments, tmp_path, ending):
     # The product must set the switches itself, so the test's own are taken away.
     environment = {name: value for name, value in os.environ.items() if name not in SWITCHES}
-    command = [SECAGG, "run", *arguments]
+    # A shell's background job ignores SIGINT, and would hand that on.
+    command = ["env", "--default-signal=INT", SECAGG, "run", *arguments]
     environment |= {"SECAGG_TEST_MARK": str(tmp_path), "SPT_NOENV": "1", "https_proxy": "unused"}
     with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as run:
         try:
