@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from contextlib import nullcontext
 from functools import lru_cache
 from pathlib import Path
@@ -44,10 +45,13 @@ from secagg.flower.records import array_record, sole_tensors
 SCRATCH = Path(os.environ.get("SECAGG_BENCH", ""))
 SITES, TENSORS, WEIGHT = 10, 10, 100
 PLAIN, PEER = "plain FedAvg", "Flower's SecAgg+"
+ROW = "| {} | {:.2f} | {:.1f}× | {:.3f} | {:.2f} | {:.2f} | {:.0f} | {:.0f} | {:.0%} | {:.0%} |"
+IN_MEMORY = "masks, `auto`, folders on tmpfs"
 OURS = {
     "masks": {"filter": "none"},
     "masks, 16 bits": {"filter": "none", "bits": 16},
     "masks, `auto`": {},
+    IN_MEMORY: {},
     "masks, `auto`, a referee": {"referee": True},
     "CKKS, `auto`": {"scheme": "ckks"},
 }
@@ -136,14 +140,21 @@ def run_peer(grid, context, model, rounds, ended):
     )
 
 
-def measure(name, grid, context, model, rounds):
-    folder, ends = tempfile.mkdtemp(dir=SCRATCH), []
+def ticks():
+    """The machine's: all of them, those spent idle, and those spent waiting for the disk."""
+    counts = [int(count) for count in Path("/proc/stat").read_text().split()[1:9]]
+    return np.array([sum(counts), counts[3], counts[4]])
+
+
+def measure(name, grid, context, model, rounds, folder):
+    ends, spent = [], []
     (SCRATCH / "current").write_text(json.dumps([name, folder]))
     (SCRATCH / "meter").write_text("")
     peak_memory()
 
     def ended(*_):
         ends.append(time.monotonic())
+        spent.append(ticks())
 
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=SITES, min_available_nodes=SITES)
     if name == PEER:
@@ -166,6 +177,7 @@ def measure(name, grid, context, model, rounds):
     if up.sum() * share < size:
         sys.exit(f"{name}: not every site uploaded in every round")
     seconds = statistics.median(b - a for a, b in itertools.pairwise(ends[1:]))
+    whole, idle, disk = spent[-1] - spent[1]
     return (
         seconds,
         cpu.sum() * share,
@@ -173,15 +185,15 @@ def measure(name, grid, context, model, rounds):
         down.sum() * share / size,
         memory.max(),
         peak_memory(),
+        idle / whole,
+        disk / whole,
     )
 
 
 def floor(size):
     """One site's masks alone: AES-256-CTR over the same bytes, added in place."""
     words, masker = np.ones(size, WORD), Masker(Mask(bytes([n]) * 32) for n in range(SITES))
-    started = time.process_time()
-    masker.apply(words)
-    return time.process_time() - started
+    return statistics.median(timeit.repeat(lambda: masker.apply(words), number=1))
 
 
 def main():
@@ -197,18 +209,16 @@ def main():
             model = {f"layer{n}": np.zeros(size // TENSORS, np.float32) for n in range(TENSORS)}
             print(f"\n{size:,} parameters; one site's masks alone take {floor(size):.3f} s\n")
             columns = "Round, s | Against SecAgg+ | Site's CPU, s | Bytes up | Bytes down"
-            print(f"| | {columns} | Site, MB | Server, MB |")
-            print("|---" * 8 + "|")
+            print(f"| | {columns} | Site, MB | Server, MB | Idle | Disk |")
+            print("|---" * 10 + "|")
             peer = None
             for name in (PEER, PLAIN, *options.only):
-                slow = size > 2_000_000 and (name == PEER or "CKKS" in name)
-                rounds = 2 if slow else 4 if size > 2_000_000 else 6
-                seconds, cpu, up, down, site, hub = measure(name, grid, context, model, rounds)
+                rounds = 12 if size < 2_000_000 else 2 if "CKKS" in name else 6
+                place = "/dev/shm" if name == IN_MEMORY else SCRATCH
+                with tempfile.TemporaryDirectory(dir=place) as folder:
+                    seconds, *figures = measure(name, grid, context, model, rounds, folder)
                 peer = peer or seconds
-                figures = (
-                    f"{seconds:.2f} | {peer / seconds:.1f}× | {cpu:.3f} | {up:.2f} | {down:.2f}"
-                )
-                print(f"| {name} | {figures} | {site:.0f} | {hub:.0f} |", flush=True)
+                print(ROW.format(name, seconds, peer / seconds, *figures), flush=True)
 
     backend = {
         "init_args": {"address": "local"},

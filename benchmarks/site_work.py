@@ -8,12 +8,15 @@ on disk, and the time inside that store is shown apart; Flower's state is never 
 """
 
 import argparse
+import cProfile
 import logging
+import pstats
+import re
 import statistics
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -38,10 +41,20 @@ from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import Step
-from secagg.protocol.store import MemoryStore
 
 TENSORS = 10
 WEIGHT = 100
+PARTS = {  # by the functions whose own time they are
+    "AES-CTR": "update_into",
+    "adding the masks": "masks.py",
+    "SHA-256 of the model and the upload": r"'update' of .*hash",
+    "signatures": "'sign'|'verify'",
+    "subtracting and encoding": r"change.py|'reduce'|einsum|_kernels.scale|store.py:write",
+    "the sketch": r"_kernels.sketch|sketch.py|'update' of .*cipher",
+    "writing, reading and erasing files": r"posix\.(?!fsync)|BufferedWriter|io.open",
+    "waiting for the disk, which is not CPU time": "fsync",
+    "all else, which the profiler inflates": "",
+}
 
 
 class TimedStore(DiskStore):
@@ -72,7 +85,8 @@ class TimedStore(DiskStore):
 class TimedSites:
     """A transport that does what SecureMod does with each request, and times it."""
 
-    def __init__(self, sites, content, trained):
+    def __init__(self, sites, content, trained, profile=None):
+        self.profile = profile or nullcontext()
         self.sites = sites
         self.content = content
         self.trained = trained
@@ -83,12 +97,14 @@ class TimedSites:
         for name, request in requests.items():
             verify_once.cache_clear()  # real sites do not share a process
             started = time.process_time()
-            assignment = self.assignment() if request.step == Step.TRAIN else None
-            reply = self.sites[name].handle(request, assignment)
-            records.packet_records(reply)
+            with self.profile:
+                assignment = self.assignment() if request.step == Step.TRAIN else None
+                reply = self.sites[name].handle(request, assignment)
+                records.packet_records(reply)
             self.seconds[name] += time.process_time() - started
             self.sent[name] += reply.size
             yield name, reply
+            del reply
 
     def assignment(self):
         update = Update(self.trained, records.sole_tensors(self.content), WEIGHT)
@@ -102,15 +118,15 @@ def model_and_trained(parameters):
     return model, trained
 
 
-def secagg_round(sites, model, trained, rule, scratch):
+def secagg_round(sites, model, trained, rule, scratch, profile=None):
     plan = draft_plan(sites, scheme="mask", filter=rule, colluders=1, min_sites=None)
     parties = parties_in_memory(plan, time.time())
     stores = {name: TimedStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
     machines = {name: Site(parties[name], stores[name]) for name in plan.sites}
     content = RecordDict({"arrays": ArrayRecord({name: Array(v) for name, v in model.items()})})
-    run = Run(parties[COORDINATOR], MemoryStore())
+    run = Run(parties[COORDINATOR], DiskStore(Path(tempfile.mkdtemp(dir=scratch)), durable=False))
     run.enrol(TimedSites(machines, content, trained), plan.sites)
-    timed = TimedSites(machines, content, trained)
+    timed = TimedSites(machines, content, trained, profile)
     for store in stores.values():
         store.seconds = 0.0
     tensors = tuple((name, values.shape, "float32") for name, values in model.items())
@@ -155,6 +171,15 @@ def flower_round(sites, trained):
     return seconds, seconds, sum(map(len, masked[Key.MASKED_PARAMETERS]))
 
 
+def parts_of(profile, sites):
+    """One site's milliseconds."""
+    parts = dict.fromkeys(PARTS, 0.0)
+    for (file, _, function), (_, _, seconds, *_) in pstats.Stats(profile).stats.items():
+        part = next(n for n, pattern in PARTS.items() if re.search(pattern, f"{file}:{function}"))
+        parts[part] += 1000 * seconds / sites
+    return parts
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parameters", type=int, default=10_000_000)
@@ -172,6 +197,9 @@ def main():
     # Taking turns spreads any other load on the machine over all of them.
     with tempfile.TemporaryDirectory() as scratch:
         samples = [[one() for one in rounds.values()] for _ in range(options.repeats)]
+        profiles = {rule: cProfile.Profile() for rule in ("none", "auto")}
+        for rule, profile in profiles.items():
+            secagg_round(options.sites, model, trained, rule, scratch, profile)
     medians = np.median(samples, axis=0)
     print(f"{size * TENSORS:,} parameters, {options.sites} sites, median of {options.repeats}")
     for name, (seconds, with_storage, sent) in zip(rounds, medians, strict=True):
@@ -180,6 +208,10 @@ def main():
             f"({with_storage:.3f} s with storage)  "
             f"{sent / (size * TENSORS):.3f} bytes per parameter"
         )
+    print("\n| Milliseconds, in one profiled round | No filter | `auto` |\n|---|---|---|")
+    plain, filtered = (parts_of(profile, options.sites) for profile in profiles.values())
+    for part in PARTS:
+        print(f"| {part} | {plain[part]:.0f} | {filtered[part]:.0f} |")
 
 
 if __name__ == "__main__":

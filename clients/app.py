@@ -81,7 +81,7 @@ def _limit_probing(folder: Path, given: Statistics) -> None:
     """A site announces how far its values lie from the given means, which could pin its own."""
     party, store = open_party(folder)
     key, means = f"census/{party.plan.federation}", digest("means", repr(given.mean))
-    seen = store.get(key) or b""
+    seen = bytes(store.get(key) or b"")
     if means not in seen:
         if len(seen) >= _MOST_MEANS * len(means):
             raise Declined(f"it has summed variances about {_MOST_MEANS} other means in this plan")

@@ -12,12 +12,13 @@ CHUNK = 1 << 16  # words; a chunk and one mask's worth of key stream stay in the
 
 Words = NDArray[np.int32]
 
+_BLOCK_BYTES = 16
 _ZEROS = memoryview(bytes(CHUNK * WORD.itemsize))
 
 
-def key_stream(seed: bytes) -> CipherContext:
-    # A seed has one use, so the counter can always start at zero.
-    return Cipher(algorithms.AES256(seed), modes.CTR(bytes(16))).encryptor()
+def key_stream(seed: bytes, first_block: int = 0) -> CipherContext:
+    # A seed has one use, so every stream counts from zero.
+    return Cipher(algorithms.AES256(seed), modes.CTR(first_block.to_bytes(16))).encryptor()
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class Mask:
 class Masker:
     """Applies masks to a vector that is handed over in consecutive pieces."""
 
-    def __init__(self, masks: Iterable[Mask]) -> None:
+    def __init__(self, masks: Iterable[Mask], first_chunk: int = 0) -> None:
+        block = first_chunk * len(_ZEROS) // _BLOCK_BYTES
         self._streams = [
-            (key_stream(mask.seed), np.subtract if mask.subtract else np.add) for mask in masks
+            (key_stream(mask.seed, block), np.subtract if mask.subtract else np.add)
+            for mask in masks
         ]
         self._buffer = bytearray(len(_ZEROS))
         self._words = np.frombuffer(self._buffer, WORD)

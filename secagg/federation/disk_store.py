@@ -1,13 +1,12 @@
 """Writes that survive a crash, and a store in a folder that only its owner can read."""
 
+import fcntl
+import mmap
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock
 
 from secagg.crypto.hashing import Bytes
 from secagg.errors import DiskError
@@ -16,6 +15,7 @@ from secagg.protocol.store import Write
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
 _AS_THE_UMASK_ALLOWS = 0o666
+_MAPPED_BYTES = 2**20
 
 
 def make_private_folder(path: Path, *, durable: bool = True) -> None:
@@ -86,34 +86,42 @@ def _flush_folder(path: Path) -> None:
 
 
 class DiskStore:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self.fleeting: tuple[str, ...] = ()  # keys below these are never read after a crash
+    def __init__(self, root: Path, *, durable: bool = True) -> None:
+        self.root = root
+        self._durable = durable
         make_private_folder(root)
 
-    def get(self, key: str) -> bytes | None:
+    def get(self, key: str) -> Bytes | None:
         try:
-            return (self._root / key).read_bytes()
+            with (self.root / key).open("rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size < _MAPPED_BYTES:
+                    return file.readall()
+                # A file is replaced and never rewritten, so what is mapped cannot change.
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except FileNotFoundError:
             return None
 
     def put(self, key: str, value: Bytes) -> None:
-        with self._writer(key) as write:
+        with self.writer(key, len(value)) as write:
             write(value)
 
     def writer(self, key: str, size: int) -> AbstractContextManager[Write]:
-        return self._writer(key)
+        return _atomic_writer(self.root / key, PRIVATE_FILE, durable=self._durable)
 
     def erase(self, key: str) -> None:
-        path = self._root / key
+        path = self.root / key
         if path.is_dir():
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
 
-    def lock(self) -> AbstractContextManager[Any]:
-        return FileLock(self._root / ".lock", mode=PRIVATE_FILE)
-
-    def _writer(self, key: str) -> AbstractContextManager[Write]:
-        durable = not key.startswith(self.fleeting)
-        return _atomic_writer(self._root / key, PRIVATE_FILE, durable=durable)
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        with _writing(self.root):
+            handle = os.open(self.root / ".lock", os.O_RDWR | os.O_CREAT, PRIVATE_FILE)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(handle, fcntl.LOCK_UN)  # a worker that training forked shares the handle
+            os.close(handle)

@@ -33,6 +33,7 @@ STATE = "state"
 
 _MAX_FILE_BYTES = 2**26
 _Model = TypeVar("_Model", bound=BaseModel)
+_signing_key = lru_cache(maxsize=16)(SigningKey)  # a site reads its key for every message
 
 
 class JsonFile(BaseModel):
@@ -66,7 +67,7 @@ class KeyFile(JsonFile):
     def load(cls, path: Path) -> tuple[str, SigningKey]:
         file = cls.read(path)
         try:
-            return file.owner, SigningKey(file.private_key)
+            return file.owner, _signing_key(file.private_key)
         except VerificationError as error:
             raise ConfigError(f"{path} is damaged: {error}") from None
 

@@ -25,6 +25,7 @@ from flwr.supercore.run import Run as FlowerRun
 from secagg.errors import ConfigError, SecAggError, UpdateError, VerificationError, printable
 from secagg.federation import folder as files
 from secagg.federation.audit_files import open_audit_log, read_audit_log
+from secagg.federation.fleeting_store import FleetingStore
 from secagg.federation.links import Trip
 from secagg.federation.model_file import sha256
 from secagg.flower import records
@@ -66,7 +67,7 @@ class SecureGrid(Grid):
         audit: Path | None = None,
         resume_after: int | None = None,
     ) -> None:
-        own, self._party, store = files.open_role(folder, COORDINATOR)
+        own, self._party, disk = files.open_role(folder, COORDINATOR)
         if weight_key != self._party.plan.weight_key:
             raise ConfigError(
                 f"the strategy weighs sites by {weight_key!r}, and the plan lets them reveal only "
@@ -80,9 +81,8 @@ class SecureGrid(Grid):
         self._folder = own
         self._trips: list[Trip] = []
         timed = partial(self._timed, link) if link else None
-        self._store = store
-        if resume_after is None:  # after a crash it begins a new run, which erases these
-            store.fleeting = OF_A_ROUND
+        # After a crash, one that cannot resume begins a new run, which erases these.
+        store = self._store = FleetingStore(disk, OF_A_ROUND) if resume_after is None else disk
         self._audit_log = read_audit_log(audit, self._party) if audit else None
         self._run = Run(
             self._party, store, timed, journal=self._audit_log, resume_after=resume_after

@@ -1,14 +1,17 @@
 """Packets and tensors in Flower's records."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from io import BytesIO
+from typing import Any, cast
 
 import msgpack
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app.message.recorddict import RecordType
 from numpy.lib import format as npy
 
-from secagg.crypto.hashing import Part, digest
+from secagg.crypto.hashing import Bytes, Part, digest
 from secagg.errors import VerificationError
 from secagg.protocol.coordinator.journal import Brief
 from secagg.protocol.derivations import model_digest
@@ -19,6 +22,7 @@ HEADER = "secagg"
 PAYLOAD = "secagg.payload"  # Flower sends arrays in chunks, and a config's bytes in one piece
 TALLY = "query.secagg_tally"  # the one type of message whose reply may be summed with no filter
 _RAW = "secagg.bytes"
+_PREAMBLE_BYTES = 10  # of a .npy file: its magic, its version and the length of its header
 _INLINE_BYTES = 2**20  # an array costs three more requests at every hop
 
 
@@ -33,26 +37,59 @@ def packet_records(packet: Packet) -> RecordDict:
         return RecordDict({HEADER: header})
     parts = {"message": packet.message, "bulk": packet.bulk}
     arrays = {
-        name: Array("uint8", (len(v),), _RAW, bytes(v)) for name, v in parts.items() if len(v)
+        name: _lent(Array("uint8", (len(v),), _RAW, b""), v) for name, v in parts.items() if len(v)
     }
-    return RecordDict({HEADER: header, PAYLOAD: ArrayRecord(array_dict=arrays)})
+    return RecordDict({HEADER: header, PAYLOAD: _record_of(arrays)})
+
+
+def lent(content: RecordDict) -> RecordDict:
+    """For SecureMod's eyes only, which gives the app the bytes that it expects."""
+    return _with_arrays(content, lambda array: _lent(array, array.data))
+
+
+def _lent(like: Array, data: Bytes) -> Array:
+    # Flower sends any buffer. On its way Ray copies bytes three times, and a NumPy array once.
+    array = Array(like.dtype, tuple(like.shape), like.stype, b"")
+    array.data = cast(bytes, np.frombuffer(data, np.uint8))
+    return array
+
+
+def _owned(array: Array) -> Array:
+    return Array(array.dtype, tuple(array.shape), array.stype, bytes(array.data))
+
+
+def _with_arrays(content: Mapping[str, RecordType], change: Callable[[Array], Array]) -> RecordDict:
+    return RecordDict(
+        {
+            key: _record_of({name: change(array) for name, array in record.items()})
+            if isinstance(record, ArrayRecord)
+            else record
+            for key, record in content.items()
+        }
+    )
+
+
+def _record_of(arrays: Mapping[str, Array]) -> ArrayRecord:
+    record = ArrayRecord()
+    record.update(arrays)  # its constructor would insist on bytes
+    return record
 
 
 def read_packet(content: RecordDict) -> Packet:
     header, payload = content.get(HEADER), content.get(PAYLOAD)
     if isinstance(header, ConfigRecord):
-        parts = {k: v.data for k, v in payload.items()} if isinstance(payload, ArrayRecord) else {}
+        arrays = payload.items() if isinstance(payload, ArrayRecord) else ()
+        parts = {name: memoryview(array.data) for name, array in arrays}
         step, number = header.get("step"), header.get("round")
-        message = parts.get("message", header.get("message"))
+        message = bytes(parts["message"]) if "message" in parts else header.get("message")
         if isinstance(step, str) and isinstance(number, int) and isinstance(message, bytes):
             return Packet(step, number, message, parts.get("bulk", b""))
     raise VerificationError("it is not a secagg message")
 
 
 def without_packet(content: RecordDict) -> RecordDict:
-    return RecordDict(
-        {key: record for key, record in content.items() if key not in (HEADER, PAYLOAD)}
-    )
+    rest = {key: record for key, record in content.items() if key not in (HEADER, PAYLOAD)}
+    return _with_arrays(rest, _owned)
 
 
 def brief_of(message_type: str, content: RecordDict) -> Brief:
@@ -92,11 +129,17 @@ def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
 
 def _view(name: str, array: Array) -> layout.Array:
     """Unlike `Array.numpy`, this copies nothing and allocates nothing on a header's word."""
-    stream = BytesIO(array.data)
     try:
-        npy.read_magic(stream)
-        shape, fortran, dtype = npy.read_array_header_1_0(stream)
-        flat = np.frombuffer(array.data, dtype, offset=stream.tell())
+        start = _PREAMBLE_BYTES + int.from_bytes(array.data[8:_PREAMBLE_BYTES], "little")
+        shape, fortran, dtype = _parsed_header(array.data[:start])
+        flat = np.frombuffer(array.data, dtype, offset=start)
         return flat.reshape(shape, order="F" if fortran else "C")
     except ValueError:
         raise VerificationError(f"its tensor {name!r} is not a NumPy array of numbers") from None
+
+
+@lru_cache(maxsize=256)  # NumPy compiles each header, and a model's are the same in every round
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    stream = BytesIO(header)
+    npy.read_magic(stream)
+    return npy.read_array_header_1_0(stream)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from flwr.app import Message, Metadata, RecordDict
 from flwr.common.constant import ErrorCode
@@ -18,7 +19,7 @@ from secagg.protocol.coordinator.exchange import Failure, Reply
 from secagg.protocol.steps import ENROLMENT_STEPS, Step
 from secagg.protocol.wire import Packet
 
-_FIRST_PAUSE = 0.01
+_PAUSE_PER_REPLY = 0.002  # a step ends with its last reply, so the fewer are due the sooner it asks
 _LONGEST_PAUSE = 0.5
 _FAREWELL_TIMEOUT = 5.0  # nothing depends on the answer, and a late site still gets the request
 
@@ -57,10 +58,14 @@ class GridTransport:
             )
         return trip
 
+    @cached_property
+    def _lent_instructions(self) -> RecordDict:
+        return records.lent(self.instructions)
+
     def _message(self, address: str, packet: Packet) -> Message:
         content = records.packet_records(packet)
         if packet.step == Step.TRAIN:
-            content.update(self.instructions)
+            content.update(self._lent_instructions)
         return Message(content, int(address), self.message_type)
 
 
@@ -91,7 +96,8 @@ def round_trips(
         if len(waiting) == before:
             # Over a network a poll costs the server too, so most of the time is spent not polling.
             polling = time.monotonic() - started - elapsed
-            time.sleep(min(max(elapsed / 20, 4 * polling, _FIRST_PAUSE), _LONGEST_PAUSE))
+            least = _PAUSE_PER_REPLY * min(len(waiting), 10)
+            time.sleep(min(max(elapsed / 50, 4 * polling, least), _LONGEST_PAUSE))
     for request in waiting.values():
         yield request, Failure(f"late: no reply within {timeout:g} s")
 

@@ -11,7 +11,10 @@ from pydantic import Field
 from secagg.crypto.hashing import digest
 from secagg.errors import VerificationError
 
-_CODE = (".py", ".pyc", ".so", ".pyd")
+_CODE = (".py", ".pyc", ".c", ".so", ".pyd")
+_LIBRARY = Path(__file__).parent.parent
+# Like bytecode, it differs from one machine to the next, so its source stands for it.
+_BUILT_HERE = _LIBRARY / "tensors" / "_kernels.abi3.so"
 
 
 MAX_EVIDENCE_BYTES = 65_536  # also of an offer, and of a challenge
@@ -70,7 +73,7 @@ def require_kind(
 @cache
 def software_evidence() -> Evidence:
     """A hash of the installed library. It shows drift, not honesty: no hardware vouches for it."""
-    return Evidence("software", hash_sources([Path(__file__).parent.parent]))
+    return Evidence("software", hash_sources([_LIBRARY]))
 
 
 def hash_sources(places: Iterable[Path]) -> str:
@@ -78,6 +81,6 @@ def hash_sources(places: Iterable[Path]) -> str:
     parts: list[str | bytes] = []
     for place in places:
         for path in sorted(place.rglob("*") if place.is_dir() else [place], key=Path.as_posix):
-            if path.suffix in _CODE and "__pycache__" not in path.parts:
+            if path.suffix in _CODE and "__pycache__" not in path.parts and path != _BUILT_HERE:
                 parts += [path.relative_to(place).as_posix(), path.read_bytes()]
     return f"sha256:{digest('software', *parts).hex()}"

@@ -29,6 +29,26 @@ class Store(Protocol):
         """Keep out every other thread and process that uses this store."""
 
 
+def is_below(key: str, top: str) -> bool:
+    return key == top or key.startswith(f"{top}/")
+
+
+class Buffer:
+    """A long value in memory. NumPy asks for huge pages, which fill faster than those of bytes."""
+
+    def __init__(self, size: int) -> None:
+        self._room = np.empty(size, np.uint8).data
+        self._filled = 0
+
+    def write(self, piece: Bytes) -> None:
+        self._room[self._filled : self._filled + len(piece)] = piece
+        self._filled += len(piece)
+
+    @property
+    def value(self) -> memoryview:
+        return self._room[: self._filled]
+
+
 class MemoryStore:
     def __init__(self) -> None:
         self._values: dict[str, Bytes] = {}
@@ -42,19 +62,12 @@ class MemoryStore:
 
     @contextmanager
     def writer(self, key: str, size: int) -> Iterator[Write]:
-        value = np.empty(size, np.uint8).data
-        filled = 0
-
-        def write(piece: Bytes) -> None:
-            nonlocal filled
-            value[filled : filled + len(piece)] = piece
-            filled += len(piece)
-
-        yield write
-        self._values[key] = value[:filled]
+        buffer = Buffer(size)
+        yield buffer.write
+        self._values[key] = buffer.value
 
     def erase(self, key: str) -> None:
-        for doomed in [k for k in self._values if k == key or k.startswith(f"{key}/")]:
+        for doomed in [k for k in self._values if is_below(k, key)]:
             del self._values[doomed]
 
     def lock(self) -> AbstractContextManager[Any]:

@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from secagg.crypto.masks import CHUNK, WORD, Words
+from secagg.tensors import compiled
 from secagg.tensors.layout import Array, spans
+
+_COMPILED_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 def fit_scale(total: float, room: float) -> float:
@@ -20,22 +23,26 @@ def encode(pieces: Iterable[tuple[Array, float]]) -> Iterator[Words]:
 
     Every chunk is the same buffer: use it before asking for the next.
     """
-    scaled = np.empty(CHUNK, np.float64)
     words = np.empty(CHUNK, WORD)
     filled = 0
     for values, factor in pieces:
         while len(values):
             count = min(len(values), CHUNK - filled)
-            target = scaled[filled : filled + count]
-            target[:] = values[:count]
-            target *= factor
-            words[filled : filled + count] = np.rint(target, out=target)
+            _scale(values[:count], factor, words[filled : filled + count])
             values, filled = values[count:], filled + count
             if filled == CHUNK:
                 yield words
                 filled = 0
     if filled:
         yield words[:filled]
+
+
+def _scale(values: Array, factor: float, out: Words) -> None:
+    if compiled.kernels and values.dtype in _COMPILED_TYPES:
+        compiled.kernels.scale(np.ascontiguousarray(values), factor, out)
+    else:
+        scaled = np.multiply(values, factor, dtype=np.float64)
+        out[:] = np.rint(scaled, out=scaled)
 
 
 def decode(words: Words, divisor: float, dtype: DTypeLike) -> Array:

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from secagg.crypto.masks import CHUNK, Words, key_stream
+from secagg.crypto.masks import CHUNK, WORD, Words, key_stream
+from secagg.tensors import compiled
 from secagg.tensors.layout import spans
 
 BUCKETS = 64
@@ -27,6 +28,7 @@ _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np
 _SIGNS = 1 - 2 * _BITS  # a byte is eight entries of ±1
 _TERNARY = _BITS[:, :4] - _BITS[:, 4:]  # or four of −1, 0, 0, +1
 _TABLES = [_SIGNS] * (REPETITIONS - TERNARY_REPETITIONS) + [_TERNARY] * TERNARY_REPETITIONS
+_DRAWN_PER_BLOCK = sum(1 + BUCKETS // table.shape[1] for table in _TABLES)  # a shift, and entries
 _GAINS = np.repeat([2.0 if table is _TERNARY else 1.0 for table in _TABLES], BUCKETS) / REPETITIONS
 
 
@@ -37,32 +39,47 @@ def chunks_of(words: Words) -> Iterator[Words]:
 def sketch(seed: bytes, chunks: Iterable[Words]) -> Sketch:
     """S·x, exactly, for a vector given in chunks of CHUNK words and a last, shorter one."""
     stream = key_stream(seed)
+    add = _add_compiled if compiled.kernels else _NumpySketcher().add
     total = np.zeros((REPETITIONS, BUCKETS), np.int64)
-    # Each block lies twice in a row, so that a rotation is one contiguous copy.
-    doubled = np.empty((CHUNK // BUCKETS, 2, BUCKETS), np.int32)
-    windows = np.ndarray(doubled.size - BUCKETS + 1, f"V{BUCKETS * 4}", doubled, strides=(4,))
-    scratch = np.empty(CHUNK, np.int32)
     for chunk in chunks:
         if remainder := -len(chunk) % BUCKETS:
             chunk = np.pad(chunk, (0, remainder))
-        blocks = len(chunk) // BUCKETS
-        doubled[:blocks] = chunk.reshape(blocks, 1, BUCKETS)
-        starts = np.arange(blocks) * 2 * BUCKETS
+        add(total, chunk, stream.update(bytes(len(chunk) // BUCKETS * _DRAWN_PER_BLOCK)))
+    return total.reshape(SIZE)
+
+
+def _add_compiled(total: Sketch, chunk: Words, drawn: bytes) -> None:
+    sums = np.empty(total.shape)
+    compiled.kernels.sketch(np.ascontiguousarray(chunk, WORD), drawn, sums)
+    total += sums.astype(np.int64)
+
+
+class _NumpySketcher:
+    def __init__(self) -> None:
+        # Each block lies twice in a row, so that a rotation is one contiguous copy.
+        self._doubled = np.empty((CHUNK // BUCKETS, 2, BUCKETS), np.int32)
+        starts = self._doubled.size - BUCKETS + 1
+        self._windows = np.ndarray(starts, f"V{BUCKETS * 4}", self._doubled, strides=(4,))
+        self._entries = np.empty(CHUNK, np.int32)
+
+    def add(self, total: Sketch, chunk: Words, drawn: bytes) -> None:
+        blocks, entries = len(chunk) // BUCKETS, self._entries[: len(chunk)]
+        self._doubled[:blocks] = chunk.reshape(blocks, 1, BUCKETS)
+        starts, rest = np.arange(blocks) * 2 * BUCKETS, np.frombuffer(drawn, np.uint8)
         # int32 is much faster, and is exact unless a bucket could pass 2³¹ within this chunk.
         overflows = blocks * max(int(chunk.max()), -int(chunk.min())) >= 2**31
         for row, table in zip(total, _TABLES, strict=True):
             width = table.shape[1]
-            drawn = np.frombuffer(stream.update(bytes(blocks + len(chunk) // width)), np.uint8)
-            rotated = windows[starts + drawn[:blocks] % BUCKETS].view(np.int32)
-            entries = scratch[: len(chunk)]
-            table.take(drawn[blocks:], axis=0, out=entries.reshape(-1, width), mode="clip")
+            used = blocks + len(chunk) // width
+            shifts, picks, rest = rest[:blocks], rest[blocks:used], rest[used:]
+            rotated = self._windows[starts + shifts % BUCKETS].view(np.int32)
+            table.take(picks, axis=0, out=entries.reshape(-1, width), mode="clip")
             row += np.einsum(
                 "ij,ij->j",
                 rotated.reshape(blocks, BUCKETS),
                 entries.reshape(blocks, BUCKETS),
                 dtype=np.int64 if overflows else np.int32,
             )
-    return total.reshape(SIZE)
 
 
 def to_bytes(sketch: Sketch) -> bytes:

@@ -53,7 +53,7 @@ def keeping_results(
                 f"every round was void, the last because {summary.rounds[-1].failure}"
             )
         summary.status = "completed"
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):  # the second is how rich meets a closed stdout
         summary.status = "interrupted"
         _keep_last_word(summary, out)
         raise

@@ -188,3 +188,11 @@ def kill_in_second_round(arguments, tmp_path, ending):
     assert not home.parent.exists()
     (out,) = (tmp_path / "runs").iterdir()
     assert summary(out)["status"] == ("interrupted" if ending == signal.SIGINT else "running")
+
+
+def test_a_run_whose_output_is_closed_says_that_it_was_interrupted(tmp_path):
+    command = [SECAGG, "run", "quickstart", "--engine=inprocess", "--out=out", "--set=sites=4"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as run:
+        next(line for line in run.stdout if line.startswith(b"round"))
+        run.stdout.close()
+    assert summary(tmp_path / "out")["status"] == "interrupted"

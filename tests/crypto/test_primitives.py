@@ -60,7 +60,8 @@ def test_a_mask_is_the_aes_ctr_stream_however_the_vector_is_cut():
     for piece in np.split(words, [3, 70_001]):
         masker.apply(piece)
     assert words.tobytes() == stream
-    Masker([-Mask(SEED)]).apply(words)
+    Masker([-Mask(SEED)]).apply(words[:CHUNK])
+    Masker([-Mask(SEED)], first_chunk=1).apply(words[CHUNK:])
     assert not words.any()
 
 

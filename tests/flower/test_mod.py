@@ -173,3 +173,16 @@ def test_a_sites_policy_can_keep_its_scores_at_home(tmp_path, policy):
     calls = []
     assert ask(tmp_path, "evaluate", calls.append).error.reason.startswith("its policy")
     assert calls == []
+
+
+def test_an_app_is_given_its_model_as_flower_would_give_it(fed):
+    seen = []
+
+    def look(message, context, call_next):
+        seen.append(message.content["arrays"])
+        return call_next(message, context)
+
+    grid = LocalGrid(client_app([SecureMod(fed), look]), SITES)
+    SecureStrategy(FedAvg(fraction_evaluate=0), fed).start(grid, initial_arrays(), 1)
+    assert {type(array.data) for record in seen for array in record.values()} == {bytes}
+    assert [list(record.items()) for record in seen] == [list(initial_arrays().items())] * SITES

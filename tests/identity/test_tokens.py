@@ -7,6 +7,7 @@ from jwcrypto.jws import JWS
 
 from secagg.crypto.signing import SigningKey
 from secagg.errors import VerificationError
+from secagg.identity import evidence
 from secagg.identity.evidence import software_evidence
 from secagg.identity.tokens import Subject, issue_token, verify_token
 
@@ -16,8 +17,8 @@ NOW = 1_800_000_000
 
 
 def token(root=ROOT, subject=CLINIC, audience="federation", now=NOW):
-    evidence = software_evidence()
-    return issue_token(root, subject, HOLDER.public, audience, evidence, now=now, lifetime=3600)
+    shown = software_evidence()
+    return issue_token(root, subject, HOLDER.public, audience, shown, now=now, lifetime=3600)
 
 
 def verify(text):
@@ -87,3 +88,13 @@ def test_a_bad_token_is_refused_with_its_cause(case):
     make, cause = BAD_TOKENS[case]
     with pytest.raises(VerificationError, match=cause):
         verify(make())
+
+
+def test_the_hash_of_the_code_covers_the_kernels_source_and_not_its_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(evidence, "_BUILT_HERE", tmp_path / "built.so")
+    hashes = [evidence.hash_sources([tmp_path])]
+    for name in ("built.so", "source.c", "other.so"):
+        (tmp_path / name).write_text("code")
+        hashes.append(evidence.hash_sources([tmp_path]))
+    assert hashes[0] == hashes[1]
+    assert len(set(hashes)) == 3

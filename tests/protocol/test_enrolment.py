@@ -293,3 +293,13 @@ def test_a_site_that_has_left_a_run_keeps_none_of_its_secrets_and_does_not_retur
     for request in [request for site, request in federation.sent if site == "site-0"]:
         with pytest.raises(PeerError, match=r"is over|in no run"):
             federation.ask(0, request)
+
+
+def test_enrolling_those_who_are_enrolled_sends_and_stores_nothing():
+    federation = Simulator()
+    federation.enrol()
+    before = federation.enrol()  # which forgets the names that newcomers gave
+    federation.sent.clear()
+    federation.stores[COORDINATOR].put = lambda key, value: pytest.fail(f"stored {key}")
+    assert federation.enrol() == before
+    assert federation.sent == []

@@ -111,8 +111,6 @@ def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path):
     size = 1_000_000
     federation = on_disk(tmp_path, sites=8).begin([np.ones(size, np.float32)] * 8)
     federation.run_until("upload")
-    for site in federation.names:
-        federation.ask(site)  # from here on, a site only reads its upload back from its disk
 
     class Transport:
         def exchange(self, requests):
@@ -123,7 +121,7 @@ def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path):
     drive(Round(*federation.coordinator), Transport())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert federation.machine().outcome().average.change["x"][0] == 1
+    assert federation.machine().outcome().average.change["x"].min() == 1
     assert peak < 2.5 * 4 * size
 
 

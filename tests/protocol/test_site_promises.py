@@ -49,6 +49,21 @@ def test_an_identical_request_gets_the_identical_reply(step):
     assert federation.ask(0) == first
 
 
+@pytest.mark.parametrize("plan", [{"bits": 16}, {"scheme": "ckks"}], ids=str)
+def test_an_upload_with_randomness_of_its_own_is_repeated_too(plan):
+    updates = list(np.random.default_rng(0).normal(size=(5, 1000)))
+    federation = Simulator(**plan).begin(updates).run_until("upload")
+    assert federation.ask(0) == federation.ask(0)
+
+
+def test_an_update_that_changed_on_disk_is_not_uploaded_under_the_same_masks():
+    federation = at("upload")
+    federation.ask(0)
+    federation.stores["site-0"].put("update/change", np.full(100, 0.5).tobytes())
+    with pytest.raises(UpdateError, match="stored update is damaged"):
+        federation.ask(0)
+
+
 SECOND_REQUESTS = {
     "train": lambda said: {"cohort": said.cohort[:4]},
     "upload": lambda said: {"announcements": dict(list(said.announcements.items())[:4])},

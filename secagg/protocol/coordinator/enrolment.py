@@ -42,7 +42,7 @@ def signed_half(store: Store, dealer: str, recipient: str) -> Signed:
 
 
 class Enrolment:
-    """Runs before every round, and sends nothing if nobody has joined or been renewed."""
+    """Runs before every round, and does nothing if nobody has joined or been renewed."""
 
     def __init__(self, party: Party, store: Store) -> None:
         self._party = party
@@ -58,15 +58,18 @@ class Enrolment:
     @classmethod
     def begin(cls, party: Party, store: Store, addresses: Collection[str]) -> Self:
         self = cls(party, store)
+        stored = self.directory
         self._change(connected=tuple(addresses), refused={}, claims={})
         self._drop_lapsed()
         entries = self.directory.sites.values()
         greeted = {entry.address for entry in entries if entry.greeting == self._greeting}
-        self._save(
-            challenge=secrets.token_bytes(SEED_BYTES),
-            step=Step.HELLO.value,
-            waiting=tuple(sorted(set(addresses) - greeted)),
-        )
+        self._change(step=Step.HELLO.value, waiting=tuple(sorted(set(addresses) - greeted)))
+        if self.directory.waiting:
+            self._change(challenge=secrets.token_bytes(SEED_BYTES))
+        while self.step and not self.directory.waiting:
+            self._end_step()
+        if self.directory != stored:
+            self._save()
         return self
 
     @property
@@ -105,6 +108,10 @@ class Enrolment:
         self._save(refused=refused, waiting=tuple(set(self.directory.waiting) - {address}))
 
     def advance(self) -> None:
+        self._end_step()
+        self._save()
+
+    def _end_step(self) -> None:
         late = dict.fromkeys(self.directory.waiting, f"did not answer (at {self.step})")
         self._change(refused={**self.directory.refused, **late})
         if self.step is Step.HELLO:
@@ -121,7 +128,7 @@ class Enrolment:
                 and entry.address not in directory.refused
                 and entry.dealt != directory.roster_version
             )
-            self._save(step=Step.ROSTER.value, waiting=waiting)
+            self._change(step=Step.ROSTER.value, waiting=waiting)
         elif self.step is Step.ROSTER:
             waiting = tuple(
                 address
@@ -129,9 +136,9 @@ class Enrolment:
                 if directory.sites[site].paired != directory.halves_version
                 and self._party.plan.partners(site, directory.sites)
             )
-            self._save(step=Step.PAIR.value, waiting=waiting)
+            self._change(step=Step.PAIR.value, waiting=waiting)
         else:
-            self._save(step=None, waiting=())
+            self._change(step=None, waiting=())
 
     def _drop_lapsed(self) -> dict[str, str]:
         """Take out whoever is revoked or about to expire, and give the reasons by address."""

@@ -33,8 +33,10 @@ def update_trend(ledger: Ledger, total: Words) -> None:
     ledger.remember(trend=key)
     with ledger.store.writer(key, terms.layout.float_size * dtype.itemsize) as write:
         for span in spans(terms.layout.float_size, CHUNK):
-            chunk = total[span] * ((1 - KEEP) / divisor)
-            write(raw((chunk if old is None else chunk + KEEP * old[span]).astype(dtype)))
+            chunk = (total[span] * ((1 - KEEP) / divisor)).astype(dtype, copy=False)
+            if old is not None:
+                chunk += KEEP * old[span]
+            write(raw(chunk))
 
 
 def _place(ledger: Ledger) -> tuple[str, np.dtype[np.floating]]:

@@ -32,6 +32,7 @@ from secagg.tensors.layout import Array, Layout, Tensors
 from secagg.tensors.noise import clipped_and_noised
 
 KEY = "update"
+_EXTRAS = f"{KEY}/extras"
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,10 @@ class Assignment:
     tally: bool = False  # whether `train` gives statistics or scores, and not an update
 
 
-class _Metrics(Record):
-    values: dict[str, tuple[float, ...]]
+class _Extras(Record):
+    metrics: dict[str, tuple[float, ...]]
+    # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
+    dither: bytes
 
 
 def announce(
@@ -91,7 +94,7 @@ def announce(
             for slot in layout.slots
         ]
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
-    _Metrics(values=flat).save(store, f"{KEY}/metrics")
+    _Extras(metrics=flat, dither=secrets.token_bytes(SEED_BYTES)).save(store, _EXTRAS)
     shared = len(layout.slots) - len(own_scale_slots(party.plan, layout))
     said = Announcement.said(
         train.scope,
@@ -128,18 +131,17 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     for slot in layout.floats if floats_only else layout.slots:
         pieces.append(np.frombuffer(change, slot.dtype, slot.size, offset))
         offset += pieces[-1].nbytes
+    extras = _Extras.load(store, _EXTRAS)
     if not floats_only:
-        metrics = _Metrics.load(store, f"{KEY}/metrics").values
-        pieces += [np.array(metrics[segment.slot.name]) for segment in terms.metrics]
+        pieces += [np.array(extras.metrics[segment.slot.name]) for segment in terms.metrics]
     segments = (*terms.tensors, *terms.metrics)[: len(pieces)]
     factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
     canary = np.zeros(0 if floats_only else CANARY_WORDS)
     scaled = [*zip(pieces, factors, strict=True), (canary, 1.0)]
     if not terms.halved:
         return encode(scaled)
-    # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
-    floats, seed = len(layout.floats), secrets.token_bytes(SEED_BYTES)
-    return itertools.chain(halves.packed(scaled[:floats], seed), encode(scaled[floats:]))
+    floats = len(layout.floats)
+    return itertools.chain(halves.packed(scaled[:floats], extras.dither), encode(scaled[floats:]))
 
 
 def _change_bytes(layout: Layout) -> int:

@@ -11,10 +11,10 @@ from secagg.protocol.responder import SESSION, Answer, Responder
 from secagg.protocol.session import Session
 from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import Assignment
-from secagg.protocol.site.round import UPLOAD_KEY, Round, RoundState
+from secagg.protocol.site.round import Round, RoundState
 from secagg.protocol.steps import MOVES, SITE_STEPS, Step
 from secagg.protocol.store import Store
-from secagg.protocol.wire import Packet, Record, Statement, stored
+from secagg.protocol.wire import Packet, Record, Statement
 
 _PROGRESS = "progress"
 _NOTICE = "notice"
@@ -93,6 +93,7 @@ class Site(Responder):
             raise PeerError(
                 COORDINATOR, f"sent {step} for round {request.round}, which is not open"
             )
+        round_ = Round(self._party, self._store, session, state)
         if step not in state.answers:
             _require_turn(step, state)
             if step is Step.CONFIRM and self._party.plan.encrypted:
@@ -100,7 +101,6 @@ class Site(Responder):
             if step in (Step.TRAIN, Step.UPLOAD):  # it is checked early, and paid with the upload
                 spent = charged(self._party.plan, self._party.policy, progress.spent)
                 progress = progress.replace(spent=spent) if step is Step.UPLOAD else progress
-            round_ = Round(self._party, self._store, session, state)
             state = self._answer(step, round_, request, digest, assignment)
             progress.replace(state=state).save(self._store, _PROGRESS)
         reply = state.answers[step].repeat(digest, step)
@@ -110,7 +110,7 @@ class Site(Responder):
             self._store.erase(contribution.KEY)
             if step is Step.UPLOAD:
                 raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
-        bulk = stored(self._store, UPLOAD_KEY) if step is Step.UPLOAD else b""
+        bulk = round_.hidden_update() if step is Step.UPLOAD else b""
         return Packet(step, request.round, reply, bulk)
 
     def _begin(self, session: Session, last: Progress, train: say.Train, digest: bytes) -> Progress:

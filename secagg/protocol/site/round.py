@@ -8,7 +8,7 @@ from typing import Protocol
 from secagg.crypto.hashing import SEED_BYTES, Bytes
 from secagg.crypto.masks import Words
 from secagg.crypto.sealing import seal
-from secagg.errors import PeerError
+from secagg.errors import PeerError, UpdateError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
@@ -20,13 +20,12 @@ from secagg.protocol.site import contribution, testimony
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.encrypting import Encrypting
 from secagg.protocol.site.masking import Masking
-from secagg.protocol.store import Store, Write
+from secagg.protocol.store import Buffer, Store, Write
 from secagg.protocol.terms import Opening, Terms, require_fair_reasons
-from secagg.protocol.wire import Record, Signed
+from secagg.protocol.wire import Record, Signed, stored
 from secagg.tensors import sketch
 
-# The upload and the seeds together are the update, so it is kept and erased along with it.
-UPLOAD_KEY = f"{contribution.KEY}/upload"
+_CIPHERTEXTS = f"{contribution.KEY}/upload"  # erased along with the update
 
 
 class Hiding(Protocol):
@@ -68,6 +67,7 @@ class Round:
         self._session = session
         self._site = party.name
         self._scope = state.opening.train.scope
+        self._hidden: Bytes | None = None
 
     @cached_property
     def _terms(self) -> Terms:
@@ -99,18 +99,36 @@ class Round:
         # The limits are checked again on the accepted set, but the sketch leaves before that.
         if found := objection(self._terms, self._terms.cohort):
             raise PeerError(COORDINATOR, f"put {found[0]} in the cohort, but {found[1]}")
-        hasher = derivations.bulk_hasher(self._terms.context, self._site)
-        with self._store.writer(UPLOAD_KEY, hiding.size) as keep:
-
-            def write(piece: Bytes) -> None:
-                hasher.update(piece)
-                keep(piece)
-
-            fields = hiding.hide(contribution.encoded(self._store, self._terms, self._site), write)
-        self.state = self.state.replace(upload=hasher.finalize())
+        self._hidden, digest, fields = self._hide(hiding)
+        if self._party.plan.encrypted:
+            self._store.put(_CIPHERTEXTS, self._hidden)
+        self.state = self.state.replace(upload=digest)
         return say.Upload.said(
-            self._scope, self._site, context=self._terms.context, hidden=self.state.upload, **fields
+            self._scope, self._site, context=self._terms.context, hidden=digest, **fields
         )
+
+    def hidden_update(self) -> Bytes:
+        """The same bytes every time. Masks give them again, and ciphertexts have to be kept."""
+        if self._hidden is not None:
+            return self._hidden
+        if self._party.plan.encrypted:
+            return stored(self._store, _CIPHERTEXTS)
+        hidden, digest, _ = self._hide(self._masking)
+        # Two different uploads under the same masks would give away their difference.
+        if digest != self.state.upload:
+            raise UpdateError("its stored update is damaged")
+        return hidden
+
+    def _hide(self, hiding: Hiding) -> tuple[Bytes, bytes, dict[str, object]]:
+        hasher = derivations.bulk_hasher(self._terms.context, self._site)
+        hidden = Buffer(hiding.size)
+
+        def write(piece: Bytes) -> None:
+            hasher.update(piece)
+            hidden.write(piece)
+
+        fields = hiding.hide(contribution.encoded(self._store, self._terms, self._site), write)
+        return hidden.value, hasher.finalize(), fields
 
     def _encrypting(self, signed: Signed | None) -> Hiding:
         if signed is None:

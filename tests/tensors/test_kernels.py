@@ -1,0 +1,88 @@
+"""The compiled kernels give what NumPy gives, and stay inside their buffers."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from secagg.crypto.masks import CHUNK
+from secagg.identity import evidence
+from secagg.tensors import compiled
+from secagg.tensors.fixed_point import encode
+from secagg.tensors.sketch import chunks_of, sketch
+
+pytestmark = pytest.mark.skipif(not compiled.kernels, reason="no C compiler built the kernels")
+
+RNG = np.random.default_rng(0)
+TIES = np.arange(-9, 9) / 2
+
+
+def both(compute, monkeypatch):
+    fast = compute()
+    monkeypatch.setattr(compiled, "kernels", None)
+    return fast.tolist(), compute().tolist()
+
+
+def unaligned(values):
+    return np.frombuffer(b"." + values.tobytes(), values.dtype, offset=1)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        RNG.integers(-(2**31), 2**31, 2 * CHUNK + 65, np.int32),
+        RNG.integers(-99, 99, CHUNK + 1, np.int32),
+        np.full(CHUNK, -(2**31), np.int32),
+        np.arange(1000, dtype=np.int32)[::-3],
+        np.arange(640, dtype=np.int32)[::2],
+        unaligned(np.arange(128, dtype=np.int32)),
+    ],
+)
+def test_sketches_are_equal(words, monkeypatch):
+    fast, plain = both(lambda: sketch(bytes(32), chunks_of(words)), monkeypatch)
+    assert fast == plain
+    assert any(fast)
+
+
+@pytest.mark.parametrize(
+    ("values", "factor"),
+    [
+        (RNG.standard_normal(CHUNK + 3, np.float32), 2**28 / 3),
+        (RNG.standard_normal(CHUNK + 3), 2**28 / 3),
+        (TIES, 1.0),
+        (TIES.astype(np.float32), 1.0),
+        (np.arange(1, 9999) / 10, 5.0),  # ties, unless the product is fused with the rounding
+        (np.array([2**31 - 1, -(2**31), -0.0]), 1.0),
+        (np.array([1e-45, 3e-39], np.float32), 2.0**150),
+        (np.array([1e100, -3e100]), 1e-97),
+        (TIES[::-2], 3.0),
+        (unaligned(TIES), 3.0),
+        (TIES.astype(">f4"), 3.0),
+        (np.arange(9), 0.5),
+    ],
+)
+def test_encodings_are_equal(values, factor, monkeypatch):
+    def encoded():
+        return np.concatenate([chunk.copy() for chunk in encode([(values, factor)] * 2)])
+
+    fast, plain = both(encoded, monkeypatch)
+    assert fast == plain == [round(float(value) * factor) for value in values] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "drawn", "out"),
+    [(260, 88, 4096), (256, 87, 4096), (256, 88, 4088), (256 * 16385, 88 * 16385, 4096)],
+)
+def test_the_sketch_refuses_buffers_that_do_not_fit(words, drawn, out):
+    with pytest.raises(ValueError, match="do not fit"):
+        compiled.kernels.sketch(bytes(words), bytes(drawn), bytearray(out))
+
+
+@pytest.mark.parametrize(("values", "out"), [(4, 8), (12, 8), (24, 8), (6, 6)])
+def test_scaling_refuses_buffers_that_do_not_fit(values, out):
+    with pytest.raises(ValueError, match="do not fit"):
+        compiled.kernels.scale(bytes(values), 1.0, bytearray(out))
+
+
+def test_the_build_is_where_the_hash_of_the_code_leaves_it_out():
+    assert Path(compiled.kernels.__file__) == evidence._BUILT_HERE
