@@ -54,7 +54,7 @@ class LocalGrid(Grid):
         return list(self._contexts)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        pushed = {uuid.uuid4().hex: deepcopy(message) for message in messages}
+        pushed = {uuid.uuid4().hex: _copy(message) for message in messages}
         for message_id, message in pushed.items():
             vars(message.metadata)["_message_id"] = message_id  # as Flower's own grids set it
         self._queued.update(pushed)
@@ -68,3 +68,9 @@ class LocalGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         return self.pull_messages(self.push_messages(messages))
+
+
+def _copy(message: Message) -> Message:
+    """All but the arrays' data, which cannot be written to and may be a whole model."""
+    records = message.content.array_records.values()
+    return deepcopy(message, {id(a.data): a.data for record in records for a in record.values()})

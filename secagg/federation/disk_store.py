@@ -1,12 +1,14 @@
 """Writes that survive a crash, and a store in a folder that only its owner can read."""
 
-import fcntl
 import mmap
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from secagg.crypto.hashing import Bytes
 from secagg.errors import DiskError
@@ -115,13 +117,6 @@ class DiskStore:
         else:
             path.unlink(missing_ok=True)
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        with _writing(self.root):
-            handle = os.open(self.root / ".lock", os.O_RDWR | os.O_CREAT, PRIVATE_FILE)
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX)
-            yield
-        finally:
-            fcntl.flock(handle, fcntl.LOCK_UN)  # a worker that training forked shares the handle
-            os.close(handle)
+    def lock(self) -> AbstractContextManager[Any]:
+        # Unlike a bare flock, this is not left held by a worker that training forked.
+        return FileLock(self.root / ".lock", mode=PRIVATE_FILE)

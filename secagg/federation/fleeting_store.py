@@ -27,7 +27,9 @@ class FleetingStore:
     def put(self, key: str, value: Bytes) -> None:
         if disk := self._disk_for(key, len(value)):
             disk.put(key, value)
+            self._release(key)
         else:
+            self._release(key)
             self._held[key] = value
             self._room -= len(value)
 
@@ -36,6 +38,7 @@ class FleetingStore:
         if disk := self._disk_for(key, size):
             with disk.writer(key, size) as write:
                 yield write
+            self._release(key)
         else:
             buffer = Buffer(size)
             yield buffer.write
@@ -43,18 +46,17 @@ class FleetingStore:
 
     def erase(self, key: str) -> None:
         for doomed in [each for each in self._held if is_below(each, key)]:
-            self._room += len(self._held.pop(doomed))
+            self._release(doomed)
         self._lasting.erase(key)
 
     def lock(self) -> AbstractContextManager[Any]:
         return self._lasting.lock()
 
     def _disk_for(self, key: str, size: int) -> DiskStore | None:
-        """Where a new value goes, unless in memory. A fleeting key's old value is dropped first."""
+        """Where a new value goes, unless it is held. One that is held hides any on disk."""
         if not any(is_below(key, each) for each in self._fleeting):
             return self._lasting
-        if key in self._held:
-            self._room += len(self._held.pop(key))
-        else:
-            self._unflushed.erase(key)  # ext4 flushes a file that replaces another
         return self._unflushed if size > self._room else None
+
+    def _release(self, key: str) -> None:
+        self._room += len(self._held.pop(key, b""))

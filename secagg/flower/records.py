@@ -79,7 +79,10 @@ def read_packet(content: RecordDict) -> Packet:
     header, payload = content.get(HEADER), content.get(PAYLOAD)
     if isinstance(header, ConfigRecord):
         arrays = payload.items() if isinstance(payload, ArrayRecord) else ()
-        parts = {name: memoryview(array.data) for name, array in arrays}
+        try:
+            parts = {name: memoryview(array.data).cast("B") for name, array in arrays}
+        except TypeError:
+            raise VerificationError("it is not a secagg message") from None
         step, number = header.get("step"), header.get("round")
         message = bytes(parts["message"]) if "message" in parts else header.get("message")
         if isinstance(step, str) and isinstance(number, int) and isinstance(message, bytes):
@@ -131,7 +134,7 @@ def _view(name: str, array: Array) -> layout.Array:
     """Unlike `Array.numpy`, this copies nothing and allocates nothing on a header's word."""
     try:
         start = _PREAMBLE_BYTES + int.from_bytes(array.data[8:_PREAMBLE_BYTES], "little")
-        shape, fortran, dtype = _parsed_header(array.data[:start])
+        shape, fortran, dtype = _parsed_header(bytes(array.data[:start]))
         flat = np.frombuffer(array.data, dtype, offset=start)
         return flat.reshape(shape, order="F" if fortran else "C")
     except ValueError:

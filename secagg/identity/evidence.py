@@ -13,7 +13,7 @@ from secagg.errors import VerificationError
 
 _CODE = (".py", ".pyc", ".c", ".so", ".pyd")
 _LIBRARY = Path(__file__).parent.parent
-# Like bytecode, it differs from one machine to the next, so its source stands for it.
+# It differs from one machine to the next, so in what machines compare its source stands for it.
 _BUILT_HERE = _LIBRARY / "tensors" / "_kernels.abi3.so"
 
 
@@ -73,14 +73,14 @@ def require_kind(
 @cache
 def software_evidence() -> Evidence:
     """A hash of the installed library. It shows drift, not honesty: no hardware vouches for it."""
-    return Evidence("software", hash_sources([_LIBRARY]))
+    return Evidence("software", hash_sources([_LIBRARY], without=_BUILT_HERE))
 
 
-def hash_sources(places: Iterable[Path]) -> str:
+def hash_sources(places: Iterable[Path], without: Path | None = None) -> str:
     """Each is a module's file or a package's folder. Where it is installed does not count."""
     parts: list[str | bytes] = []
     for place in places:
         for path in sorted(place.rglob("*") if place.is_dir() else [place], key=Path.as_posix):
-            if path.suffix in _CODE and "__pycache__" not in path.parts and path != _BUILT_HERE:
+            if path.suffix in _CODE and "__pycache__" not in path.parts and path != without:
                 parts += [path.relative_to(place).as_posix(), path.read_bytes()]
     return f"sha256:{digest('software', *parts).hex()}"

@@ -17,10 +17,8 @@ def reach(sites: int, colluders: int) -> int | None:
 def harary(context: bytes, cohort: Sequence[str], places: int) -> dict[str, set[str]]:
     """The ring's order only spreads out the gaps that dropouts leave. No safety rests on it."""
     ring = sorted(cohort, key=lambda site: derivations.ring_place(context, site))
-    return {
-        site: {ring[(index + step) % len(ring)] for step in range(-places, places + 1) if step}
-        for index, site in enumerate(ring)
-    }
+    wrapped = ring[-places:] + ring + ring[:places]
+    return {site: {*wrapped[at : at + 2 * places + 1]} - {site} for at, site in enumerate(ring)}
 
 
 def stranded(graph: Graph, colluders: int) -> list[str]:

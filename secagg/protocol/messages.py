@@ -1,6 +1,7 @@
 """Every statement of the protocol, with the bounds on its fields."""
 
 import math
+from functools import lru_cache
 from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -47,6 +48,7 @@ _Dimension = Annotated[int, Field(ge=0, le=MAX_VALUES)]
 _Shape = Annotated[tuple[_Dimension, ...], Field(max_length=32)]
 _TensorName = Annotated[str, Field(max_length=512)]
 TensorSpecs = Annotated[tuple[tuple[_TensorName, _Shape, Kind], ...], Field(max_length=MAX_ITEMS)]
+_layout = lru_cache(maxsize=2)(Layout)  # every announcement is checked against it
 
 
 def _exactly(size: int) -> object:
@@ -163,7 +165,7 @@ class Train(Request):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.tensors)
+        return _layout(self.tensors)
 
 
 class Metric(Record):

@@ -21,7 +21,7 @@ def fit_scale(total: float, room: float) -> float:
 def encode(pieces: Iterable[tuple[Array, float]]) -> Iterator[Words]:
     """Multiply each flat piece by its factor and round, CHUNK words at a time.
 
-    Every chunk is the same buffer: use it before asking for the next.
+    The results must fit in 32 bits. Every chunk is the same buffer: use it before the next.
     """
     words = np.empty(CHUNK, WORD)
     filled = 0

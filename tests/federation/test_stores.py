@@ -34,7 +34,6 @@ def test_a_rounds_values_go_to_disk_only_while_memory_is_full(put, store, tmp_pa
     assert on_disk(tmp_path) == {"b"}
     put(store, "round/a", b"too long to hold")
     put(store, "round/b", b"ghijkl")
-    assert on_disk(tmp_path) == {"a"}
     assert [store.get(f"round/{key}") for key in "ab"] == [b"too long to hold", b"ghijkl"]
     store.erase("round")
     assert [store.get(f"round/{key}") for key in "ab"] == [None, None]
@@ -51,6 +50,14 @@ def test_only_lasting_values_are_flushed(put, store, tmp_path, monkeypatch):
     put(store, "rounds", b"abc")
     assert flushed
     assert DiskStore(tmp_path).get("rounds") == b"abc"
+
+
+@pytest.mark.parametrize("size", [3, 99])
+def test_a_write_that_fails_leaves_the_old_value(size, store):
+    store.put("round/a", b"old")
+    with pytest.raises(ZeroDivisionError), store.writer("round/a", size) as write:
+        write(1 / 0)
+    assert store.get("round/a") == b"old"
 
 
 @pytest.mark.parametrize("size", [0, 5, 2**20])

@@ -186,3 +186,25 @@ def test_an_app_is_given_its_model_as_flower_would_give_it(fed):
     SecureStrategy(FedAvg(fraction_evaluate=0), fed).start(grid, initial_arrays(), 1)
     assert {type(array.data) for record in seen for array in record.values()} == {bytes}
     assert [list(record.items()) for record in seen] == [list(initial_arrays().items())] * SITES
+
+
+def test_queued_messages_share_one_copy_of_the_model():
+    given, app = [], ClientApp()
+    app.train()(lambda message, _: given.append(message) or Message(RecordDict(), reply_to=message))
+    grid, content = LocalGrid(app, 2), records.lent(RecordDict({"arrays": initial_arrays()}))
+    grid.send_and_receive([Message(content, node, "train") for node in grid.get_node_ids()])
+    first, second = (message.content["arrays"]["0.weight"] for message in given)
+    assert first is not second
+    assert first.data is second.data
+
+
+def test_a_tensor_is_read_from_any_buffer():
+    plain = RecordDict({"arrays": initial_arrays()})
+    np.testing.assert_equal(records.sole_tensors(records.lent(plain)), records.sole_tensors(plain))
+
+
+def test_a_payload_that_is_no_buffer_is_not_a_message():
+    content = records.packet_records(Packet("upload", 1, b"said", b"bulk"))
+    content[records.PAYLOAD]["bulk"].data = "text"
+    with pytest.raises(VerificationError, match="not a secagg message"):
+        records.read_packet(content)

@@ -7,8 +7,7 @@ from jwcrypto.jws import JWS
 
 from secagg.crypto.signing import SigningKey
 from secagg.errors import VerificationError
-from secagg.identity import evidence
-from secagg.identity.evidence import software_evidence
+from secagg.identity.evidence import hash_sources, software_evidence
 from secagg.identity.tokens import Subject, issue_token, verify_token
 
 ROOT, HOLDER = SigningKey.generate(), SigningKey.generate()
@@ -90,11 +89,10 @@ def test_a_bad_token_is_refused_with_its_cause(case):
         verify(make())
 
 
-def test_the_hash_of_the_code_covers_the_kernels_source_and_not_its_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(evidence, "_BUILT_HERE", tmp_path / "built.so")
-    hashes = [evidence.hash_sources([tmp_path])]
+def test_the_hash_of_code_covers_c_and_compiled_modules_but_for_one_left_out(tmp_path):
+    hashes = [hash_sources([tmp_path])]
     for name in ("built.so", "source.c", "other.so"):
         (tmp_path / name).write_text("code")
-        hashes.append(evidence.hash_sources([tmp_path]))
+        hashes.append(hash_sources([tmp_path], without=tmp_path / "built.so"))
     assert hashes[0] == hashes[1]
-    assert len(set(hashes)) == 3
+    assert len({*hashes, hash_sources([tmp_path])}) == 4

@@ -3,12 +3,14 @@
 import random
 import stat
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from secagg.crypto.masks import Mask, Masker
 from secagg.errors import PeerError, SecAggError
+from secagg.federation import disk_store
 from secagg.federation.disk_store import DiskStore
 from secagg.protocol.coordinator.exchange import drive
 from secagg.protocol.coordinator.round import Round
@@ -107,15 +109,18 @@ def test_damaged_state_is_an_error_and_not_a_fresh_start(tmp_path):
             federation.ask(site)
 
 
-def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path):
+def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_store, "_MAPPED_BYTES", 2**40)  # tracemalloc sees no mapped file
     size = 1_000_000
     federation = on_disk(tmp_path, sites=8).begin([np.ones(size, np.float32)] * 8)
     federation.run_until("upload")
+    uploads = {site: federation.ask(site) for site in federation.names}
 
     class Transport:
         def exchange(self, requests):
             for site, request in requests.items():
-                yield site, federation.ask(site, request)
+                reply = uploads[site] if request.step == "upload" else federation.ask(site, request)
+                yield site, replace(reply, bulk=bytes(reply.bulk))
 
     tracemalloc.start()
     drive(Round(*federation.coordinator), Transport())

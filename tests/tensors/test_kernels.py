@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import secagg
 from secagg.crypto.masks import CHUNK
-from secagg.identity import evidence
+from secagg.federation import code
+from secagg.identity.evidence import hash_sources, software_evidence
 from secagg.tensors import compiled
 from secagg.tensors.fixed_point import encode
 from secagg.tensors.sketch import chunks_of, sketch
@@ -84,5 +86,7 @@ def test_scaling_refuses_buffers_that_do_not_fit(values, out):
         compiled.kernels.scale(bytes(values), 1.0, bytearray(out))
 
 
-def test_the_build_is_where_the_hash_of_the_code_leaves_it_out():
-    assert Path(compiled.kernels.__file__) == evidence._BUILT_HERE
+def test_a_pin_covers_the_build_and_a_token_does_not():
+    built, library = Path(compiled.kernels.__file__), Path(secagg.__file__).parent
+    assert software_evidence().measurement == hash_sources([library], without=built)
+    assert code._package_hash("secagg") != software_evidence().measurement

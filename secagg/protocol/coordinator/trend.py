@@ -31,6 +31,7 @@ def update_trend(ledger: Ledger, total: Words) -> None:
     # Two keys take turns, so that a step that is done again after a crash counts once.
     key = f"{place}/{'b' if ledger.state.reputation.trend.endswith('/a') else 'a'}"
     ledger.remember(trend=key)
+    ledger.store.erase(key)  # ext4 would flush a file that replaces another
     with ledger.store.writer(key, terms.layout.float_size * dtype.itemsize) as write:
         for span in spans(terms.layout.float_size, CHUNK):
             chunk = (total[span] * ((1 - KEEP) / divisor)).astype(dtype, copy=False)

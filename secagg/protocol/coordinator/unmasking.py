@@ -1,9 +1,6 @@
 """The coordinator's side of masks: it checks what sites hand in, and unmasks the sum."""
 
-import math
-import os
 from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -16,9 +13,7 @@ from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol.messages import Seeds, Shares, Upload
 from secagg.protocol.terms import Terms
-from secagg.tensors.layout import spans
-
-_MOST_THREADS = 8  # beyond which memory is the limit
+from secagg.tensors.parallel import in_parts
 
 SeedsBySite = Mapping[str, Mapping[str, bytes]]
 
@@ -104,12 +99,10 @@ def recover_seeds(
 def open_sum(terms: Terms, uploads: Iterable[Bytes], seeds: SeedsBySite) -> Words:
     """Every site waits for this, so it uses every core."""
     total = np.zeros(terms.size, WORD)
-    parts = _parts(terms.size)
-    with ThreadPoolExecutor(len(parts)) as threads:
-        for hidden in uploads:
-            list(threads.map(partial(_add, total, np.frombuffer(hidden, WORD)), parts))
-            del hidden  # before the next one is read
-        list(threads.map(lambda part: remove_masks(total[part], seeds, part.start), parts))
+    for hidden in uploads:
+        in_parts(terms.size, partial(_add, total, np.frombuffer(hidden, WORD)))
+        del hidden  # before the next one is read
+    in_parts(terms.size, lambda part: remove_masks(total[part], seeds, part.start))
     return total
 
 
@@ -117,11 +110,6 @@ def remove_masks(words: Words, seeds: SeedsBySite, start: int = 0) -> None:
     """`start` is where `words` lies in the vector, and a multiple of CHUNK."""
     masks = (Mask(seed, other < site) for site in seeds for other, seed in seeds[site].items())
     Masker((-mask for mask in masks), start // CHUNK).apply(words)
-
-
-def _parts(size: int) -> list[slice]:
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    return list(spans(size, math.ceil(size / threads / CHUNK) * CHUNK))
 
 
 def _add(total: Words, hidden: Words, part: slice) -> None:
