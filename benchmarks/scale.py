@@ -3,6 +3,7 @@
     .venv/bin/python benchmarks/scale.py [sites] [parameters] [memory]
 
 Every party keeps its state on disk. Times are CPU seconds, less the time inside a site's store.
+Memory is what a party allocates, and not the stored vector that it maps.
 """
 
 import statistics
@@ -89,12 +90,16 @@ class Federation:
 
 def by_sites():
     print("| Sites | Round: a site, s | coordinator, s | Enrolment: a site, s | coordinator, s |")
-    for count in (20, 200):
-        with tempfile.TemporaryDirectory() as scratch:
-            federation = Federation(count, 1_000_000, scratch)
-            enrolment = federation.enrol()[1:]
-            figures = (*federation.round(federation.names[: count // 10])[1:], *enrolment)
-        print(f"| {count} | {' | '.join(f'{each:.2f}' for each in figures)} |", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        both = [Federation(count, 1_000_000, Path(scratch, str(count))) for count in (20, 200)]
+        enrolments = [each.enrol()[1:] for each in both]
+        # Taking turns spreads any other load on the machine over both.
+        rounds = [
+            [each.round(each.names[: len(each.names) // 10])[1:] for each in both] for _ in range(3)
+        ]
+    for each, round_, enrolment in zip(both, np.median(rounds, axis=0), enrolments, strict=True):
+        figures = " | ".join(f"{seconds:.3f}" for seconds in (*round_, *enrolment))
+        print(f"| {len(each.names)} | {figures} |", flush=True)
 
 
 def by_parameters():

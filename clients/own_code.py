@@ -1,8 +1,10 @@
 """Loading a user's Task, and showing them their own errors."""
 
+import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -34,7 +36,18 @@ def load_task(config: Config) -> Task:
     if (name := config.task.import_string) is None:
         return Task()
     with showing_errors(name):
-        kind = resolve_name(name)
+        module, _, attribute = name.rpartition(":")
+        loaded = resolve_name(f"{module}:")
+        try:
+            kind = attrgetter(attribute)(loaded)
+        except AttributeError:
+            raise ConfigError(f"task.name: {module} has no class {attribute!r}") from None
         if not (isinstance(kind, type) and issubclass(kind, Task)):
             raise ConfigError(f"task.name: {name} is not a subclass of secagg.Task")
+        signature = inspect.signature(kind)
+        try:
+            signature.bind(**config.task.options)
+        except TypeError as error:
+            takes = ", ".join(signature.parameters) or "none"
+            raise ConfigError(f"task.options: {error}; {attribute} takes {takes}") from None
         return kind(**config.task.options)

@@ -32,7 +32,8 @@ def predict(
         raise ConfigError(f"{model_path} was not trained on a table: load it with safetensors")
     if card.get("task") and (config is None or config.task.import_string != card["task"]):
         # A model's file may come from anywhere, so it does not get to name the code that runs.
-        raise ConfigError(f"{model_path} needs its task, {card['task']!r}: give its --config")
+        remedy = "this config names another, or none" if config else "give its --config"
+        raise ConfigError(f"{model_path} needs its task, {card['task']!r}: {remedy}")
     try:
         trainer = _trainer(card, config or Config(), reading)
     except (ValidationError, KeyError, TypeError) as error:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, BinaryIO
 from zipfile import BadZipFile
@@ -42,9 +43,12 @@ class Sheet:
 
     def require(self, name: str, role: str) -> None:
         if name not in self.names:
+            near = get_close_matches(name, self.names, 1, 0.8)
+            meant = f"Did you mean {quoted(self.names[near[0]])}? " if near else ""
             advice = ". If those are not its columns, set data.reading.separator or "
             raise CellError(
-                f"it has no column {quoted(name)} ({role}). It has {listed(self.names.values())}"
+                f"it has no column {quoted(name)} ({role}). {meant}"
+                f"It has {listed(self.names.values())}"
                 + (f"{advice}data.reading.header" if self.separator else "")
             )
 

@@ -26,4 +26,6 @@ class MyTask(secagg.Task):
     #     return training_dataset, held_out_dataset
     #
     # def optimizer(self, parameters, learning_rate):
+    #     import torch
+    #
     #     return torch.optim.AdamW(parameters, learning_rate)

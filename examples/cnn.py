@@ -13,7 +13,7 @@ class Digits(secagg.Task):
 
     def model(self):
         return nn.Sequential(
-            nn.Conv2d(1, 16, 3, padding=1),
+            nn.Conv2d(1, 16, 3, padding=1, bias=False),
             nn.BatchNorm2d(16),
             nn.ReLU(),
             nn.Flatten(),

@@ -1,5 +1,7 @@
 """An ordinary Flower app on PyTorch. The three marked lines secure it."""
 
+import time
+
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -32,7 +34,8 @@ def train(message, context):
 
 @server.main()
 def main(grid, context):
-    strategy = secagg.SecureStrategy(FedAvg(fraction_evaluate=0), "fed", audit="results")  # 3
+    out = time.strftime("runs/flower-%Y%m%d-%H%M%S")
+    strategy = secagg.SecureStrategy(FedAvg(fraction_evaluate=0), "fed", audit=out)  # 3
     first = ArrayRecord(torch.nn.Linear(8, 1).state_dict())
     result = strategy.start(grid=grid, initial_arrays=first, num_rounds=2)
     print(f"slope {result.arrays['weight'].numpy()[0, 0]:.1f}")  # 3.0

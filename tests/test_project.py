@@ -31,7 +31,8 @@ def test_the_readmes_example_runs(tmp_path):
 def test_the_flower_example_runs_and_the_manual_quotes_it(tmp_path):
     example = ROOT / "examples/flower_app.py"
     assert "slope 3.0" in output_of(["python", example], tmp_path)
-    assert "whole: 2 rounds" in list(audit(tmp_path / "results"))[-1]
+    (log,) = tmp_path.glob("runs/*/audit.jsonl")
+    assert "whole: 2 rounds" in list(audit(log))[-1]
     (quoted,) = blocks("docs/flower.md", "py")
     assert all(line in example.read_text() for line in quoted.splitlines())
 

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -16,8 +17,19 @@ from secagg.errors import SecAggError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"secagg {metadata.version('secagg')}")
+        raise typer.Exit
+
+
 @app.callback()
-def secagg(until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False) -> None:
+def secagg(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+    until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
     """Federated learning with updates that are hidden, authenticated and filtered."""
     if until_stdin_closes:  # as it does when an engine that started this process dies
         threading.Thread(target=lambda: os._exit(not os.read(0, 1)), daemon=True).start()

@@ -14,9 +14,13 @@ from secagg.errors import SecAggError, printable
 from secagg.experiments.runner import exporting, run_config
 from secagg.federation.folder import open_role
 from secagg.protocol.plan import COORDINATOR
+from secagg.training.checkpoint import STATE
 from secagg.training.config import Config
 from secagg.training.config_file import find_config, load_config, read_tables
+from secagg.training.results import SUMMARY
 from secagg.training.running import logging_to
+
+_OF_A_RUN = (SUMMARY, STATE, "sweep.json")
 
 ConfigName = Annotated[
     str, typer.Argument(help="A TOML file, or a shipped config's name, such as quickstart.")
@@ -64,7 +68,10 @@ def submit(
         str | None, typer.Option(metavar="HOST:PORT", help="The referee, if the plan has one.")
     ] = None,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long to wait for a site in each step.")
+        float,
+        typer.Option(
+            metavar="SECONDS", help="How long to wait for the sites to connect, and for each reply."
+        ),
     ] = 600,
     resume: _Resume = False,
 ) -> None:
@@ -101,4 +108,6 @@ def _run_sweep(path: Path, overrides: list[str], out: Path, resume: bool) -> Non
 
 def _default_out(name: str, resume: bool) -> Path:
     earlier = Path("runs").glob(f"{glob.escape(name)}-{'[0-9]' * 8}-*") if resume else []
-    return max(earlier, default=Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}"))
+    # A command that failed on a typo may have left a later folder, with no run in it.
+    begun = [out for out in earlier if any((out / name).exists() for name in _OF_A_RUN)]
+    return max(begun, default=Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}"))

@@ -15,12 +15,18 @@ from secagg.federation.folder import read_policy, role_folder
 from secagg.protocol.plan import COORDINATOR, REFEREE
 
 _Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
-_Listen = Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")]
+_Listen = Annotated[
+    str,
+    typer.Option(
+        metavar="HOST:PORT", help="0.0.0.0 lets in other machines. Port 0 takes a free one."
+    ),
+]
+_Metrics = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where Prometheus reads them.")]
 _Coordinator = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the coordinator is.")]
 
 
 def start_coordinator(
-    folder: _Folder, listen: _Listen = "127.0.0.1:9092", metrics: _Listen = "127.0.0.1:9464"
+    folder: _Folder, listen: _Listen = "127.0.0.1:9092", metrics: _Metrics = "127.0.0.1:9464"
 ) -> None:
     """Let the plan's sites connect, and serve Prometheus metrics, until stopped."""
     from secagg.deploy.coordinator import serve_coordinator

@@ -19,6 +19,8 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to write.")] = Path(
     """Write a commented config and task to start from."""
     if taken := [folder / name for name in _STARTER.values() if (folder / name).exists()]:
         raise ConfigError(f"{taken[0]} already exists: choose another folder")
+    if folder.is_file():
+        raise ConfigError(f"{folder} is a file: name a folder to write to")
     folder.mkdir(parents=True, exist_ok=True)
     for shipped, name in _STARTER.items():
         text = (resources.files("secagg_configs") / shipped).read_bytes()
@@ -30,7 +32,10 @@ def predict(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="It holds model.safetensors.")],
     file: Annotated[Path, typer.Argument(help="A table with the model's columns, in any order.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE", show_default="NAME-predictions.csv")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Where predictions go.", show_default="NAME-predictions.csv"
+        ),
     ] = None,
     config: Annotated[
         str | None, typer.Option(help="The run's config, if it names a task of your own.")
@@ -46,6 +51,8 @@ def predict(
         raise ConfigError(f"{out} already exists: choose another file with --out")
     settings = load_config(find_config(config)) if config else None
     model = folder / MODEL if folder.is_dir() else folder
+    if not model.exists():
+        raise ConfigError(f"there is no {model}: give the folder of a run's results")
     work = resolve_name("secagg_clients.predict:predict")
     print(
         f"wrote {work(model, file, out, settings, load_reading(overrides or ())):,} rows to {out}"

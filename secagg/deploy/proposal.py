@@ -30,11 +30,15 @@ def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
 def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
     if config.baseline:
         raise ConfigError("baseline: it is unprotected, and cannot be deployed")
+    _require_own_data_is_read(config)
     homes, config = organisations_of(bulletins), resolved(config)
     names = sorted(homes.keys() - {COORDINATOR, REFEREE})
     plan = config.plan(names=names, organisations=homes)
     if plan.referee and REFEREE not in homes:
-        raise ConfigError("the config needs a referee, and no bulletin lists one")
+        raise ConfigError(
+            "the config needs a referee, and no bulletin lists one: enrol one, "
+            "or use masks with aggregation.referee = false"
+        )
     if idle := sorted(bulletins.keys() - set(plan.organisations)):
         raise ConfigError(f"{idle[0]} has enrolled nobody who has a part: leave its bulletin out")
     shares = [None] * len(names) if config.data.split == "own" else load_trainer(config).weights
@@ -49,6 +53,17 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
         return Plan.model_validate({**dict(plan), "sites": sites, "roots": roots})
     except ValidationError as error:
         raise ConfigError(describe(error)) from None
+
+
+def _require_own_data_is_read(config: Config) -> None:
+    """Or the plan would speak of the sites' own data, and be about a shipped set."""
+    data = config.data
+    if data.split == "own" and data.name == "digits" and not config.task.name:
+        raise ConfigError('data.split: "own" needs data.name = "table", or a task of your own')
+    if data.split == "own" and data.name == "table" and not (data.path or data.columns):
+        raise ConfigError(
+            "data.path: name a sample with the sites' columns, or declare data.columns"
+        )
 
 
 def in_plain_words(plan: Plan) -> str:

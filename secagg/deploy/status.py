@@ -7,8 +7,15 @@ from secagg.deploy import control
 from secagg.errors import ConfigError
 from secagg.federation.audit_files import MODELS
 from secagg.federation.disk_store import DiskStore
-from secagg.federation.folder import PLAN, STATE, open_party, read_party_key, vouched_until
-from secagg.federation.organisation import ROOT_KEY, open_organisation
+from secagg.federation.folder import (
+    PLAN,
+    ROOT_KEY,
+    STATE,
+    open_party,
+    read_party_key,
+    vouched_until,
+)
+from secagg.federation.organisation import open_organisation
 from secagg.identity.tokens import date
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR

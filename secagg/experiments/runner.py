@@ -58,7 +58,7 @@ def exporting(out: Path) -> Iterator[None]:
     export = resolve_name("secagg.experiments.exports:export")
     try:
         yield
-    except (Exception, KeyboardInterrupt):
+    except (Exception, KeyboardInterrupt, SystemExit):
         with suppress(SecAggError, OSError):
             export(out)
         raise
@@ -70,6 +70,13 @@ def _runnable(config: Config) -> Config:
         raise ConfigError(
             f'data.split: "own" needs a data.path with {SITE}, for each site\'s number'
         )
+    if config.data.split == "own" and config.data.name == "table":
+        for site in range(config.sites):
+            if not Path(path := config.data.path_at(site) or "").exists():
+                raise ConfigError(
+                    f"there is no file {path}: sites is {config.sites}, so the files are "
+                    f"numbered from 0 to {config.sites - 1}"
+                )
     return resolved(config)
 
 

@@ -22,7 +22,7 @@ MODELS = "models"
 
 def require_no_audit_log(out: Path) -> None:
     if taken := [name for name in (AUDIT_LOG, MODEL) if (out / name).exists()]:
-        raise ConfigError(f"audit: {out} already holds a {taken[0]}: choose another folder")
+        raise ConfigError(f"audit: {out} already holds {taken[0]}: choose another folder")
     make_private_folder(out)
 
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import ConfigError, VerificationError, describe
 from secagg.federation.disk_store import DiskStore, write_private
+from secagg.federation.mistakes import explain
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
@@ -21,6 +22,7 @@ from secagg.protocol.revocations import Revocations
 from secagg.protocol.store import Store
 
 KEY = "key.json"
+ROOT_KEY = "root-key.json"
 OWN_ROOT = "own-root.json"
 TOKEN = "token.json"
 PLAN = "plan.json"
@@ -130,9 +132,15 @@ def read_file(path: Path) -> bytes:
 
 def read_party_key(folder: Path) -> tuple[str, SigningKey]:
     if not (folder / KEY).exists():
-        raise ConfigError(
-            f"{folder} holds no party's key: make one with `secagg site init` or secagg.provision"
+        if (folder / ROOT_KEY).exists():
+            raise ConfigError(
+                f"{folder} holds an organisation's root: give the folder of a site, the "
+                "coordinator or the referee"
+            )
+        cause = (
+            f"{folder} holds no party's key" if folder.is_dir() else f"there is no folder {folder}"
         )
+        raise ConfigError(f"{cause}: give one that `secagg site init` or secagg.provision made")
     return KeyFile.load(folder / KEY)
 
 
@@ -212,7 +220,7 @@ def read_toml(path: Path, kind: type[_Model]) -> _Model:
     try:
         return kind.model_validate(tomllib.loads(read_file(path).decode("utf-8-sig")))
     except ValidationError as error:
-        raise ConfigError(f"{path}: {describe(error)}") from None
+        raise ConfigError(f"{path}: {explain(error, kind)}") from None
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"{path} is not UTF-8 TOML: {error}") from None
 

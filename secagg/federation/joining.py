@@ -12,7 +12,7 @@ from secagg.errors import ConfigError, VerificationError
 from secagg.federation import folder as files
 from secagg.federation import tls
 from secagg.federation.disk_store import PRIVATE_FILE, write_private
-from secagg.federation.organisation import ROOT_KEY
+from secagg.federation.folder import ROOT_KEY
 from secagg.federation.planning import require_name
 from secagg.federation.public_files import Bulletin, Request, Role
 from secagg.identity.evidence import software_evidence

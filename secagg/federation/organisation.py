@@ -11,7 +11,7 @@ from secagg.crypto.signing import VerifyingKey
 from secagg.errors import ConfigError
 from secagg.federation import tls
 from secagg.federation.disk_store import PRIVATE_FILE, write_private
-from secagg.federation.folder import KEY, KeyFile, parse_plan
+from secagg.federation.folder import KEY, ROOT_KEY, KeyFile, parse_plan
 from secagg.federation.planning import DAY, TOKEN_DAYS, plan_text, require_name
 from secagg.federation.public_files import MAX_DAYS, Bulletin, Listing, Request
 from secagg.identity.evidence import Evidence
@@ -19,7 +19,6 @@ from secagg.identity.revocation import MAX_REVOKED, RevocationList
 from secagg.identity.tokens import Subject, issue_token
 from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, PLAN_LABEL, Plan
 
-ROOT_KEY = "root-key.json"
 BULLETIN = "bulletin.json"
 
 
@@ -45,6 +44,8 @@ def found_organisation(folder: Path, name: str) -> None:
 
 @contextmanager
 def open_organisation(folder: Path) -> Iterator["Organisation"]:
+    if (folder / KEY).exists():
+        raise ConfigError(f"{folder} is a party's folder: give the one that holds its root")
     if not (folder / ROOT_KEY).exists():
         raise ConfigError(f"{folder} holds no root: make one with `secagg org init`")
     # Two changes at once would give two lists one version, and one would lose its revocation.

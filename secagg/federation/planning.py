@@ -1,9 +1,11 @@
 """From a user's arguments to a plan, and from a plan to the parties' credentials."""
 
+import os
 import re
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from pathlib import Path
 
 import numpy as np
 from pydantic import ValidationError
@@ -32,6 +34,12 @@ def require_name(key: str, name: object) -> None:
         )
 
 
+def checked_path(key: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"{key}: must be a path")
+    return Path(path)
+
+
 def site_names(sites: int | Sequence[str]) -> list[str]:
     if isinstance(sites, int | np.integer) and 0 < sites <= MAX_SITES:
         return [f"site-{index}" for index in range(sites)]
@@ -47,6 +55,8 @@ def site_names(sites: int | Sequence[str]) -> list[str]:
 
 
 def checked_weights(weights: Sequence[float], sites: int) -> list[float]:
+    if isinstance(weights, Mapping | Set | str):  # which can be iterated, to give the wrong thing
+        raise ConfigError("weights: must be a list of numbers, in the order of the sites")
     try:
         numbers = [float(weight) for weight in weights]
     except (TypeError, ValueError, OverflowError):
@@ -70,6 +80,8 @@ def draft_plan(
 ) -> Plan:
     """Unless `organisations` names a party's, it is one of its own. CKKS implies a referee."""
     names = site_names(sites)
+    if filter is None:
+        raise ConfigError('filter: for no filter, give "none"')
     if callable(filter):
         raise ConfigError(
             'filter: a plan names a rule, so give its import string, "module:function"'

@@ -8,9 +8,10 @@ from secagg.errors import ConfigError
 from secagg.federation import folder as files
 from secagg.federation.code import import_strings
 from secagg.federation.disk_store import write_private
+from secagg.federation.folder import ROOT_KEY
 from secagg.federation.joining import accept, make_party
-from secagg.federation.organisation import ROOT_KEY, found_organisation, open_organisation
-from secagg.federation.planning import FilterSettings, draft_plan, plan_text
+from secagg.federation.organisation import found_organisation, open_organisation
+from secagg.federation.planning import FilterSettings, checked_path, draft_plan, plan_text
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 
 
@@ -57,7 +58,7 @@ def provision(
         max_scalars=max_scalars,
         bits=bits,
     )
-    write_federation(Path(folder), plan)
+    write_federation(checked_path("folder", folder), plan)
     return Path(folder)
 
 

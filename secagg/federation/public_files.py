@@ -8,7 +8,7 @@ from pydantic import Field
 from secagg.crypto.signing import SigningKey, VerifyingKey, fingerprint
 from secagg.errors import ConfigError, VerificationError
 from secagg.federation.disk_store import write_public
-from secagg.federation.folder import JsonFile, read_file
+from secagg.federation.folder import JsonFile, parse_plan, read_file
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.plan import PLAN_LABEL, Weight
 from secagg.protocol.wire import Name
@@ -47,7 +47,8 @@ class _SelfSigned(JsonFile):
         try:
             envelope = _Envelope.parse(path, read_file(path))
         except ConfigError as error:
-            raise ConfigError(f"expected a {cls.KIND}, but {error}") from None
+            cause = f"{path} is a plan" if _is_a_plan(path) else error
+            raise ConfigError(f"expected a {cls.KIND}, but {cause}") from None
         if envelope.kind != cls.KIND:
             raise ConfigError(f"{path} is a {envelope.kind}, not a {cls.KIND}")
         file = cls.parse(path, envelope.body)
@@ -116,3 +117,10 @@ def read_bulletins(paths: list[Path]) -> dict[str, Bulletin]:
             raise ConfigError(f"{path}: two different roots call themselves {bulletin.name}")
         found[bulletin.name] = max(earlier, bulletin, key=lambda b: b.revocation_list.version)
     return found
+
+
+def _is_a_plan(path: Path) -> bool:
+    try:
+        return bool(parse_plan(path, read_file(path)))
+    except ConfigError:
+        return False

@@ -3,7 +3,6 @@
 import logging
 import os
 from functools import partial
-from pathlib import Path
 
 from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
@@ -20,6 +19,7 @@ from secagg.errors import (
 )
 from secagg.federation import folder as files
 from secagg.federation.audit_files import keep_model, keep_receipt
+from secagg.federation.planning import checked_path
 from secagg.flower import records
 from secagg.flower.scalars import excess
 from secagg.protocol.coordinator.exchange import Failure
@@ -42,7 +42,7 @@ class SecureMod:
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._folder = Path(folder).absolute()
+        self._folder = checked_path("folder", folder).absolute()
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         # Flower sends an exception's text to the server, and that text may quote the site's data.

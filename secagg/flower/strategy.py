@@ -1,7 +1,6 @@
 """The wrapper that puts a user's own Flower strategy behind the protocol."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord
@@ -10,6 +9,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from secagg.federation.audit_files import require_no_audit_log
 from secagg.federation.model_file import model_bytes, write_model
+from secagg.federation.planning import checked_path
 from secagg.flower.grid import SecureGrid
 from secagg.flower.vetting import layers, require_mean_only
 
@@ -37,8 +37,8 @@ class SecureStrategy:
         require_mean_only(strategy, vouched=mean_only)
         self._strategy = strategy
         self._referee = referee
-        self._audit = None if audit is None else Path(audit).absolute()
-        self._folder = Path(folder).absolute()
+        self._audit = None if audit is None else checked_path("audit", audit).absolute()
+        self._folder = checked_path("folder", folder).absolute()
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
         """Takes the arguments of the strategy's own `start`, and returns its result."""

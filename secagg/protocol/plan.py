@@ -98,7 +98,10 @@ class Plan(Record):
         if self.referee in (self.coordinator, *(site.organisation for site in self.sites.values())):
             raise ValueError("referee: its organisation may run neither a site nor the coordinator")
         if self.bits == 16 and (self.filtered or self.privacy):
-            raise ValueError("bits: 16 cannot go with a filter or noise, which needs the headroom")
+            raise ValueError(
+                "bits: 16 cannot go with a filter or noise, which needs the headroom: use the rule "
+                '"none" and no privacy, or 32 bits'
+            )
         if self.bits == 16 and len(self.sites) > _MOST_HALVED:
             raise ValueError(
                 f"bits: 16 leaves too few for each site unless there are at most {_MOST_HALVED}"

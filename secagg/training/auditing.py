@@ -17,6 +17,8 @@ from secagg.protocol.plan import COORDINATOR
 
 def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()) -> Iterator[str]:
     """Each finding as it is made. It ends without an error only for a whole, finished log."""
+    if folder.name == AUDIT_LOG and folder.is_file():
+        folder = folder.parent
     roots, revoked = _pins(trust)
     trusted = roots or None
     kept = [file for path in receipts for file in _receipt_files(path)]

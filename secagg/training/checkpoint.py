@@ -103,7 +103,7 @@ def require_no_results(out: Path, *more: str) -> None:
     if taken := [
         name for name in (SUMMARY, MODEL, AUDIT_LOG, REPORT, ROUNDS, *more) if (out / name).exists()
     ]:
-        raise ConfigError(f"{out} already holds a {taken[0]}: choose another folder with --out")
+        raise ConfigError(f"{out} already holds {taken[0]}: choose another folder with --out")
 
 
 def run_in(state: Path) -> bytes:

@@ -1,11 +1,12 @@
 """An experiment's config: its keys, and what of it goes into a plan."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationError, model_validator
+from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_validator
 
 from secagg.errors import ConfigError, describe
 from secagg.federation.code import import_strings
@@ -49,6 +50,12 @@ _STRATEGIES: dict[str, Mapping[str, float | None]] = {
 }
 
 
+def _names_a_class(name: str) -> str:
+    if not re.fullmatch(r".+:[\w.]+", name):
+        raise ValueError('expected "file.py:Class" or "package.module:Class"')
+    return name
+
+
 class Model(ConfigTable):
     hidden: list[_Positive] = [64]
     init: str | None = None
@@ -56,7 +63,7 @@ class Model(ConfigTable):
 
 
 class Task(ConfigTable):
-    name: Annotated[str, Field(pattern=r"^.+:[\w.]+$")] | None = None
+    name: Annotated[str, AfterValidator(_names_a_class)] | None = None
     options: dict[str, JsonValue] = {}
 
     @property

@@ -12,7 +12,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from secagg.errors import ConfigError, describe
+from secagg.errors import ConfigError
+from secagg.federation.mistakes import explain
 from secagg.federation.model_file import file_sha256
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.policy import Reading
@@ -45,6 +46,8 @@ def find_config(name: str) -> Path:
         return Path(name)
     if name.removesuffix(".toml") in shipped:
         return shipped[name.removesuffix(".toml")]
+    if Path(name).is_dir():
+        raise ConfigError(f"{name} is a folder: name the config that is in it")
     raise ConfigError(
         f"there is no file {name}; the shipped configs are {', '.join(sorted(shipped))}"
     )
@@ -100,7 +103,7 @@ def config_from(
         _find_task_file(config)
         config.plan(organisations=organisations, names=names)
     except ValidationError as error:
-        raise ConfigError(f"{path.name}: {describe(error)}") from None
+        raise ConfigError(f"{path.name}: {explain(error, Config)}") from None
     except ConfigError as error:
         key, _, cause = str(error).partition(":")
         raise ConfigError(f"{path.name}: {_PLAN_KEYS.get(key, key)}:{cause}") from None
@@ -116,7 +119,7 @@ def load_reading(overrides: Sequence[str]) -> Reading:
     try:
         return Reading.model_validate(tables["data"]["reading"])
     except ValidationError as error:
-        raise ConfigError(f"data.reading.{describe(error)}") from None
+        raise ConfigError(f"data.reading.{explain(error, Reading)}") from None
 
 
 def _text(tables: dict[str, Any], table: str, key: str) -> str | None:

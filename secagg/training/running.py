@@ -37,6 +37,7 @@ def keeping_results(
     if resume and (earlier := Summary.find(out)) and earlier.status == "completed":
         _erase_state(out, coordinator)
         return earlier
+    is_new = not out.exists()
     _claim(config, out, resume)
     summary = Summary(deployed=deployed)
 
@@ -60,6 +61,9 @@ def keeping_results(
     except Exception as error:
         summary.status, summary.failure = "failed", str(error)
         _keep_last_word(summary, out)
+        if is_new:
+            with suppress(OSError):  # unless it holds something
+                out.rmdir()
         raise
     summary.write(out)
     _erase_state(out, coordinator)

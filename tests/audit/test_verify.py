@@ -364,6 +364,12 @@ def test_a_site_cannot_frame_the_coordinator_with_a_receipt_of_its_own_making(ru
     run.refused("holds no receipt of this run", receipts=[kept])
 
 
+def test_a_folder_with_no_receipts_is_not_taken_for_agreement(run):
+    (run.out / "empty").mkdir()
+    with pytest.raises(SecAggError, match="holds no receipts"):
+        run.verify(receipts=[run.out / "empty"])
+
+
 def test_under_ckks_the_referee_vouches_for_each_sum(tmp_path):
     run = finished_run(tmp_path, "aggregation.scheme=ckks", "model.hidden=[]")
     assert run.verify(receipts=[run.out / "receipts"]).count("excluded site-4: update") == 2

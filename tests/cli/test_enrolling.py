@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from secagg import SecAggError
+from secagg.deploy.preflight import own_checks
 from secagg.federation.folder import ByName, open_party
 from secagg.federation.organisation import open_organisation
 from secagg.federation.public_files import Bulletin
@@ -219,14 +221,20 @@ def test_status_shows_a_root_and_a_site():
         ("site init new --name referee --org east.bulletin.json", "reserved"),
         ("site init new --name new --org east.request.json", "is a request, not a bulletin"),
         ("org enrol east-root east/key.json", "expected a request"),
-        ("org enrol east east.request.json", "holds no root"),
+        ("org enrol east east.request.json", "east is a party's folder"),
+        ("org enrol . east.request.json", "holds no root"),
         ("org enrol east-root east.request.json --weight nan", "--weight"),
         ("org renew east-root --days 0", "--days"),
         ("org revoke east-root west", "its members are east"),
         ("plan propose ckks *.bulletin.json --set attack.count=0", "needs a referee"),
         ("plan propose local north.bulletin.json --set attack.count=0", "at least 3"),
         ("accept east missing.json", "cannot read missing.json"),
-        ("accept nowhere east.bulletin.json", "holds no party's key"),
+        ("accept nowhere east.bulletin.json", "there is no folder nowhere"),
+        ("accept . east.bulletin.json", "holds no party's key"),
+        ("accept east-root east.bulletin.json", "holds an organisation's root"),
+        ("plan propose local *.bulletin.json --set data.split=own", 'needs data.name = "table"'),
+        ("plan propose tabular *.bulletin.json --set data.split=own", "name a sample"),
+        ("plan propose tabular *.bulletin.json", "aggregation.referee = false"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(line, cause):
@@ -250,3 +258,30 @@ def test_a_folder_that_lost_a_key_or_is_outside_the_plan_is_refused():
     refused("site init east --name east --org east.bulletin.json", "key.json is missing")
     Path("east-root/root-key.json").unlink()
     refused("org init east-root --name east", "root-key.json is missing")
+
+
+def test_a_plan_is_not_taken_for_a_bulletin():
+    agree()
+    refused("accept east plan.json", "expected a bulletin, but plan.json is a plan")
+
+
+def test_the_manuals_config_for_real_data_makes_a_site_read_its_own_file():
+    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    Path("study.toml").write_text(re.search(r"```toml\n(# study.*?)```", manual, re.DOTALL)[1])
+    for name, rows in (("sample.csv", 4), ("east/own.csv", 50)):
+        lines = (f"{row},{row / 2},{'ill' if row % 2 else 'well'}" for row in range(rows))
+        Path(name).write_text("\n".join(["patient,age,outcome", *lines]))
+    secagg("plan propose study.toml *.bulletin.json")
+    for name in SITES:
+        secagg(f"plan sign {name}-root plan.json --yes")
+    secagg("accept east *.bulletin.json")
+    Path("east/policy.toml").write_text('data = "own.csv"')
+    assert (
+        "40 examples" in {check.name: check.finding for check in own_checks(Path("east"))}["data"]
+    )
+
+
+def test_a_root_whose_list_is_full_says_so(monkeypatch):
+    monkeypatch.setattr("secagg.federation.organisation.MAX_REVOKED", 1)
+    secagg("org revoke north-root north")
+    refused("org revoke north-root coordinator", "make a new root and plan")

@@ -89,7 +89,7 @@ def test_fashion_mnist(tmp_path, fashion_mnist):
         (["quickstart", "--set", "filter.[bold]=1"], "filter.[bold]: unknown key"),
         (["quickstart", "--set", "attack.name=x", "--engine=inprocess"], "nothing named 'x'"),
         (["fashion-mnist", "--set", "data.path=nowhere"], "data.path: there is no folder"),
-        (["quickstart", "--out", "taken"], "already holds a summary.json"),
+        (["quickstart", "--out", "taken"], "already holds summary.json"),
     ],
 )
 def test_bad_input_gets_one_line_and_loses_nothing(tmp_path, arguments, cause):

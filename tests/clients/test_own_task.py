@@ -124,7 +124,7 @@ def test_an_error_shows_its_traceback_to_the_user_and_not_to_the_coordinator(con
     ("override", "cause"),
     [
         ("task.name=nowhere.py:Mine", "there is no file"),
-        ("task.name=mine:Other", "has no attribute 'Other'"),
+        ("task.name=mine:Other", "has no class 'Other'"),
         ("task.name=mine:nn", "is not a subclass of secagg.Task"),
         ("task.options.colour=1", "unexpected keyword argument 'colour'"),
         ("training.class_weights=[1.0]", "give one for each of"),

@@ -67,6 +67,11 @@ def test_pinning_secagg_does_not_pin_whatever_can_be_reached_through_it():
         code.require_pinned(["secagg.training.running:shutil.copyfile"], pinned)
 
 
+def test_code_that_is_not_here_has_no_hash():
+    with pytest.raises(SecAggError, match="absent, whose source is not here"):
+        code.code_hash(["absent:rule"])
+
+
 def test_whoever_judges_runs_no_rule_that_it_has_not_pinned():
     Path("theirs.py").write_text(SIDE_EFFECT)
     secagg("org init judge-root --name judge")

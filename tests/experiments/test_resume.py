@@ -47,7 +47,7 @@ def run_with_crashes(settings, out, monkeypatch):
     """Set-up starts over when it is cut off, so it is given time to finish."""
     for attempt in range(100):
         with monkeypatch.context() as patch:
-            crash_after(9 + attempt % 5 if (out / STATE / "config.json").exists() else 200, patch)
+            crash_after(6 + attempt % 5 if (out / STATE / "config.json").exists() else 200, patch)
             try:
                 return run(settings, out, resume=True), attempt
             except Crash:

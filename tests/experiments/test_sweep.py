@@ -158,6 +158,6 @@ def test_a_config_that_would_promise_too_much_is_refused(overrides, cause):
 def test_a_file_of_the_users_own_is_not_written_over(name):
     Path("out").mkdir()
     Path("out", name).write_text("mine")
-    with pytest.raises(SecAggError, match=f"already holds a {name}"):
+    with pytest.raises(SecAggError, match=f"already holds {name}"):
         run("quickstart")
     assert Path("out", name).read_text() == "mine"

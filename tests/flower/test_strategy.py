@@ -234,7 +234,7 @@ def test_a_folder_serves_one_run_after_another_and_keeps_no_secret_of_them(fed):
 
 
 def test_a_wrong_folder_or_an_expired_token_is_refused_before_training(fed, tmp_path, monkeypatch):
-    with pytest.raises(SecAggError, match=r"make one with .* secagg\.provision"):
+    with pytest.raises(SecAggError, match=r"there is no folder .* secagg\.provision"):
         secure_run(tmp_path / "nothing")
     with pytest.raises(SecAggError, match="folder of site-0, not of the coordinator"):
         secure_run(fed / "sites/site-0")

@@ -3,9 +3,9 @@
 import pytest
 
 from secagg.crypto.signing import SigningKey, fingerprint
-from secagg.errors import PeerError
+from secagg.errors import PeerError, VerificationError
 from secagg.federation.planning import TOKEN_LIFETIME, party_token
-from secagg.identity.revocation import RevocationList
+from secagg.identity.revocation import MAX_LIST_BYTES, MAX_REVOKED, RevocationList
 from secagg.protocol.coordinator.directory import start_run
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.revocations import Revocations
@@ -209,3 +209,11 @@ def test_a_site_that_lost_its_state_is_back_after_one_round():
     federation.begin().finish()
     federation.stores["site-0"] = MemoryStore()
     assert [len(federation.begin().finish().weights) for _ in range(2)] == [4, 5]
+
+
+def test_the_fullest_list_verifies_and_a_longer_one_is_refused_unread():
+    root, keys = SigningKey.generate(), [f"{number:064x}" for number in range(MAX_REVOKED)]
+    signed = RevocationList.issue(root, "o" * 63, 2**62, 2_000_000_000, keys).signed
+    assert RevocationList.verify(signed, root.public, "o" * 63).keys == set(keys)
+    with pytest.raises(VerificationError, match="longer than"):
+        RevocationList.verify(signed.ljust(MAX_LIST_BYTES + 1), root.public, "o" * 63)

@@ -26,11 +26,21 @@ def test_overrides_take_toml_values_or_bare_words():
     ("override", "cause"),
     [
         ("rounds=0", "rounds: Input should be greater than 0"),
-        ("rounds=2.5", "rounds: Input should be a valid integer"),
-        ("rounds=true", "rounds: Input should be a valid integer"),
+        ("rounds=2.5", "rounds: must be a whole number"),
+        ("rounds=true", "rounds: must be a whole number"),
+        ("aggregation.referee=True", "aggregation.referee: must be true or false, in lower case"),
+        ("training.learning_rate=.1", "training.learning_rate: must be a number, such as 0.1"),
+        ("data.drop=[patient]", "data.drop: must be a list"),
+        ("training.class_weights=balance", "training.class_weights: must be 'balanced', or a list"),
+        ("training.class_weights=[0]", "or a list in which: Input should be greater than 0"),
+        ("filter=none", "filter: it is a table, so set one of its keys, such as filter.rule"),
+        ("task.name=my_task.py", 'task.name: expected "file.py:Class"'),
+        ("round=2", "round: unknown key; did you mean rounds?"),
+        ("scheme=ckks", "scheme: unknown key; did you mean aggregation.scheme?"),
+        ("training.lr=1", "training.lr: unknown key; the keys here are epochs, steps,"),
         ("training.learning_rate=-1", "training.learning_rate: Input should be greater than 0"),
         ("aggregation.timeout=nan", "aggregation.timeout: Input should be a finite number"),
-        ("filter.rul=none", "filter.rul: unknown key"),
+        ("filter.rul=none", "filter.rul: unknown key; did you mean filter.rule?"),
         ("filter.rule=nope", "filter.rule: there is nothing named 'nope'"),
         ("aggregation.scheme=plain", "aggregation.scheme"),
         ("aggregation.min_sites=11", "aggregation.min_sites: must be from 3"),
@@ -85,3 +95,8 @@ def keys(model, prefix=""):
 def test_the_reference_lists_every_key():
     reference = (Path(__file__).parents[2] / "docs/config.md").read_text()
     assert [key for key in keys(Config) if f"| `{key}` |" not in reference] == []
+
+
+def test_a_folder_is_not_a_config(tmp_path):
+    with pytest.raises(SecAggError, match="is a folder: name the config"):
+        find_config(str(tmp_path))

@@ -1,0 +1,55 @@
+"""What is wrong with settings that a person wrote, and what to write instead."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import get_args
+
+from pydantic import BaseModel, ValidationError
+
+from secagg.errors import describe, printable
+
+_EXPECTED = {
+    "bool_type": "true or false, in lower case",
+    "int_type": "a whole number",
+    "float_type": "a number, such as 0.1",
+    "list_type": 'a list, such as [1, 2] or ["a"]; in a shell, put KEY=VALUE in single quotes',
+}
+
+
+def explain(error: ValidationError, kind: type[BaseModel]) -> str:
+    first, *others = error.errors(include_input=False, include_url=False)
+    key, known = ".".join(map(str, first["loc"])), list(_keys(kind))
+    table, _, last = key.rpartition(".")
+    if first["type"] == "extra_forbidden":
+        return printable(f"{key}: unknown key{_instead(key, known)}")
+    if first["type"] == "model_type" and (inside := _keys_in(key, known)):
+        return f"{key}: it is a table, so set one of its keys, such as {key}.{inside[0]}"
+    if first["type"] == "literal_error" and last.startswith("literal[") and others:
+        # Pydantic names each branch of a union, and ours are all a word or else a list.
+        word = first["ctx"]["expected"]
+        cause = _EXPECTED.get(others[0]["type"]) or f"a list in which: {others[0]['msg']}"
+        return printable(f"{table}: must be {word}, or {cause}")
+    expected = _EXPECTED.get(first["type"])
+    return printable(f"{key}: must be {expected}") if expected else describe(error)
+
+
+def _keys(kind: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield prefix + name
+        for inner in (field.annotation, *get_args(field.annotation)):
+            if isinstance(inner, type) and issubclass(inner, BaseModel):
+                yield from _keys(inner, f"{prefix}{name}.")
+
+
+def _keys_in(table: str, known: list[str]) -> list[str]:
+    return [last for key in known for parent, _, last in [key.rpartition(".")] if parent == table]
+
+
+def _instead(key: str, known: list[str]) -> str:
+    table, _, last = key.rpartition(".")
+    beside = _keys_in(table, known)
+    elsewhere = [each for each in known if each.rpartition(".")[2] == last]
+    misspelt = [f"{table}.{each}".lstrip(".") for each in get_close_matches(last, beside, 1, 0.75)]
+    if meant := misspelt or elsewhere:
+        return f"; did you mean {' or '.join(meant)}?"
+    return f"; the keys here are {', '.join(beside)}" if beside else ""
