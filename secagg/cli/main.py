@@ -13,13 +13,15 @@ import typer
 from secagg.cli import checking, comparing, enrolling, running, serving, using
 from secagg.deploy.switches import SWITCHES, spare_the_collector
 from secagg.errors import SecAggError
+from secagg.tensors import compiled
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"secagg {metadata.version('secagg')}")
+        loops = "compiled kernels" if compiled.kernels else "NumPy alone"
+        print(f"secagg {metadata.version('secagg')}, with {loops}")
         raise typer.Exit
 
 

@@ -17,10 +17,10 @@ from secagg.protocol.plan import COORDINATOR
 from secagg.training.checkpoint import STATE
 from secagg.training.config import Config
 from secagg.training.config_file import find_config, load_config, read_tables
-from secagg.training.results import SUMMARY
+from secagg.training.results import SUMMARY, SWEEP
 from secagg.training.running import logging_to
 
-_OF_A_RUN = (SUMMARY, STATE, "sweep.json")
+_OF_A_RUN = (SUMMARY, STATE, SWEEP)
 
 ConfigName = Annotated[
     str, typer.Argument(help="A TOML file, or a shipped config's name, such as quickstart.")

@@ -16,9 +16,7 @@ from secagg.federation.links import LinkReport
 from secagg.federation.planning import site_names
 from secagg.protocol.plan import REFEREE
 from secagg.training.config import Config
-from secagg.training.results import LINKS, RESOLVED, SUMMARY, RoundReport, Summary
-
-SWEEP = "sweep.json"
+from secagg.training.results import LINKS, RESOLVED, SUMMARY, SWEEP, RoundReport, Summary
 
 Verdict = Literal["accepted", "excluded", "absent"]
 

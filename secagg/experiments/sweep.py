@@ -18,11 +18,10 @@ from secagg.federation.disk_store import write_public
 from secagg.training.checkpoint import require_no_results, require_same_settings
 from secagg.training.config import Config
 from secagg.training.config_file import config_from, read_tables
-from secagg.training.results import REPORT, RESOLVED, SUMMARY
+from secagg.training.results import REPORT, RESOLVED, SUMMARY, SWEEP
 from secagg.training.spreadsheet import write_csv
 from secagg.training.tables import ConfigTable
 
-SWEEP = "sweep.json"
 RESULTS = "results.csv"
 
 _MOST_RUNS = 10_000

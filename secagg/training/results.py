@@ -17,6 +17,7 @@ from secagg.federation.disk_store import write_public
 RESOLVED = "resolved.toml"
 REPORT = "report.html"
 ROUNDS = "rounds.csv"
+SWEEP = "sweep.json"
 SUMMARY = "summary.json"
 LINKS = "links.jsonl"
 LOG = "engine.log"

@@ -1,5 +1,6 @@
 """What a newcomer is told: the help, and the errors for ordinary slips."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -28,8 +29,9 @@ def test_every_argument_and_option_has_its_help():
     assert [(each.name, param.name) for each, param in every if not param.help] == []
 
 
-def test_it_says_its_version():
-    assert secagg("--version").startswith("secagg 0.")
+def test_it_says_its_version_and_whether_it_was_compiled(monkeypatch):
+    monkeypatch.setattr("secagg.tensors.compiled.kernels", None)
+    assert re.fullmatch(r"secagg [\d.]+, with NumPy alone\n", secagg("--version"))
 
 
 @pytest.mark.parametrize(
