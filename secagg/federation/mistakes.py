@@ -24,11 +24,13 @@ def explain(error: ValidationError, kind: type[BaseModel]) -> str:
         return printable(f"{key}: unknown key{_instead(key, known)}")
     if first["type"] == "model_type" and (inside := _keys_in(key, known)):
         return f"{key}: it is a table, so set one of its keys, such as {key}.{inside[0]}"
+    # Pydantic adds the name of a union's branch to the key. Ours are of these two kinds.
     if first["type"] == "literal_error" and last.startswith("literal[") and others:
-        # Pydantic names each branch of a union, and ours are all a word or else a list.
-        word = first["ctx"]["expected"]
-        cause = _EXPECTED.get(others[0]["type"]) or f"a list in which: {others[0]['msg']}"
-        return printable(f"{table}: must be {word}, or {cause}")
+        is_list = others[0]["type"] != "list_type"
+        cause = f"a list in which: {others[0]['msg']}" if is_list else _EXPECTED["list_type"]
+        return printable(f"{table}: must be {first['ctx']['expected']}, or {cause}")
+    if first["type"] == "bool_type" and last == "bool":
+        return printable(f"{table}: must be one finite number, one word, true or false")
     expected = _EXPECTED.get(first["type"])
     return printable(f"{key}: must be {expected}") if expected else describe(error)
 

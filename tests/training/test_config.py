@@ -33,6 +33,8 @@ def test_overrides_take_toml_values_or_bare_words():
         ("data.drop=[patient]", "data.drop: must be a list"),
         ("training.class_weights=balance", "training.class_weights: must be 'balanced', or a list"),
         ("training.class_weights=[0]", "or a list in which: Input should be greater than 0"),
+        ("training.class_weights=['a']", "or a list in which: Input should be a valid number"),
+        ("filter.options.limit=[1]", "filter.options.limit: must be one finite number, one word"),
         ("filter=none", "filter: it is a table, so set one of its keys, such as filter.rule"),
         ("task.name=my_task.py", 'task.name: expected "file.py:Class"'),
         ("round=2", "round: unknown key; did you mean rounds?"),
