@@ -69,16 +69,14 @@ class TimedStore(DiskStore):
     def get(self, key):
         return self.timed(super().get, key)
 
-    def put(self, key, value):
-        self.timed(super().put, key, value)
-
     def erase(self, key):
         self.timed(super().erase, key)
 
     @contextmanager
     def writer(self, key, size):
+        """`put` comes through here too."""
         with ExitStack() as stack:
-            yield partial(self.timed, stack.enter_context(super().writer(key, size)))
+            yield partial(self.timed, self.timed(stack.enter_context, super().writer(key, size)))
             self.timed(stack.close)
 
 

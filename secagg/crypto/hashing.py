@@ -1,23 +1,23 @@
 """Hashing and key derivation, each under a label that keeps one use apart from all others."""
 
+from collections.abc import Iterator
+
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 DIGEST_BYTES = 32
 SEED_BYTES = 32
-_JOINED_BYTES = 2**16  # below which a call for each piece costs more than a copy
 
 Bytes = bytes | bytearray | memoryview
 Part = Bytes | str | int
 
 
-def _pieces(label: str, parts: tuple[Part, ...]) -> list[Bytes]:
+def _pieces(label: str, parts: tuple[Part, ...]) -> Iterator[Bytes]:
     # Every part carries its length, so no two lists of parts give the same bytes.
-    pieces: list[Bytes] = []
     for part in (f"secagg/1/{label}", *parts):
-        data = str(part).encode() if isinstance(part, (str, int)) else part
-        pieces += len(data).to_bytes(8), data
-    return pieces
+        data = str(part).encode() if isinstance(part, str | int) else part
+        yield len(data).to_bytes(8)
+        yield data
 
 
 def frame(label: str, *parts: Part) -> bytes:
@@ -26,8 +26,8 @@ def frame(label: str, *parts: Part) -> bytes:
 
 def hasher(label: str, *parts: Part) -> hashes.Hash:
     """A SHA-256 that has taken in the label and the parts, ready for one last, long part."""
-    state, pieces = hashes.Hash(hashes.SHA256()), _pieces(label, parts)
-    for piece in [b"".join(pieces)] if sum(map(len, pieces)) < _JOINED_BYTES else pieces:
+    state = hashes.Hash(hashes.SHA256())
+    for piece in _pieces(label, parts):
         state.update(piece)
     return state
 

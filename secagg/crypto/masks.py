@@ -33,8 +33,9 @@ class Mask:
 class Masker:
     """Applies masks to a vector that is handed over in consecutive pieces."""
 
-    def __init__(self, masks: Iterable[Mask], first_chunk: int = 0) -> None:
-        block = first_chunk * len(_ZEROS) // _BLOCK_BYTES
+    def __init__(self, masks: Iterable[Mask], start: int = 0) -> None:
+        """`start` is the word at which the first piece lies, and a multiple of CHUNK."""
+        block = start * WORD.itemsize // _BLOCK_BYTES
         self._streams = [
             (key_stream(mask.seed, block), np.subtract if mask.subtract else np.add)
             for mask in masks

@@ -12,7 +12,6 @@ from secagg.errors import ConfigError, VerificationError
 from secagg.federation import folder as files
 from secagg.federation import tls
 from secagg.federation.disk_store import PRIVATE_FILE, write_private
-from secagg.federation.folder import ROOT_KEY
 from secagg.federation.planning import require_name
 from secagg.federation.public_files import Bulletin, Request, Role
 from secagg.identity.evidence import software_evidence
@@ -27,7 +26,7 @@ def make_party(
     require_name("--name", name)
     if role == "site" and name in (COORDINATOR, REFEREE):
         raise ConfigError(f"--name: {name!r} is reserved")
-    if (folder / ROOT_KEY).exists():
+    if (folder / files.ROOT_KEY).exists():
         raise ConfigError(f"{folder} holds an organisation's root: give the {role} its own folder")
     own_root = files.OwnRoot(organisation=organisation.name, root=organisation.key)
     if (folder / files.OWN_ROOT).exists():  # which is written last, so every key was there

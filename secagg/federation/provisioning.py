@@ -8,7 +8,6 @@ from secagg.errors import ConfigError
 from secagg.federation import folder as files
 from secagg.federation.code import import_strings
 from secagg.federation.disk_store import write_private
-from secagg.federation.folder import ROOT_KEY
 from secagg.federation.joining import accept, make_party
 from secagg.federation.organisation import found_organisation, open_organisation
 from secagg.federation.planning import FilterSettings, checked_path, draft_plan, plan_text
@@ -70,7 +69,9 @@ def write_federation(federation: Path, wanted: Plan) -> None:
         name: files.party_folder(federation, name) for name in (COORDINATOR, *wanted.members)
     }
     # Keys are written before the plan. So once it exists, a missing key was taken away.
-    keys = [home / ROOT_KEY for home in homes.values()] + [f / files.KEY for f in folders.values()]
+    keys = [home / files.ROOT_KEY for home in homes.values()] + [
+        f / files.KEY for f in folders.values()
+    ]
     if earlier and (missing := [path for path in keys if not path.exists()]):
         raise ConfigError(f"{missing[0]} is missing: put it back, or provision a new folder")
     roots, bulletins = {}, {}

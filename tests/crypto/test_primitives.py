@@ -61,7 +61,7 @@ def test_a_mask_is_the_aes_ctr_stream_however_the_vector_is_cut():
         masker.apply(piece)
     assert words.tobytes() == stream
     Masker([-Mask(SEED)]).apply(words[:CHUNK])
-    Masker([-Mask(SEED)], first_chunk=1).apply(words[CHUNK:])
+    Masker([-Mask(SEED)], start=CHUNK).apply(words[CHUNK:])
     assert not words.any()
 
 

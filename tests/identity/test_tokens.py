@@ -16,8 +16,8 @@ NOW = 1_800_000_000
 
 
 def token(root=ROOT, subject=CLINIC, audience="federation", now=NOW):
-    shown = software_evidence()
-    return issue_token(root, subject, HOLDER.public, audience, shown, now=now, lifetime=3600)
+    evidence = software_evidence()
+    return issue_token(root, subject, HOLDER.public, audience, evidence, now=now, lifetime=3600)
 
 
 def verify(text):

@@ -126,7 +126,7 @@ def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path, monkeypatch):
     drive(Round(*federation.coordinator), Transport())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert federation.machine().outcome().average.change["x"].min() == 1
+    assert (federation.machine().outcome().average.change["x"] == 1).all()
     assert peak < 2.5 * 4 * size
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from secagg.crypto import shamir
 from secagg.crypto.hashing import DIGEST_BYTES, Bytes
-from secagg.crypto.masks import CHUNK, WORD, Mask, Masker, Words
+from secagg.crypto.masks import WORD, Mask, Masker, Words
 from secagg.crypto.sealing import ENCRYPT_OVERHEAD
 from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import derivations
@@ -107,9 +107,8 @@ def open_sum(terms: Terms, uploads: Iterable[Bytes], seeds: SeedsBySite) -> Word
 
 
 def remove_masks(words: Words, seeds: SeedsBySite, start: int = 0) -> None:
-    """`start` is where `words` lies in the vector, and a multiple of CHUNK."""
     masks = (Mask(seed, other < site) for site in seeds for other, seed in seeds[site].items())
-    Masker((-mask for mask in masks), start // CHUNK).apply(words)
+    Masker((-mask for mask in masks), start).apply(words)
 
 
 def _add(total: Words, hidden: Words, part: slice) -> None:

@@ -131,17 +131,21 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     for slot in layout.floats if floats_only else layout.slots:
         pieces.append(np.frombuffer(change, slot.dtype, slot.size, offset))
         offset += pieces[-1].nbytes
+    if floats_only:  # for the sketch, and so never at 16 bits
+        return encode(_with_factors(terms, site, pieces))
     extras = _Extras.load(store, _EXTRAS)
-    if not floats_only:
-        pieces += [np.array(extras.metrics[segment.slot.name]) for segment in terms.metrics]
-    segments = (*terms.tensors, *terms.metrics)[: len(pieces)]
-    factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
-    canary = np.zeros(0 if floats_only else CANARY_WORDS)
-    scaled = [*zip(pieces, factors, strict=True), (canary, 1.0)]
+    pieces += [np.array(extras.metrics[segment.slot.name]) for segment in terms.metrics]
+    scaled = [*_with_factors(terms, site, pieces), (np.zeros(CANARY_WORDS), 1.0)]
     if not terms.halved:
         return encode(scaled)
     floats = len(layout.floats)
     return itertools.chain(halves.packed(scaled[:floats], extras.dither), encode(scaled[floats:]))
+
+
+def _with_factors(terms: Terms, site: str, pieces: list[Array]) -> list[tuple[Array, float]]:
+    segments = (*terms.tensors, *terms.metrics)[: len(pieces)]
+    factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
+    return list(zip(pieces, factors, strict=True))
 
 
 def _change_bytes(layout: Layout) -> int:
