@@ -27,4 +27,4 @@ bench: install
 	$(BIN)/python benchmarks/round_time.py
 
 proto: install
-	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. secagg/rpc/*.proto
+	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. secagg/transports/rpc/*.proto

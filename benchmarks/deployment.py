@@ -13,7 +13,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from secagg.experiments.environment import quiet_environment
+from secagg.engines.environment import quiet_environment
 
 SITES = 4
 ROUNDS = 6
@@ -34,9 +34,9 @@ from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
-from secagg.training.config_file import find_config
-from secagg.training.config_file import load_config
-from secagg.training.trainer import load_trainer
+from secagg.config.loading import find_config
+from secagg.config.loading import load_config
+from secagg.training.catalogue import load_trainer
 
 task = load_trainer(load_config(find_config("local"), ["attack.count=0"]))
 client = ClientApp()

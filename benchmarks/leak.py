@@ -12,12 +12,12 @@ import secrets
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from secagg_clients.data import load_examples
 from sklearn.metrics import roc_auc_score
 from torch.nn.functional import cross_entropy
 
+from secagg.config.data import Data
+from secagg.data.images import load_examples
 from secagg.tensors import sketch
-from secagg.training.tables import Data
 
 SHAPES = [(64, 784), (64,), (10, 64), (10,)]
 SIZES = [int(np.prod(shape)) for shape in SHAPES]

@@ -15,11 +15,11 @@ from statistics import fmean
 
 import numpy as np
 from poisoning_run import OnSketches, PlainMean, Score, ThroughProtocol, train
-from secagg_clients.data import Dataset, Examples, load_dataset, split
-from secagg_clients.images import Classification
 from sklearn.datasets import load_breast_cancer
 
-from secagg.training.config import Config
+from secagg.config.schema import Config
+from secagg.data.images import Dataset, Examples, load_dataset, split
+from secagg.training.images import Classification
 
 MODES = {"protocol": ThroughProtocol, "sketches": OnSketches}
 RULES = ("auto", "norm", "multi-krum", "foolsgold", "none")

@@ -4,13 +4,13 @@ import secrets
 from dataclasses import dataclass
 
 import numpy as np
-from secagg_clients.adversary import Adversary
-from secagg_clients.coalition import flatten, moved
 
 import secagg
+from secagg.attacks.adversary import Adversary
+from secagg.attacks.coalition import flatten, moved
 from secagg.filters.catalogue import load_rule
 from secagg.protocol.coordinator.ledger import Ledger
-from secagg.protocol.coordinator.standing import Standing
+from secagg.protocol.coordinator.penalties import Standing
 from secagg.protocol.coordinator.trend import KEEP
 from secagg.tensors import sketch
 from secagg.tensors.fixed_point import encode, fit_scale

@@ -15,8 +15,8 @@ from flwr.serverapp.strategy import FedAvg
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import secagg
-from secagg.experiments.local_grid import LocalGrid
-from secagg.flower.records import array_record
+from secagg.engines.local_grid import LocalGrid
+from secagg.transports.flower.records import array_record
 
 NAME = "distilbert/distilgpt2"
 NOTES = (

@@ -17,13 +17,13 @@ import numpy as np
 from flwr.app import RecordDict
 from site_work import TimedSites, TimedStore, model_and_trained
 
-from secagg.federation.disk_store import DiskStore
-from secagg.federation.planning import draft_plan, parties_in_memory
-from secagg.flower import records
+from secagg.enrolment.planning import draft_plan, parties_in_memory
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.machine import Site
+from secagg.storage.disk import DiskStore
+from secagg.transports.flower import records
 
 EVERYONE_ALIKE = {"rule": "norm"}  # the sites send one update, which `auto` would call copying
 

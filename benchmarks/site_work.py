@@ -33,14 +33,14 @@ from flwr.common import ndarrays_to_parameters
 from flwr.common.secure_aggregation.secaggplus_constants import Key
 
 from secagg.crypto.signing import verify_once
-from secagg.federation.disk_store import DiskStore
-from secagg.federation.planning import draft_plan, parties_in_memory
-from secagg.flower import records
+from secagg.enrolment.planning import draft_plan, parties_in_memory
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import Step
+from secagg.storage.disk import DiskStore
+from secagg.transports.flower import records
 
 TENSORS = 10
 WEIGHT = 100

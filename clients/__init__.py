@@ -1,1 +1,1 @@
-"""What a site runs in an experiment. Installed as secagg_clients."""
+"""The ClientApp that a site runs in an experiment. Installed as secagg_clients."""

@@ -9,20 +9,20 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.typing import Mod
 
 from secagg import SecureMod
+from secagg.attacks.adversary import Adversary, load_attack, load_cheat
+from secagg.attacks.cheats import CheatMod
+from secagg.attacks.coalition import moved
+from secagg.attacks.faults import FaultMod
+from secagg.config.schema import Config
 from secagg.crypto.hashing import digest
+from secagg.data.census import Statistics
 from secagg.errors import Declined, PeerError
-from secagg.federation.folder import open_party, site_folder
-from secagg.flower.records import TALLY, array_record, sole_tensors
 from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
+from secagg.storage.party_folder import open_party, site_folder
 from secagg.tensors.layout import Tensors
-from secagg.training.census import Statistics
-from secagg.training.config import Config
-from secagg.training.trainer import Trainer, load_trainer
-
-from .adversary import Adversary, load_attack, load_cheat
-from .cheats import CheatMod
-from .coalition import moved
-from .faults import FaultMod
+from secagg.training.catalogue import load_trainer
+from secagg.training.trainer import Trainer
+from secagg.transports.flower.records import TALLY, array_record, sole_tensors
 
 _MOST_MEANS = 3  # a second run may have other sites, and so other means
 

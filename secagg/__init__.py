@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 from secagg.errors import RoundAborted, SecAggError
 
 if TYPE_CHECKING:
-    from secagg_clients.task import Task
-
-    from secagg.federation.in_memory import InMemoryFederation
-    from secagg.federation.provisioning import provision
+    from secagg.engines.in_memory import InMemoryFederation
+    from secagg.enrolment.provisioning import provision
     from secagg.filters.observation import Observation, Ruling
-    from secagg.flower.mod import SecureMod
-    from secagg.flower.strategy import SecureStrategy
+    from secagg.training.task import Task
+    from secagg.transports.flower.mod import SecureMod
+    from secagg.transports.flower.strategy import SecureStrategy
 
 __all__ = [
     "InMemoryFederation",
@@ -28,13 +27,13 @@ __all__ = [
 
 # Importing Flower takes seconds, so each name is loaded when it is first used.
 _HOMES = {
-    "InMemoryFederation": "secagg.federation.in_memory",
+    "InMemoryFederation": "secagg.engines.in_memory",
     "Observation": "secagg.filters.observation",
     "Ruling": "secagg.filters.observation",
-    "SecureMod": "secagg.flower.mod",
-    "SecureStrategy": "secagg.flower.strategy",
-    "Task": "secagg_clients.task",
-    "provision": "secagg.federation.provisioning",
+    "SecureMod": "secagg.transports.flower.mod",
+    "SecureStrategy": "secagg.transports.flower.strategy",
+    "Task": "secagg.training.task",
+    "provision": "secagg.enrolment.provisioning",
 }
 
 

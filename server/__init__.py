@@ -1,1 +1,1 @@
-"""What the coordinator's side runs. Installed as secagg_server."""
+"""The ServerApp that the coordinator runs in an experiment. Installed as secagg_server."""

@@ -3,7 +3,7 @@
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from secagg.training.loop import Job, run_rounds
+from secagg.runs.loop import Job, run_rounds
 
 
 def build(job: Job) -> ServerApp:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from secagg.deploy.switches import SWITCHES, spare_the_collector
+from secagg.engines.switches import SWITCHES, spare_the_collector
 
 os.environ.update(SWITCHES)  # before anything imports Flower
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # tests already run side by side

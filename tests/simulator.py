@@ -7,8 +7,8 @@ import numpy as np
 
 from secagg.crypto.hashing import digest
 from secagg.crypto.signing import SigningKey
+from secagg.enrolment.planning import draft_plan, parties_in_memory
 from secagg.errors import SecAggError
-from secagg.federation.planning import draft_plan, parties_in_memory
 from secagg.protocol.coordinator.directory import start_run
 from secagg.protocol.coordinator.enrolment import Enrolment
 from secagg.protocol.coordinator.exchange import Failure

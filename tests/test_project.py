@@ -7,8 +7,8 @@ import sys
 import zipfile
 from pathlib import Path
 
-from secagg.experiments.environment import quiet_environment
-from secagg.training.auditing import audit
+from secagg.engines.environment import quiet_environment
+from secagg.reports.auditing import audit
 
 ROOT = Path(__file__).parent.parent
 

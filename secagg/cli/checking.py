@@ -21,7 +21,7 @@ def verify_audit(
     ] = None,
 ) -> None:
     """Check offline who shaped a model. Exits 0 only for a whole, finished log."""
-    from secagg.training.auditing import audit
+    from secagg.reports.auditing import audit
 
     for finding in audit(folder, trust or (), receipts or ()):
         print(finding)
@@ -35,7 +35,7 @@ def inspect_token(
     ] = None,
 ) -> None:
     """Explain a token. Exits 1 if it would be refused, and says why."""
-    from secagg.deploy.inspection import inspect
+    from secagg.services.inspection import inspect
 
     for finding in inspect(token, at):
         print(finding)
@@ -43,6 +43,6 @@ def inspect_token(
 
 def renew_token(folder: Annotated[Path, typer.Argument(help="The party's own folder.")]) -> None:
     """Show evidence to the issuer that the policy names, for a token. Services do so themselves."""
-    from secagg.deploy.renewal import renew
+    from secagg.services.renewal import renew
 
     print(renew(folder))

@@ -19,15 +19,15 @@ def compare(
     ),
 ) -> None:
     """Compare runs: their scores, their cost and who must be trusted."""
-    from secagg.experiments.report import write_comparison_report
+    from secagg.reports.pages import write_comparison_report
 
     show_comparison(folders)
     print(f"wrote {write_comparison_report(folders, out)}")
 
 
 def show_comparison(folders: Sequence[Path]) -> None:
-    from secagg.experiments.comparison import read_groups
-    from secagg.experiments.report_figures import ComparisonTable
+    from secagg.reports.comparison import read_groups
+    from secagg.reports.figures import ComparisonTable
 
     comparison, console = ComparisonTable.of(read_groups(folders)), Console()
 

@@ -8,16 +8,16 @@ from typing import Annotated
 import typer
 
 from secagg.cli.running import ConfigName, Overrides
-from secagg.deploy import proposal
+from secagg.config.loading import find_config, load_config
+from secagg.enrolment import joining
+from secagg.enrolment.organisation import Organisation, found_organisation, open_organisation
+from secagg.enrolment.planning import plan_text
+from secagg.enrolment.public_files import Bulletin, Request, Role, read_bulletins
 from secagg.errors import ConfigError
-from secagg.federation import joining
-from secagg.federation.disk_store import write_public
-from secagg.federation.folder import PLAN, open_party, parse_plan, read_file, vouched_until
-from secagg.federation.organisation import Organisation, found_organisation, open_organisation
-from secagg.federation.planning import plan_text
-from secagg.federation.public_files import Bulletin, Request, Role, read_bulletins
 from secagg.identity.tokens import date
-from secagg.training.config_file import find_config, load_config
+from secagg.runs import proposal
+from secagg.storage.disk import write_public
+from secagg.storage.party_folder import PLAN, open_party, parse_plan, read_file, vouched_until
 
 _Root = Annotated[Path, typer.Argument(metavar="ROOT", help="The organisation's folder.")]
 _Folder = Annotated[Path, typer.Argument(help="The party's own folder, which holds its keys.")]

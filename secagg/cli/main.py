@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from secagg.cli import checking, comparing, enrolling, running, serving, using
-from secagg.deploy.switches import SWITCHES, spare_the_collector
+from secagg.engines.switches import SWITCHES, spare_the_collector
 from secagg.errors import SecAggError
 from secagg.tensors import compiled
 

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from secagg.federation.model_file import MODEL
-from secagg.training.config import Config
-from secagg.training.results import SUMMARY, RoundReport, Summary
+from secagg.config.schema import Config
+from secagg.runs.results import SUMMARY, RoundReport, Summary
+from secagg.storage.model_file import MODEL
 
 
 class RunDisplay:

@@ -10,15 +10,15 @@ import typer
 
 from secagg.cli.comparing import show_comparison
 from secagg.cli.progress import RunDisplay
+from secagg.config.loading import find_config, load_config, read_tables
+from secagg.config.schema import Config
 from secagg.errors import SecAggError, printable
 from secagg.experiments.runner import exporting, run_config
-from secagg.federation.folder import open_role
 from secagg.protocol.plan import COORDINATOR
-from secagg.training.checkpoint import STATE
-from secagg.training.config import Config
-from secagg.training.config_file import find_config, load_config, read_tables
-from secagg.training.results import SUMMARY, SWEEP
-from secagg.training.running import logging_to
+from secagg.runs.checkpoint import STATE
+from secagg.runs.lifecycle import logging_to
+from secagg.runs.results import SUMMARY, SWEEP
+from secagg.storage.party_folder import open_role
 
 _OF_A_RUN = (SUMMARY, STATE, SWEEP)
 
@@ -76,7 +76,7 @@ def submit(
     resume: _Resume = False,
 ) -> None:
     """Train the plan's model with the sites, and stay until the run ends."""
-    from secagg.deploy.submit import submit
+    from secagg.services.submit import submit
 
     own, party, _ = open_role(folder, COORDINATOR)
     config = Config.of_party(party, own)

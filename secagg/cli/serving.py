@@ -6,13 +6,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
-from secagg.federation.folder import read_policy, role_folder
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.storage.party_folder import read_policy, role_folder
 
 _Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
 _Listen = Annotated[
@@ -29,7 +28,7 @@ def start_coordinator(
     folder: _Folder, listen: _Listen = "127.0.0.1:9092", metrics: _Metrics = "127.0.0.1:9464"
 ) -> None:
     """Let the plan's sites connect, and serve Prometheus metrics, until stopped."""
-    from secagg.deploy.coordinator import serve_coordinator
+    from secagg.services.coordinator import serve_coordinator
 
     def ready(address: str, scraped: str) -> None:
         print(
@@ -42,7 +41,7 @@ def start_coordinator(
 
 def start_site(folder: _Folder, coordinator: _Coordinator) -> None:
     """Connect to the coordinator and take part in its runs, until stopped."""
-    from secagg.deploy.site import serve_site
+    from secagg.services.site import serve_site
 
     with _service(folder):
         serve_site(folder, coordinator)
@@ -50,10 +49,9 @@ def start_site(folder: _Folder, coordinator: _Coordinator) -> None:
 
 def serve_referee(folder: _Folder, listen: _Listen = "127.0.0.1:9460") -> None:
     """Judge sketches and open CKKS sums for one plan's coordinator, until stopped."""
-    with (
-        _service(folder, REFEREE),
-        resolve_name("secagg_server.referee:serving")(folder, listen) as address,
-    ):
+    from secagg.services.referee import serving
+
+    with _service(folder, REFEREE), serving(folder, listen) as address:
         print(f"referee listening on {address}", flush=True)
         threading.Event().wait()
 
@@ -66,17 +64,16 @@ def serve_issuer(
     listen: _Listen = "127.0.0.1:9461",
 ) -> None:
     """Give short-lived tokens to members whose evidence is as expected, until stopped."""
-    with (
-        _service(),
-        resolve_name("secagg_server.issuer:serving")(root, references, listen) as address,
-    ):
+    from secagg.services.issuer import serving
+
+    with _service(), serving(root, references, listen) as address:
         print(f"issuer listening on {address}", flush=True)
         threading.Event().wait()
 
 
 def check_site(folder: _Folder, coordinator: _Coordinator) -> None:
     """Check everything that a site needs, and say how to fix what is wrong."""
-    from secagg.deploy.preflight import network_checks, own_checks
+    from secagg.services.preflight import network_checks, own_checks
 
     passed = True
     for check in itertools.chain(network_checks(folder, coordinator), own_checks(folder)):
@@ -87,20 +84,19 @@ def check_site(folder: _Folder, coordinator: _Coordinator) -> None:
 
 def status(folder: Annotated[Path, typer.Argument(help="A party's or a root's folder.")]) -> None:
     """Show what a folder holds, and on the coordinator the sites and the run."""
-    from secagg.deploy.status import status
+    from secagg.services.status import status
 
     print(*status(folder), sep="\n")
 
 
 @contextmanager
 def _service(folder: Path | None = None, role: str | None = None) -> Iterator[None]:
-    from secagg.deploy.renewal import renewing
+    from secagg.services.renewal import renewing
 
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     logging.getLogger("flwr").handlers.clear()  # Flower's own logs every request
     logging.getLogger("flwr").setLevel(logging.WARNING)
-    for name in ("flwr.secagg", "secagg_server"):
-        logging.getLogger(name).setLevel(logging.INFO)
+    logging.getLogger("flwr.secagg").setLevel(logging.INFO)
     own = role_folder(folder, role) if folder and role else folder
     with (
         suppress(KeyboardInterrupt),

@@ -2,15 +2,14 @@
 
 from importlib import resources
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
+from secagg.config.loading import find_config, load_config, load_reading
 from secagg.errors import ConfigError
-from secagg.federation.disk_store import write_public
-from secagg.federation.model_file import MODEL
-from secagg.training.config_file import find_config, load_config, load_reading
+from secagg.storage.disk import write_public
+from secagg.storage.model_file import MODEL
 
 _STARTER = {"starter.toml": "experiment.toml", "starter_task.py": "my_task.py"}
 
@@ -53,7 +52,7 @@ def predict(
     model = folder / MODEL if folder.is_dir() else folder
     if not model.exists():
         raise ConfigError(f"there is no {model}: give the folder of a run's results")
-    work = resolve_name("secagg_clients.predict:predict")
-    print(
-        f"wrote {work(model, file, out, settings, load_reading(overrides or ())):,} rows to {out}"
-    )
+    from secagg.training.predict import predict
+
+    rows = predict(model, file, out, settings, load_reading(overrides or ()))
+    print(f"wrote {rows:,} rows to {out}")

@@ -1,1 +1,1 @@
-"""The engines that carry out a run."""
+"""Running a config, or a sweep of them, on the engine that it names."""

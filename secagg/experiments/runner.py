@@ -3,39 +3,31 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 
+from secagg.config.data import SITE
+from secagg.config.schema import Config
+from secagg.engines.catalogue import engine_of
 from secagg.errors import ConfigError, SecAggError
-from secagg.federation.folder import party_folder
-from secagg.federation.model_file import MODEL
 from secagg.protocol.plan import COORDINATOR
-from secagg.training.checkpoint import STATE, federation_in
-from secagg.training.config import Config
-from secagg.training.results import REPORT, ROUNDS, SUMMARY, RoundReport, Summary
-from secagg.training.running import keeping_results
-from secagg.training.tables import SITE
-from secagg.training.trainer import load_trainer, resolved
+from secagg.runs.checkpoint import STATE, federation_in
+from secagg.runs.lifecycle import keeping_results
+from secagg.runs.results import REPORT, ROUNDS, SUMMARY, RoundReport, Summary
+from secagg.storage.model_file import MODEL
+from secagg.storage.party_folder import party_folder
+from secagg.training.catalogue import load_trainer, resolved
 
 
 def run_config(
     config: Config, out: Path, show: Callable[[RoundReport], None], *, resume: bool = False
 ) -> Summary:
     config = _runnable(config)
-    host = (
-        "baselines"
-        if config.baseline
-        else config.engine
-        if config.engine == "inprocess"
-        else "supervised"
-    )
     if resume and config.baseline:
         _forget_unfinished_baseline(out)
 
     def execute(report: Callable[[RoundReport], None]) -> None:
         with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:
-            import_module(f"secagg.experiments.{host}").run(config, Path(scratch), out, report)
+            engine_of(config)(config, Path(scratch), out, report)
 
     coordinator = party_folder(federation_in(out / STATE), COORDINATOR)
     with exporting(out):
@@ -44,8 +36,10 @@ def run_config(
 
 def checked(config: Config) -> Config:
     """Raises for whatever would stop its run before the first round."""
+    from secagg.attacks.adversary import load_attack  # PyTorch is slow to import
+
     config = _runnable(config)
-    resolve_name("secagg_clients.adversary:load_attack")(config)
+    load_attack(config)
     trainer = load_trainer(config)
     config.plan(trainer.weights)
     trainer.rehearse(0)
@@ -55,7 +49,8 @@ def checked(config: Config) -> Config:
 @contextmanager
 def exporting(out: Path) -> Iterator[None]:
     """A run that stopped gets its report too, unless that would hide why it stopped."""
-    export = resolve_name("secagg.experiments.exports:export")
+    from secagg.reports.exports import export
+
     try:
         yield
     except (Exception, KeyboardInterrupt, SystemExit):

@@ -10,17 +10,17 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
+from secagg.config.data import ConfigTable
+from secagg.config.loading import config_from, read_tables
+from secagg.config.schema import Config
 from secagg.errors import ConfigError, SecAggError, describe
-from secagg.experiments.comparison import Run
-from secagg.experiments.report import write_comparison_report
 from secagg.experiments.runner import checked, run_config
-from secagg.federation.disk_store import write_public
-from secagg.training.checkpoint import require_no_results, require_same_settings
-from secagg.training.config import Config
-from secagg.training.config_file import config_from, read_tables
-from secagg.training.results import REPORT, RESOLVED, SUMMARY, SWEEP
-from secagg.training.spreadsheet import write_csv
-from secagg.training.tables import ConfigTable
+from secagg.reports.comparison import Run
+from secagg.reports.pages import write_comparison_report
+from secagg.runs.checkpoint import require_no_results, require_same_settings
+from secagg.runs.results import REPORT, RESOLVED, SUMMARY, SWEEP
+from secagg.storage.disk import write_public
+from secagg.storage.spreadsheet import write_csv
 
 RESULTS = "results.csv"
 

@@ -13,7 +13,7 @@ from secagg.protocol import derivations, graph, privacy
 from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train, Verdict
 from secagg.protocol.plan import Plan, Privacy
 from secagg.protocol.wire import MAX_SITES, Record
-from secagg.tensors import halves
+from secagg.tensors import sixteen_bits
 from secagg.tensors.change import bound
 from secagg.tensors.fixed_point import fit_scale
 from secagg.tensors.layout import Layout, Slot
@@ -138,7 +138,7 @@ class Terms:
         for index, slot in enumerate(own_scale_slots(self.plan, self.layout)):
             bounds = {site: bound(a.magnitudes[index]) for site, a in self.announcements.items()}
             halved = slot.start < self.halved  # each site may then round up by a whole unit
-            room = halves.ROOM - len(self.cohort) if halved else _OWN_ROOM
+            room = sixteen_bits.ROOM - len(self.cohort) if halved else _OWN_ROOM
             segments.append(Segment(slot, bounds, room, 1.0 if halved else 0.5))
         return tuple(segments)
 

@@ -1,1 +1,1 @@
-"""A training run: its config, task, round loop and results."""
+"""What a site trains: the interface for a kind of model, and the one for PyTorch."""

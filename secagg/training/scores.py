@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from secagg.data.census import Statistics
 from secagg.tensors.layout import Array, Tensors
-from secagg.training.census import Statistics
 
 SCORES = "scores"
 

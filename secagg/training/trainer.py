@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from pkgutil import resolve_name
 
 from pydantic import JsonValue
 
+from secagg.config.schema import Config
+from secagg.data.census import Census, Statistics
 from secagg.errors import Declined
 from secagg.tensors.layout import Tensors
-from secagg.training.census import Census, Statistics
-from secagg.training.config import Config
 
 
 class Trainer(ABC):
@@ -58,17 +57,3 @@ class Trainer(ABC):
     def card(self) -> dict[str, JsonValue]:
         """What someone needs to know to use the model."""
         return {}
-
-
-def load_trainer(config: Config) -> Trainer:
-    name = "images:Classification" if config.has_test_set else "modules:ModuleTrainer"
-    trainer: Trainer = resolve_name(f"secagg_clients.{name}")(config)
-    return trainer
-
-
-def resolved(config: Config) -> Config:
-    """With a table's columns and classes filled in, so that every party reads it alike."""
-    if config.data.name != "table":
-        return config
-    declared = resolve_name("secagg_clients.rows:declared")(config)
-    return config.changed(data=declared)

@@ -14,18 +14,18 @@ from secagg import SecAggError
 from secagg.audit import records
 from secagg.audit.receipts import Receipt
 from secagg.audit.records import Line
+from secagg.config.loading import find_config, load_config
 from secagg.crypto.signing import SigningKey, fingerprint
 from secagg.experiments.runner import run_config
-from secagg.federation.folder import KeyFile, open_party
-from secagg.federation.model_file import model_bytes, sha256
 from secagg.identity.revocation import RevocationList
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.derivations import context, model_digest, transcript
 from secagg.protocol.policy import Limits
 from secagg.protocol.wire import Packet, Signed
-from secagg.training.auditing import audit
-from secagg.training.config_file import find_config, load_config
+from secagg.reports.auditing import audit
+from secagg.storage.model_file import model_bytes, sha256
+from secagg.storage.party_folder import KeyFile, open_party
 from tests.commands import secagg
 
 SMALL = ["engine=inprocess", "sites=5", "rounds=2", "training.steps=2", "filter.rule=norm"]

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from secagg import SecAggError
-from secagg.deploy.preflight import own_checks
-from secagg.federation.folder import ByName, open_party
-from secagg.federation.organisation import open_organisation
-from secagg.federation.public_files import Bulletin
+from secagg.enrolment.organisation import open_organisation
+from secagg.enrolment.public_files import Bulletin
+from secagg.services.preflight import own_checks
+from secagg.storage.party_folder import ByName, open_party
 from tests.commands import SITES, agree, enrol_everyone, secagg
 
 
@@ -282,6 +282,6 @@ def test_the_manuals_config_for_real_data_makes_a_site_read_its_own_file():
 
 
 def test_a_root_whose_list_is_full_says_so(monkeypatch):
-    monkeypatch.setattr("secagg.federation.organisation.MAX_REVOKED", 1)
+    monkeypatch.setattr("secagg.enrolment.organisation.MAX_REVOKED", 1)
     secagg("org revoke north-root north")
     refused("org revoke north-root coordinator", "make a new root and plan")

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from secagg.deploy.switches import SWITCHES
+from secagg.config.loading import find_config, load_config
+from secagg.engines.switches import SWITCHES
 from secagg.experiments.runner import run_config
-from secagg.training.auditing import audit
-from secagg.training.config_file import find_config, load_config
+from secagg.reports.auditing import audit
 
 SECAGG = Path(sys.executable).with_name("secagg")
 SMALL = ("--set", "rounds=2", "--set", "sites=4")

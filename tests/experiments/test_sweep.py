@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 
 import pytest
-from secagg_clients.images import Classification
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from secagg import SecAggError
+from secagg.config.loading import find_config, load_config
 from secagg.experiments.runner import run_config
-from secagg.training.config_file import find_config, load_config
+from secagg.training.images import Classification
 from tests.commands import secagg
 
 BASE = 'engine = "inprocess"\nsites = 3\nrounds = 1\nfilter.rule = "none"\ntraining.steps = 1\n'

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from secagg_clients.adversary import Adversary
-from secagg_clients.coalition import flatten, moved
-from secagg_clients.images import Classification
 
+from secagg.attacks.adversary import Adversary
+from secagg.attacks.coalition import flatten, moved
+from secagg.config.loading import find_config, load_config
 from secagg.filters.auto import auto
-from secagg.training.config_file import find_config, load_config
+from secagg.training.images import Classification
 from tests.filters.scenes import observe
 
 

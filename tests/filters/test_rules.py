@@ -4,9 +4,9 @@ from flwr.app import ArrayRecord, MetricRecord, RecordDict
 from flwr.serverapp.strategy.multikrum import select_multikrum
 
 from secagg import InMemoryFederation
+from secagg.config.loading import find_config, load_config
 from secagg.errors import ConfigError
 from secagg.filters.rules import foolsgold, multi_krum, norm
-from secagg.training.config_file import find_config, load_config
 from tests.filters.scenes import observe, play
 
 

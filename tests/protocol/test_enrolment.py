@@ -8,8 +8,8 @@ import pytest
 from secagg.crypto.hashing import sha256
 from secagg.crypto.sealing import SealingKey
 from secagg.crypto.signing import SigningKey
+from secagg.enrolment.planning import TOKEN_LIFETIME, party_token
 from secagg.errors import PeerError
-from secagg.federation.planning import TOKEN_LIFETIME, party_token
 from secagg.identity.revocation import RevocationList
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import start_run

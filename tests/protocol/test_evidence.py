@@ -2,8 +2,8 @@
 
 import pytest
 
+from secagg.enrolment.planning import TOKEN_LIFETIME
 from secagg.errors import ConfigError, Declined, PeerError
-from secagg.federation.planning import TOKEN_LIFETIME
 from secagg.identity.evidence import Evidence
 from secagg.identity.tokens import issue_token
 from secagg.protocol.plan import COORDINATOR

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from secagg import InMemoryFederation, Ruling
 from secagg.crypto import ckks
-from secagg.federation.disk_store import DiskStore
-from secagg.protocol.coordinator.halving import Search
+from secagg.protocol.coordinator.bisection import Search
 from secagg.protocol.site.machine import Site
 from secagg.protocol.store import MemoryStore
+from secagg.storage.disk import DiskStore
 from tests.simulator import Simulator, names
 
 HONEST = [np.full(50, 1.0)] * 4

@@ -11,7 +11,6 @@ from secagg import InMemoryFederation
 from secagg.crypto import ckks
 from secagg.crypto.sealing import SealingKey, seal
 from secagg.errors import ConfigError, PeerError
-from secagg.federation.disk_store import DiskStore
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
@@ -19,6 +18,7 @@ from secagg.protocol.policy import Policy
 from secagg.protocol.referee.machine import Docket
 from secagg.protocol.session import Session
 from secagg.protocol.wire import Signed
+from secagg.storage.disk import DiskStore
 from tests.simulator import Simulator, names, read
 
 SIZE = 9000  # three ciphertexts

@@ -3,8 +3,8 @@
 import pytest
 
 from secagg.crypto.signing import SigningKey, fingerprint
+from secagg.enrolment.planning import TOKEN_LIFETIME, party_token
 from secagg.errors import PeerError, VerificationError
-from secagg.federation.planning import TOKEN_LIFETIME, party_token
 from secagg.identity.revocation import MAX_LIST_BYTES, MAX_REVOKED, RevocationList
 from secagg.protocol.coordinator.directory import start_run
 from secagg.protocol.plan import COORDINATOR, REFEREE

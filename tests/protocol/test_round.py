@@ -10,12 +10,12 @@ import pytest
 
 from secagg.crypto.masks import Mask, Masker
 from secagg.errors import PeerError, SecAggError
-from secagg.federation import disk_store
-from secagg.federation.disk_store import DiskStore
 from secagg.protocol.coordinator.exchange import drive
 from secagg.protocol.coordinator.round import Round
 from secagg.protocol.coordinator.unmasking import recover_seeds
 from secagg.protocol.wire import Packet
+from secagg.storage import disk as disk_store
+from secagg.storage.disk import DiskStore
 from tests.simulator import Simulator, names
 
 

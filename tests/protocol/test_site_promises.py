@@ -11,7 +11,6 @@ import pytest
 
 from secagg.crypto import shamir
 from secagg.errors import PeerError, UpdateError
-from secagg.federation.disk_store import DiskStore
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
@@ -19,6 +18,7 @@ from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.steps import Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Signed
+from secagg.storage.disk import DiskStore
 from tests.simulator import MODEL, Simulator, names, read
 
 STEPS = ["train", "upload", "sketch", "confirm", "unmask", "recover"]

@@ -7,8 +7,8 @@ import pytest
 
 from secagg.crypto.hashing import sha256
 from secagg.crypto.signing import SigningKey
+from secagg.enrolment.planning import party_token
 from secagg.errors import PeerError
-from secagg.federation.planning import party_token
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.plan import COORDINATOR

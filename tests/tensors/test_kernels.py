@@ -7,7 +7,7 @@ import pytest
 
 import secagg
 from secagg.crypto.masks import CHUNK
-from secagg.federation import code
+from secagg.enrolment import code_pins
 from secagg.identity.evidence import hash_sources, software_evidence
 from secagg.tensors import compiled
 from secagg.tensors.fixed_point import encode
@@ -89,4 +89,4 @@ def test_scaling_refuses_buffers_that_do_not_fit(values, out):
 def test_a_pin_covers_the_build_and_a_token_does_not():
     built, library = Path(compiled.kernels.__file__), Path(secagg.__file__).parent
     assert software_evidence().measurement == hash_sources([library], without=built)
-    assert code._package_hash("secagg") != software_evidence().measurement
+    assert code_pins._package_hash("secagg") != software_evidence().measurement

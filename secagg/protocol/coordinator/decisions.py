@@ -20,7 +20,7 @@ from secagg.protocol.judging import Submission, decide
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Signed
-from secagg.tensors import halves, sketch
+from secagg.tensors import sixteen_bits, sketch
 
 
 class Decisions:
@@ -131,7 +131,7 @@ class Decisions:
         ledger, terms = self._ledger, self._ledger.terms
         total = self._scheme.total()
         if terms.halved:
-            total = halves.unpacked(total, terms.halved)
+            total = sixteen_bits.unpacked(total, terms.halved)
         if self._plan.filtered:
             floats = sketch.chunks_of(total[: terms.layout.float_size])
             opened = sketch.to_bytes(sketch.sketch(ledger.sketch_seed, floats))

@@ -11,9 +11,9 @@ from secagg.crypto.masks import WORD, Words
 from secagg.errors import RoundAborted, SecAggError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.coordinator.bisection import Search
 from secagg.protocol.coordinator.directory import RUN
-from secagg.protocol.coordinator.halving import Search
-from secagg.protocol.coordinator.standing import Standing
+from secagg.protocol.coordinator.penalties import Standing
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.steps import MOVES, Step

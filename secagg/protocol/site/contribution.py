@@ -25,7 +25,7 @@ from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT
 from secagg.protocol.store import Store
 from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots, planned_sizes
 from secagg.protocol.wire import Record, stored
-from secagg.tensors import halves
+from secagg.tensors import sixteen_bits
 from secagg.tensors.change import in_range, magnitude, peak, stream_change
 from secagg.tensors.fixed_point import encode
 from secagg.tensors.layout import Array, Layout, Tensors
@@ -139,7 +139,9 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     if not terms.halved:
         return encode(scaled)
     floats = len(layout.floats)
-    return itertools.chain(halves.packed(scaled[:floats], extras.dither), encode(scaled[floats:]))
+    return itertools.chain(
+        sixteen_bits.packed(scaled[:floats], extras.dither), encode(scaled[floats:])
+    )
 
 
 def _with_factors(terms: Terms, site: str, pieces: list[Array]) -> list[tuple[Array, float]]:

@@ -1,0 +1,1 @@
+"""Simulated attackers and faults, for testing a filter."""

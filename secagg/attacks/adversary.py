@@ -1,0 +1,126 @@
+"""The attack that a config names, and the updates that it has the hostile sites send."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from secagg.attacks import adaptive, basic, cheats
+from secagg.attacks.coalition import Coalition, Vectors, flatten
+from secagg.attacks.shadow import Insiders, Shadow
+from secagg.config.schema import Config
+from secagg.data.poisons import Poison
+from secagg.errors import ConfigError, UpdateError
+from secagg.filters.catalogue import load_rule
+from secagg.filters.plugins import load_plugin
+from secagg.tensors.layout import Tensors
+from secagg.training.images import Classification
+from secagg.training.trainer import Trainer
+
+_Catalogue = dict[str, Callable[..., Vectors]]
+
+_RUN_THE_RULE: _Catalogue = {
+    "sideways": adaptive.sideways,
+    "own-sideways": adaptive.own_sideways,
+    "patient-backdoor": adaptive.patient_backdoor,
+}
+_SEE_HONEST_UPDATES: _Catalogue = {
+    "alie": basic.alie,
+    "ipm": basic.ipm,
+    "blurred-alie": adaptive.blurred_alie,
+    "on-off": adaptive.on_off,
+    **_RUN_THE_RULE,
+}
+ATTACKS: _Catalogue = {
+    "scale": basic.scale,
+    "noise": basic.noise,
+    "label-flip": basic.label_flip,
+    "backdoor": basic.backdoor,
+    "free-rider": basic.free_rider,
+    "bit-flip": basic.bit_flip,
+    "not-a-number": basic.not_a_number,
+    **_SEE_HONEST_UPDATES,
+    # These go on to cheat in the protocol.
+    "false-sketch": basic.scale,
+    "bad-seeds": lambda sites: sites.train(),
+    "bad-shares": lambda sites: sites.train(),
+}
+_CHEATS: dict[str, Callable[..., Any]] = {
+    "false-sketch": cheats.false_sketch,
+    "bad-seeds": cheats.bad_seeds,
+    "bad-shares": cheats.bad_shares,
+}
+
+
+def load_attack(config: Config) -> Callable[[Coalition], Vectors]:
+    name = config.attack.name
+    attack = load_plugin("attack.name", name, config.attack.options, ATTACKS)
+    if name in _SEE_HONEST_UPDATES and config.engine != "inprocess":
+        raise ConfigError(
+            f"attack.name: {name} must see the honest sites' updates, so it needs "
+            'engine = "inprocess" or --engine inprocess'
+        )
+    if name in ("bad-seeds", "bad-shares") and config.aggregation.scheme != "mask":
+        raise ConfigError(f'attack.name: {name} needs aggregation.scheme = "mask"')
+    return attack
+
+
+def load_cheat(config: Config) -> cheats.Cheat | None:
+    cheat = _CHEATS.get(config.attack.name)
+    return partial(cheat, **config.attack.options) if cheat else None
+
+
+class Adversary:
+    """Training depends only on the seed, the site and the round, so it can repeat anyone's."""
+
+    def __init__(self, config: Config, task: Trainer, weights: Sequence[float]) -> None:
+        self._config = config
+        self._task = task
+        self._attack = load_attack(config)
+        self.shadow = Shadow(load_rule(config.filter.rule, config.filter.options), weights)
+        self._latest: tuple[int, Vectors] | None = None
+
+    def updates(self, model: Tensors, round_: int, clean: Vectors | None = None) -> Vectors:
+        """A row for each hostile site. `clean`, every site's honest update, saves training anew."""
+        if self._latest is None or self._latest[0] != round_:
+            self._latest = round_, self._forge(model, round_, clean)
+        return self._latest[1]
+
+    def _forge(self, model: Tensors, round_: int, clean: Vectors | None) -> Vectors:
+        config = self._config
+
+        def update(site: int, poison: Poison | None = None) -> Vectors:
+            if poison is None:
+                return flatten(model, self._task.train(model, site, round_)[0])
+            if not isinstance(self._task, Classification):
+                raise UpdateError("attack.name: only the shipped images can be poisoned")
+            return flatten(model, self._task.train(model, site, round_, poison)[0])
+
+        honestly = cache(update) if clean is None else clean.__getitem__
+
+        def train(sites: Sequence[int], poison: Poison | None) -> Vectors:
+            return np.array([update(site, poison) if poison else honestly(site) for site in sites])
+
+        # No site has this number, so the stream is not that of anyone's batches.
+        rng = np.random.default_rng([config.seed, config.sites, round_])
+        honest = range(config.sites - config.attack.count)
+        hostile = range(len(honest), config.sites)
+        if config.attack.name not in _RUN_THE_RULE:
+            return self._sent_by(Coalition(round_, rng, train, honest, hostile), model)
+        insiders = Insiders(round_, rng, train, honest, hostile, self.shadow)
+        flat_model = np.concatenate([tensor.reshape(-1) for tensor in model.values()])
+        self.shadow.begin_round(flat_model, insiders.honest_updates())
+        sent = self._sent_by(insiders, model)
+        self.shadow.end_round(sent)
+        return sent
+
+    def _sent_by(self, sites: Coalition, model: Tensors) -> Vectors:
+        shape = self._config.attack.count, sum(tensor.size for tensor in model.values())
+        sent = np.asarray(self._attack(sites))
+        if sent.dtype.kind not in "fiu" or sent.shape not in (shape, shape[1:]):
+            raise UpdateError(
+                f"attack.name: {self._config.attack.name} must return numbers of shape {shape} or "
+                f"{shape[1:]}, and gave {sent.dtype} of shape {sent.shape}"
+            )
+        return np.broadcast_to(sent.astype(np.float32), shape)

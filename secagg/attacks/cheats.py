@@ -1,0 +1,93 @@
+"""Sites that cheat in the protocol itself. Each is a mod that comes before SecureMod."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from flwr.app import Context, Error, Message
+from flwr.clientapp.typing import ClientAppCallable
+
+from secagg.protocol.messages import Seeds, Upload
+from secagg.protocol.site import contribution
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Signed, Statement, stored
+from secagg.storage.party_folder import open_party, site_folder
+from secagg.transports.flower import records
+from secagg.transports.flower.mod import REFUSED
+
+_Said = TypeVar("_Said", bound=Statement)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One request to a hostile site."""
+
+    step: str
+    folder: Path  # the site's own
+    request: Message
+    honest_reply: Callable[[], Message]
+
+
+Cheat = Callable[[Turn], Message]
+
+
+@dataclass(frozen=True)
+class CheatMod:
+    cheat: Cheat
+    federation: Path
+    first_hostile: int
+
+    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        site = int(context.node_config["partition-id"])
+        if site < self.first_hostile or records.HEADER not in message.content:
+            return call_next(message, context)
+        step = records.read_packet(message.content).step
+        folder = site_folder(self.federation, site)
+        return self.cheat(Turn(step, folder, message, lambda: call_next(message, context)))
+
+
+def false_sketch(turn: Turn, *, factor: float = -10) -> Message:
+    """Uploads its update times `factor`, and sketches the update that it trained."""
+    if turn.step == Step.SKETCH and factor:
+        _, store = open_party(turn.folder)
+        key = f"{contribution.KEY}/change"
+        store.put(key, (np.frombuffer(stored(store, key), np.float32) / factor).tobytes())
+    return turn.honest_reply()
+
+
+def bad_seeds(turn: Turn) -> Message:
+    """Releases seeds other than those of its masks."""
+
+    def garble(said: Seeds) -> Seeds:
+        return said.replace(seeds={site: _garbage(seed) for site, seed in said.seeds.items()})
+
+    return _resigned(turn, Seeds, garble) if turn.step == Step.UNMASK else turn.honest_reply()
+
+
+def bad_shares(turn: Turn) -> Message:
+    """Deals shares that do not open, and then keeps its seeds so that the shares are needed."""
+
+    def garble(said: Upload) -> Upload:
+        shares = {to: one.replace(sealed=_garbage(one.sealed)) for to, one in said.shares.items()}
+        return said.replace(shares=shares)
+
+    if turn.step == Step.UNMASK:
+        return Message(Error(REFUSED, "kept its seeds"), reply_to=turn.request)
+    return _resigned(turn, Upload, garble) if turn.step == Step.UPLOAD else turn.honest_reply()
+
+
+def _resigned(turn: Turn, kind: type[_Said], change: Callable[[_Said], _Said]) -> Message:
+    reply = turn.honest_reply()
+    if not reply.has_error():
+        party, _ = open_party(turn.folder)
+        packet = records.read_packet(reply.content)
+        said = change(kind.unpack(Signed.unpack(packet.message).body))
+        reply.content = records.packet_records(replace(packet, message=said.sign(party.key).pack()))
+    return reply
+
+
+def _garbage(like: bytes) -> bytes:
+    return secrets.token_bytes(len(like))

@@ -1,0 +1,1 @@
+"""An experiment's config: its keys, and how a file becomes one."""

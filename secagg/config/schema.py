@@ -1,0 +1,312 @@
+"""An experiment's config: its keys, and what of it goes into a plan."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_validator
+
+from secagg.config.data import ConfigTable, Data
+from secagg.enrolment.code_pins import import_strings
+from secagg.enrolment.planning import draft_plan
+from secagg.errors import ConfigError, describe
+from secagg.filters.catalogue import NO_FILTER
+from secagg.filters.plugins import Options
+from secagg.identity.evidence import Requirements
+from secagg.identity.revocation import Fingerprint
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR, Filter, Plan
+from secagg.protocol.privacy import noise_for
+from secagg.protocol.wire import MAX_SITES
+from secagg.storage.party_folder import POLICY
+
+_Positive = Annotated[int, Field(gt=0)]
+_PositiveNumber = Annotated[float, Field(gt=0)]
+
+_IN_PLAN = {
+    "rounds",
+    "seed",
+    "data",
+    "model",
+    "task",
+    "training",
+    "strategy",
+    "evaluation",
+    "attack",
+    "faults",
+}
+_Share = Annotated[float, Field(ge=0, lt=1)]
+_DATA_ATTACKS = ("label-flip", "backdoor", "patient-backdoor")
+# The options that each strategy acts on, with ours for those whose default in Flower does nothing.
+_ADAPTIVE = dict.fromkeys(("eta", "tau", "beta_1", "beta_2"))
+_STRATEGIES: dict[str, Mapping[str, float | None]] = {
+    "FedAvg": {},
+    "FedProx": {"proximal_mu": 0.01},
+    "FedAvgM": {"server_learning_rate": None, "server_momentum": 0.5},
+    "FedAdam": _ADAPTIVE,
+    "FedYogi": _ADAPTIVE,
+}
+
+
+def _names_a_class(name: str) -> str:
+    if not re.fullmatch(r".+:[\w.]+", name):
+        raise ValueError('expected "file.py:Class" or "package.module:Class"')
+    return name
+
+
+class Model(ConfigTable):
+    hidden: list[_Positive] = [64]
+    init: str | None = None
+    init_sha256: Fingerprint | None = None
+
+
+class Task(ConfigTable):
+    name: Annotated[str, AfterValidator(_names_a_class)] | None = None
+    options: dict[str, JsonValue] = {}
+
+    @property
+    def file(self) -> Path | None:
+        place = (self.name or "").rpartition(":")[0]
+        return Path(place) if place.endswith(".py") else None
+
+    @property
+    def import_string(self) -> str | None:
+        file, name = self.file, self.name
+        return f"{file.stem}:{name.rpartition(':')[2]}" if file and name else name
+
+
+class Strategy(ConfigTable):
+    name: Literal["FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedYogi"] = "FedAvg"
+    options: dict[str, Annotated[float, Field(ge=0)]] = {}
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    @model_validator(mode="after")
+    def _knows_its_options(self) -> Self:
+        known = _STRATEGIES[self.name]
+        for option, value in self.options.items():
+            if option not in known:
+                raise ValueError(f"{self.name} has no option {option!r}, only {list(known)}")
+            if value >= 1 and option in ("beta_1", "beta_2", "server_momentum"):
+                raise ValueError(f"{option} must be below 1")
+            if not value and option in ("eta", "tau", "server_learning_rate"):
+                raise ValueError(f"{option} must be above 0")
+        return self
+
+    @property
+    def arguments(self) -> dict[str, float]:
+        return {k: v for k, v in _STRATEGIES[self.name].items() if v is not None} | self.options
+
+
+class Evaluation(ConfigTable):
+    every: _Positive = 1
+
+
+class Faults(ConfigTable):
+    dropouts: _Share = 0.0
+    stragglers: _Share = 0.0
+
+
+class Training(ConfigTable):
+    epochs: _Positive = 1
+    steps: _Positive | None = None
+    batch_size: _Positive = 32
+    learning_rate: _PositiveNumber = 0.05
+    class_weights: Literal["balanced"] | list[_PositiveNumber] | None = None
+    device: Literal["auto", "cpu"] = "auto"
+
+
+class Aggregation(ConfigTable):
+    scheme: Literal["mask", "ckks"] = "mask"
+    bits: Literal[16, 32] = 32
+    referee: bool | None = None
+    colluders: Annotated[int, Field(ge=0)] = 1
+    min_sites: _Positive | None = None
+    timeout: _PositiveNumber = 600.0
+
+
+class Attack(ConfigTable):
+    name: str = "scale"
+    count: Annotated[int, Field(ge=0)] = 0
+    options: Options = {}
+
+
+class Identity(ConfigTable):
+    evidence: Requirements = {}
+    tampered: Annotated[int, Field(ge=0)] = 0
+
+
+class Privacy(ConfigTable):
+    epsilon: Annotated[float, Field(ge=1e-3, le=1000)] | None = None  # with none, no noise is added
+    delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
+    clip: _PositiveNumber = 1.0
+    accept: list[Literal["noise-hides-poison", "verdicts-leak"]] = []
+
+
+class Config(ConfigTable):
+    format: Literal[1] = 1
+    engine: Literal["simulation", "inprocess", "local"] = "simulation"
+    rounds: _Positive = 20
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    sites: Annotated[int, Field(gt=0, le=MAX_SITES)] = 10
+    data: Data = Data()
+    model: Model = Model()
+    task: Task = Task()
+    training: Training = Training()
+    strategy: Strategy = Strategy()
+    evaluation: Evaluation = Evaluation()
+    faults: Faults = Faults()
+    aggregation: Aggregation = Aggregation()
+    filter: Filter = Filter()
+    attack: Attack = Attack()
+    identity: Identity = Identity()
+    privacy: Privacy = Privacy()
+    baseline: Literal["fedavg", "median", "trimmed-mean", "krum", "pooled", "alone"] | None = None
+
+    @model_validator(mode="after")
+    def _hangs_together(self) -> Self:
+        if self.attack.count >= self.sites:
+            raise ValueError(f"attack.count: must be less than sites, which is {self.sites}")
+        if self.identity.tampered >= self.sites:
+            raise ValueError(f"identity.tampered: must be less than sites, which is {self.sites}")
+        if self.data.name == "digits" and self.data.path is not None and not self.task.name:
+            raise ValueError(
+                "data.path: digits reads no file; set data.name to table or fashion-mnist"
+            )
+        if self.attack.count and self.attack.name in _DATA_ATTACKS and not self.has_test_set:
+            raise ValueError(f"attack.name: {self.attack.name} needs the shipped images and model")
+        if self.aggregation.scheme == "ckks" and self.aggregation.referee is False:
+            raise ValueError("aggregation.referee: CKKS needs one, to hold the key")
+        return self
+
+    @model_validator(mode="after")
+    def _promises_no_more_than_it_gives(self) -> Self:
+        if self.privacy.epsilon is None and self.privacy != Privacy():
+            raise ValueError("privacy.epsilon: without it, no noise is added")
+        if (
+            self.privacy.epsilon
+            and self.filter.rule != NO_FILTER
+            and len(set(self.privacy.accept)) < 2
+        ):
+            raise ValueError(
+                "privacy: noise hides poison from a filter, and its sketches and verdicts fall "
+                'outside ε. Set filter.rule = "none", or privacy.accept = '
+                '["noise-hides-poison", "verdicts-leak"]'
+            )
+        if self.baseline:
+            self._require_plain()
+        return self
+
+    def _require_plain(self) -> None:
+        if self.engine != "inprocess":
+            raise ValueError('baseline: it is unprotected, and runs only with engine = "inprocess"')
+        for table in ("privacy", "faults", "strategy", "identity"):
+            if getattr(self, table) != Config.model_fields[table].default:
+                raise ValueError(f"baseline: it does not act on [{table}]")
+        needed = {"krum": 2 * self.attack.count + 3, "trimmed-mean": 2 * self.attack.count + 1}
+        if self.sites < (fewest := needed.get(self.baseline or "", 0)):
+            raise ValueError(f"baseline: {self.baseline} needs {fewest} sites for these attackers")
+
+    @classmethod
+    def of_plan(cls, plan: Plan) -> Self:
+        if plan.experiment is None:
+            raise ConfigError("the plan does not say what is trained: use `secagg plan propose`")
+        aggregation = {
+            "scheme": plan.scheme,
+            "bits": plan.bits,
+            "referee": bool(plan.referee),
+            "colluders": plan.colluders,
+            "min_sites": plan.min_sites,
+        }
+        settled = {"sites": len(plan.sites), "aggregation": aggregation, "filter": plan.filter}
+        if noised := plan.privacy:
+            accepted = ["noise-hides-poison", "verdicts-leak"] * plan.filtered
+            settled["privacy"] = noised.model_dump(exclude={"noise"}) | {"accept": accepted}
+        try:
+            config = cls.model_validate({**plan.experiment, **settled})
+        except ValidationError as error:
+            raise ConfigError(f"the plan's experiment: {describe(error)}") from None
+        # Above all a path, which would let the plan choose what a site reads.
+        paths = (config.data.path, config.model.init, config.task.file)
+        if any(path is not None for path in paths) or not plan.experiment.keys() <= _IN_PLAN:
+            raise ConfigError("the plan's experiment sets what only a party itself may set")
+        return config
+
+    @classmethod
+    def of_party(cls, party: Party, folder: Path) -> "Config":
+        """The plan's experiment, on the files that the party's own policy names."""
+        config, policy = cls.of_plan(party.plan), party.policy
+        # Two keys, so that a plan that looks like a rehearsal can never read a site's own data.
+        own = config.data.split == "own"
+        path = policy.data if own else policy.shared_data
+        if path is None and own and (party.name != COORDINATOR or config.has_test_set):
+            raise ConfigError(
+                f'the plan uses each party\'s own data: put data = "PATH" in {folder / POLICY}'
+            )
+        data, model = config.data.model_dump(), config.model.model_dump()
+        if path is not None and (config.data.name != "digits" or config.task.name):
+            data["path"] = anchored(path, folder)
+        if policy.init is not None and config.model.init_sha256:
+            model["init"] = anchored(policy.init, folder)
+        return config.changed(
+            data=data | {"reading": policy.reading or data["reading"]}, model=model
+        )
+
+    @property
+    def has_test_set(self) -> bool:
+        """The shipped images have one, which the coordinator holds. Otherwise the sites score."""
+        own = self.task.name or self.model.init_sha256 or self.training.class_weights
+        return self.data.name != "table" and not own
+
+    @property
+    def site_imports(self) -> list[str]:
+        # An attacker rehearses against the rule.
+        rule = [self.filter.rule] * bool(self.attack.count)
+        return import_strings(self.task.import_string or "", self.attack.name, *rule)
+
+    @property
+    def coordinator_imports(self) -> list[str]:
+        return import_strings(self.task.import_string or "", self.filter.rule)
+
+    def changed(self, **tables: object) -> "Config":
+        try:
+            return Config.model_validate({**self.model_dump(), **tables})
+        except ValidationError as error:
+            raise ConfigError(describe(error)) from None
+
+    def experiment(self) -> dict[str, Any]:
+        tables = self.model_dump(include=_IN_PLAN, exclude={"data": {"path"}, "model": {"init"}})
+        tables["task"]["name"] = self.task.import_string
+        return tables
+
+    def _planned_privacy(self) -> dict[str, float] | None:
+        if (epsilon := self.privacy.epsilon) is None:
+            return None
+        noise = noise_for(epsilon, self.privacy.delta, self.rounds)
+        return self.privacy.model_dump(exclude={"accept"}) | {"noise": noise}
+
+    def plan(
+        self,
+        weights: Sequence[float] | None = None,
+        names: Sequence[str] | None = None,
+        organisations: Mapping[str, str] | None = None,
+    ) -> Plan:
+        return draft_plan(
+            names or self.sites,
+            scheme=self.aggregation.scheme,
+            referee=bool(self.aggregation.referee),
+            filter=self.filter.model_dump(),
+            colluders=self.aggregation.colluders,
+            min_sites=self.aggregation.min_sites,
+            weights=weights,
+            organisations=organisations,
+            privacy=self._planned_privacy(),
+            bits=self.aggregation.bits,
+            evidence=self.identity.evidence,
+            experiment=self.experiment(),
+        )
+
+
+def anchored(path: str, base: Path) -> str:
+    return str((base / os.path.expanduser(path)).absolute())  # noqa: PTH111

@@ -1,0 +1,1 @@
+"""Where examples come from: the shipped images, tables, and each site's share of them."""

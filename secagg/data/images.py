@@ -1,0 +1,113 @@
+"""The shipped data sets, and how one is split among sites."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.config.data import Data
+from secagg.config.schema import Config
+from secagg.data.idx import read_idx
+from secagg.errors import ConfigError
+
+CLASSES = 10
+DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Examples:
+    images: NDArray[np.float32]  # square, from 0 to 1
+    labels: Indices
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Indices) -> "Examples":
+        return Examples(self.images[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Examples
+    test: Examples
+    shards: list[Indices]  # each site's rows of `train`
+    classes: int = CLASSES
+
+
+def load_dataset(config: Config) -> Dataset:
+    rng = np.random.default_rng(config.seed)
+    train, test = load_examples(config.data, rng)
+    return Dataset(train, test, split(train.labels, config.sites, config.data, rng))
+
+
+def load_examples(data: Data, rng: np.random.Generator) -> tuple[Examples, Examples]:
+    """The training set and the test set."""
+    if data.name == "digits":
+        return _digits(rng)
+    folder = Path(data.path) if data.path else DEBIAN_FASHION_MNIST
+    if not folder.is_dir():
+        raise ConfigError(
+            f"data.path: there is no folder {folder}. Name the one with Fashion-MNIST's four IDX "
+            "files, or install Debian's dataset-fashion-mnist"
+        )
+    train, test = _idx_examples(folder, "train"), _idx_examples(folder, "t10k")
+    if train.images.shape[1:] != test.images.shape[1:]:
+        raise ConfigError(f"data.path: the training and test images in {folder} differ in size")
+    return train, test
+
+
+def split(labels: Indices, sites: int, data: Data, rng: np.random.Generator) -> list[Indices]:
+    if data.split == "own":
+        return [np.arange(len(labels))] * sites
+    if len(labels) < sites:
+        raise ConfigError(f"sites: {sites} cannot share {len(labels)} training examples")
+    order = rng.permutation(len(labels))
+    if data.split == "iid":
+        return np.array_split(order, sites)
+    # Each site first gets one example, since a skewed draw could leave it with none.
+    shards, rest = [[order[site : site + 1]] for site in range(sites)], order[sites:]
+    for label in np.unique(labels):
+        rows = rest[labels[rest] == label]
+        cuts = np.cumsum(rng.dirichlet(np.full(sites, data.alpha)))[:-1] * len(rows)
+        for shard, part in zip(shards, np.split(rows, cuts.round().astype(int)), strict=True):
+            shard.append(part)
+    return [np.concatenate(shard) for shard in shards]
+
+
+def batches(config: Config, rows: Indices, site: int, round_: int) -> Iterator[Indices]:
+    """A site's batches in one round."""
+    training, rng = config.training, np.random.default_rng([config.seed, site, round_])
+    per_epoch = math.ceil(len(rows) / training.batch_size)
+    epochs = (np.array_split(rng.permutation(rows), per_epoch) for _ in itertools.count())
+    steps = training.steps or training.epochs * per_epoch
+    return itertools.islice(itertools.chain.from_iterable(epochs), steps)
+
+
+def sklearn_file(name: str) -> Path:
+    """Importing scikit-learn to load it would add two seconds to every process's start."""
+    return Path(str(distribution("scikit-learn").locate_file(f"sklearn/datasets/data/{name}")))
+
+
+def _digits(rng: np.random.Generator) -> tuple[Examples, Examples]:
+    pixels, labels = np.hsplit(np.loadtxt(sklearn_file("digits.csv.gz"), delimiter=","), [-1])
+    images = (pixels.reshape(-1, 8, 8) / 16).astype(np.float32)
+    everything = Examples(images, labels.ravel().astype(np.int64))
+    test, train = np.split(rng.permutation(len(everything)), [len(everything) // 5])
+    return everything.take(train), everything.take(test)
+
+
+def _idx_examples(folder: Path, part: str) -> Examples:
+    images = read_idx(folder, f"{part}-images", dimensions=3)
+    labels = read_idx(folder, f"{part}-labels", dimensions=1)
+    if len(images) != len(labels):
+        raise ConfigError(f"data.path: {len(images)} {part} images have {len(labels)} labels")
+    if labels.max() >= CLASSES:
+        raise ConfigError(f"data.path: a {part} label is {labels.max()}; they run from 0 to 9")
+    return Examples(np.divide(images, 255, dtype=np.float32), labels.astype(np.int64))

@@ -1,0 +1,1 @@
+"""Reading a table as people save it: CSV, Parquet or NumPy."""

@@ -1,1 +1,0 @@
-"""A federation of real processes, on Flower's SuperLink and SuperNodes."""

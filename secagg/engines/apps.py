@@ -1,0 +1,64 @@
+"""A config made ready to run: its data loaded, its federation provisioned, its two apps built."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+from secagg.config.schema import Config
+from secagg.engines.attestation import attested
+from secagg.engines.referee_process import referee_process
+from secagg.enrolment.provisioning import write_federation
+from secagg.runs.checkpoint import (
+    STATE,
+    begin,
+    federation_in,
+    has_begun,
+    require_no_results,
+)
+from secagg.runs.loop import Job
+from secagg.runs.results import RoundReport
+from secagg.services.control import holding
+from secagg.storage.disk import make_private_folder
+from secagg.training.catalogue import load_trainer
+from secagg_clients.app import build as build_client
+from secagg_server.app import build as build_server
+
+
+@dataclass(frozen=True)
+class Apps:
+    server: ServerApp
+    client: ClientApp
+    job: Job
+    scratch: Path
+
+
+@contextmanager
+def prepared_apps(
+    config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]
+) -> Iterator[Apps]:
+    state = out.absolute() / STATE
+    federation = federation_in(state)
+    client_app = build_client(config, federation)
+    trainer = load_trainer(config)
+    plan = config.plan(trainer.weights)
+    trainer.rehearse(0)
+    make_private_folder(state)
+    with ExitStack() as stack:
+        stack.enter_context(holding(state / ".lock", f"another run is using {state.parent}"))
+        if not has_begun(state):
+            require_no_results(out)  # again, since another run may have finished meanwhile
+            shutil.rmtree(federation, ignore_errors=True)  # what a crash left of an earlier start
+            write_federation(federation, plan)
+        stack.enter_context(attested(plan, config.identity.tampered, federation, scratch))
+        if not has_begun(state):
+            begin(state, config, federation)
+        referee = (
+            stack.enter_context(referee_process(federation, scratch, out)) if plan.referee else None
+        )
+        job = Job(config, trainer, federation, referee, out, report)
+        yield Apps(build_server(job), client_app, job, scratch)

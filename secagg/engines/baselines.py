@@ -1,0 +1,135 @@
+"""Runs with no protection, to compare with: every update, or all the data, is in the clear."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.strategy.multikrum import select_multikrum
+
+from secagg.config.schema import Config
+from secagg.engines.local_grid import LocalGrid
+from secagg.runs.lifecycle import logging_to
+from secagg.runs.results import LINKS, RoundReport, finite, write_provenance
+from secagg.runs.strategies import cast
+from secagg.storage.disk import append
+from secagg.storage.model_file import model_bytes, sha256, write_model
+from secagg.tensors.layout import Tensors
+from secagg.training import scores
+from secagg.training.catalogue import load_trainer
+from secagg.transports.flower.records import array_record, sole_tensors
+from secagg.transports.links import LinkReport, Trip
+from secagg_clients.app import build as build_client
+
+
+def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]) -> None:
+    with logging_to(out):
+        baseline, length = _Baseline(config, scratch), 0
+        write_provenance(out, config)
+        for number in range(1, config.rounds + 1):
+            started = time.monotonic()
+            done, trips = baseline.round(number)
+            if config.baseline != "alone":
+                file = model_bytes(baseline.models[0], baseline.trainer.card())
+                write_model(out, file)
+                done.model_sha256 = sha256(file)
+            links = LinkReport(
+                round=number, seconds=time.monotonic() - started, trips=trips, flags={}
+            )
+            length = append(out / LINKS, f"{links.model_dump_json()}\n".encode(), length)
+            report(done)
+
+
+class _Baseline:
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self._config = config
+        self.trainer = trainer = load_trainer(config)
+        self._names = list(config.plan().sites)
+        self._honest = range(config.sites - config.attack.count)
+        self._grid = LocalGrid(build_client(config, scratch), config.sites)
+        self.models = [trainer.initial_model()] * (
+            len(self._honest) if config.baseline == "alone" else 1
+        )
+        if census := trainer.census:
+            for what in census.passes:
+                trainer.statistics = census.after(
+                    what, self._total(what, self.models[0]), trainer.statistics
+                )
+
+    def round(self, number: int) -> tuple[RoundReport, list[Trip]]:
+        trainer = self.trainer
+        excluded: dict[str, str] = {}
+        trips: list[Trip] = []
+        # Neither of these two has a place for an attacker, so only the honest sites' data counts.
+        accepted = self._names[: len(self._honest)]
+        if self._config.baseline == "pooled":
+            self.models = [trainer.train_pooled(self.models[0], self._honest, number)]
+        elif self._config.baseline == "alone":
+            self.models = [
+                trainer.train(each, site, number)[0] for site, each in enumerate(self.models)
+            ]
+        else:
+            excluded, trips = self._federate(number)
+            accepted = [name for name in self._names if name not in excluded]
+        found = [self._scores(model) for model in self.models]
+        report = RoundReport(
+            round=number,
+            status="completed",
+            failure=None,
+            accepted=accepted,
+            excluded=excluded,
+            flagged={},
+            warnings=[],
+            metrics=finite({name: fmean(each[name] for each in found) for name in found[0]}),
+            model_sha256=None,
+        )
+        return report, trips
+
+    def _federate(self, number: int) -> tuple[dict[str, str], list[Trip]]:
+        (model,), replies, trips = self.models, {}, []
+        settings = ConfigRecord(
+            {"server-round": number, "statistics": self.trainer.statistics.model_dump_json()}
+        )
+        content = RecordDict({"arrays": array_record(model), "config": settings})
+        size = sum(values.nbytes for values in model.values())
+        for name, node in zip(self._names, self._grid.get_node_ids(), strict=True):
+            started = time.monotonic()
+            (replies[name],) = self._grid.send_and_receive([Message(content, node, "train")])
+            seconds = time.monotonic() - started
+            trips.append(
+                Trip(site=name, step="train", seconds=seconds, request_bytes=size, reply_bytes=size)
+            )
+        with np.errstate(all="ignore"):  # an attack may mean to overflow
+            excluded = self._left_out_by_krum(replies) if self._config.baseline == "krum" else {}
+            kept = [reply for name, reply in replies.items() if name not in excluded]
+            arrays = self._strategy().aggregate_train(number, kept)[0]
+            mean = sole_tensors(RecordDict({"arrays": arrays})) if arrays else model
+            self.models = [{name: cast(mean[name], old.dtype) for name, old in model.items()}]
+        return excluded, trips
+
+    def _strategy(self) -> flower.FedAvg:
+        config = self._config
+        if config.baseline == "trimmed-mean":  # as many from each end as there are attackers
+            return flower.FedTrimmedAvg(beta=(max(config.attack.count, 1) + 0.01) / config.sites)
+        return flower.FedMedian() if config.baseline == "median" else flower.FedAvg()
+
+    def _left_out_by_krum(self, replies: dict[str, Message]) -> dict[str, str]:
+        contents = [reply.content for reply in replies.values()]
+        (chosen,) = select_multikrum(contents, self._config.attack.count, 1)
+        return {
+            name: "not the one that Krum chose"
+            for name, each in replies.items()
+            if each.content is not chosen
+        }
+
+    def _scores(self, model: Tensors) -> dict[str, float]:
+        if self._config.has_test_set:
+            return self.trainer.evaluate(model)
+        return scores.from_total(self._total(scores.SCORES, model), self.trainer.statistics)
+
+    def _total(self, what: str, model: Tensors) -> Tensors:
+        parts = [self.trainer.tally(what, model, site) for site in range(self._config.sites)]
+        return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}

@@ -1,0 +1,49 @@
+"""The environment for an engine's processes, in which neither Flower nor Ray calls out."""
+
+import os
+import site
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from secagg.engines.switches import SWITCHES
+from secagg.runs.results import LOG
+
+SECAGG = ("secagg.cli.main", "--until-stdin-closes")
+
+_WAYS_OUT = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy", "ray_address"}
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    home.mkdir(exist_ok=True)
+    # Without this file Ray asks the cloud metadata addresses where it is, whatever the switches.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    kept = {name: value for name, value in os.environ.items() if name.lower() not in _WAYS_OUT}
+    homes = {
+        "HOME": str(home),
+        "FLWR_HOME": str(home / ".flwr"),
+        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
+    }
+    return {**kept, **SWITCHES, **homes}
+
+
+@contextmanager
+def quiet_child(
+    arguments: list[str], scratch: Path, out: Path, *, own_group: bool = False
+) -> Iterator["subprocess.Popen[str]"]:
+    """Run a module. Its standard input closes when this process ends, even by SIGKILL."""
+    with (
+        (out / LOG).open("ab") as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", *arguments],
+            env=quiet_environment(scratch / "home"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            encoding="utf-8",
+            start_new_session=own_group,
+        ) as child,
+    ):
+        yield child

@@ -1,0 +1,54 @@
+"""The `local` engine: the commands of a deployment, all on this machine's loopback."""
+
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+from secagg.engines.apps import Apps
+from secagg.engines.environment import SECAGG
+from secagg.errors import SecAggError
+from secagg.protocol.plan import COORDINATOR
+from secagg.runs.results import LOG
+from secagg.services.control import LOOPBACK, connections, coordinator_client
+from secagg.services.submit import run_on_coordinator
+from secagg.storage.party_folder import party_folder, update_policy
+
+_START_SECONDS = 600
+
+
+def serve(apps: Apps) -> None:
+    job, log = apps.job, apps.job.out / LOG
+    hub, anywhere = party_folder(job.federation, COORDINATOR), f"{LOOPBACK}:0"
+    with ExitStack() as stack:
+        options = (f"--listen={anywhere}", f"--metrics={anywhere}")
+        coordinator = _start(stack, "coordinator", "start", str(hub), *options)
+        if not (greeting := coordinator.stdout.readline() if coordinator.stdout else ""):
+            raise SecAggError(f"the coordinator did not start: see {log}")
+        sites = {}
+        for index, name in enumerate(job.config.plan().sites):
+            folder, config = party_folder(job.federation, name), job.config
+            # Whoever runs the config is every site's operator, and has chosen its code and data.
+            data = {
+                "data" if config.data.split == "own" else "shared_data": config.data.path_at(index)
+            }
+            update_policy(folder, code=config.site_imports, init=config.model.init, **data)
+            address = f"--coordinator={greeting.split()[-1]}"
+            sites[name] = _start(stack, "site", "start", str(folder), address)
+        client = stack.enter_context(coordinator_client(hub))
+        deadline = time.monotonic() + _START_SECONDS
+        while away := [site for site, each in connections(client).items() if not each.connected]:
+            dead = [site for site in away if sites[site].poll() is not None]
+            if dead or time.monotonic() > deadline:
+                raise SecAggError(f"{(dead or away)[0]} did not start: see {log}")
+            time.sleep(0.2)
+        run_on_coordinator(job, client, print)
+
+
+def _start(stack: ExitStack, *arguments: str) -> "subprocess.Popen[str]":
+    output = subprocess.PIPE if arguments[0] == "coordinator" else sys.stderr
+    command = [sys.executable, "-P", "-m", *SECAGG, *arguments]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, encoding="utf-8")
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    return process

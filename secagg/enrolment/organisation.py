@@ -1,0 +1,152 @@
+"""An organisation's folder: its root key, and the bulletin in which it vouches for its members."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from secagg.crypto.signing import VerifyingKey
+from secagg.enrolment import tls
+from secagg.enrolment.planning import DAY, TOKEN_DAYS, plan_text, require_name
+from secagg.enrolment.public_files import MAX_DAYS, Bulletin, Listing, Request
+from secagg.errors import ConfigError
+from secagg.identity.evidence import Evidence
+from secagg.identity.revocation import MAX_REVOKED, RevocationList
+from secagg.identity.tokens import Subject, issue_token
+from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, PLAN_LABEL, Plan
+from secagg.storage.disk import PRIVATE_FILE, write_private
+from secagg.storage.party_folder import KEY, ROOT_KEY, KeyFile, parse_plan
+
+BULLETIN = "bulletin.json"
+
+
+def found_organisation(folder: Path, name: str) -> None:
+    """Make its root, unless the folder has one."""
+    require_name("--name", name)
+    if (folder / KEY).exists():
+        raise ConfigError(f"{folder} is a party's folder: keep the root in one of its own")
+    if (folder / BULLETIN).exists() and not (folder / ROOT_KEY).exists():
+        raise ConfigError(f"{folder / ROOT_KEY} is missing: put it back, or use a new folder")
+    root = KeyFile.settle(folder / ROOT_KEY, name)
+    if not (folder / BULLETIN).exists():
+        first = RevocationList.issue(root, name, 1, time.time() + TOKEN_DAYS * DAY, [])
+        Bulletin(
+            name=name,
+            key=root.public.raw,
+            days=TOKEN_DAYS,
+            members={},
+            revocations=first.signed,
+            issuer_certificate=tls.own_certificate(folder, tls.ISSUER),
+        ).write_signed(root, folder / BULLETIN)
+
+
+@contextmanager
+def open_organisation(folder: Path) -> Iterator["Organisation"]:
+    if (folder / KEY).exists():
+        raise ConfigError(f"{folder} is a party's folder: give the one that holds its root")
+    if not (folder / ROOT_KEY).exists():
+        raise ConfigError(f"{folder} holds no root: make one with `secagg org init`")
+    # Two changes at once would give two lists one version, and one would lose its revocation.
+    with FileLock(folder / ".lock", mode=PRIVATE_FILE):
+        yield Organisation(folder)
+
+
+class Organisation:
+    """Each change makes a new bulletin, with fresh tokens and the next version of the list."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.name, self.root = KeyFile.load(folder / ROOT_KEY)
+        self.bulletin = Bulletin.read_signed(folder / BULLETIN)
+        if self.bulletin.key != self.root.public.raw:
+            raise ConfigError(f"{folder / BULLETIN} belongs to another root than {ROOT_KEY}")
+
+    @property
+    def plan(self) -> Plan | None:
+        return parse_plan(self._folder, self.bulletin.plan) if self.bulletin.plan else None
+
+    def enrol(self, request: Request, weight: float | None = None) -> None:
+        if request.root != self.bulletin.fingerprint:
+            raise ConfigError(f"{request.name} asks another root than {self.name}'s to enrol it")
+        if request.fingerprint in self.bulletin.revocation_list.keys:
+            raise ConfigError(f"that key of {request.name} was revoked: make keys in a new folder")
+        earlier = self.bulletin.members.get(request.name)
+        if earlier and earlier.request.key != request.key:
+            raise ConfigError(f"{request.name} is enrolled with another key: revoke that one first")
+        if weight is not None and not MIN_WEIGHT <= weight <= MAX_WEIGHT:
+            raise ConfigError("--weight: must be a positive number")
+        listing = Listing(request=request, weight=weight or (earlier.weight if earlier else None))
+        self._publish(members={**self.bulletin.members, request.name: listing})
+
+    def require_can_sign(self, plan: Plan) -> None:
+        if plan.roots.get(self.name) != self.bulletin.fingerprint:
+            raise ConfigError(f"the plan does not name {self.name} with the root in {self._folder}")
+        if sorted(plan.roots) != plan.organisations:
+            raise ConfigError("the plan does not give one root for each of its organisations")
+        for name in (COORDINATOR, *plan.members):
+            if plan.subject(name).organisation == self.name and name not in self.bulletin.members:
+                raise ConfigError(
+                    f"the plan lists {name} under {self.name}, which has not enrolled it"
+                )
+
+    def sign(self, plan: Plan) -> None:
+        """It signs the plan's one canonical text, however the copy that it was sent was saved."""
+        self.require_can_sign(plan)
+        text = plan_text(plan)
+        write_private(self._folder / "plans" / f"{plan.federation}.json", text)
+        self._publish(plan=text, plan_signature=self.root.sign(PLAN_LABEL, text))
+
+    def renew(self, days: float | None = None) -> None:
+        if days is not None and not 0 < days <= MAX_DAYS:
+            raise ConfigError(f"--days: must be above 0 and at most {MAX_DAYS}")
+        self._publish(days=days or self.bulletin.days)
+
+    def keep_fresh(self) -> None:
+        if self.bulletin.revocation_list.expires < time.time() + self.bulletin.days * DAY / 2:
+            self.renew()
+
+    def revoke(self, name: str) -> None:
+        members = dict(self.bulletin.members)
+        if name not in members:
+            known = ", ".join(members) or "none"
+            raise ConfigError(f"{self.name} has no member {name!r}; its members are {known}")
+        if len(self.bulletin.revocation_list.keys) >= MAX_REVOKED:
+            raise ConfigError(f"a root can revoke {MAX_REVOKED} keys: make a new root and plan")
+        self._publish(members.pop(name).request.fingerprint, members=members)
+
+    def export(self, folder: Path) -> Path:
+        self.bulletin.write_signed(self.root, folder / self.bulletin.file_name)
+        return folder / self.bulletin.file_name
+
+    def _publish(self, *revoked: str, **changes: object) -> None:
+        last, now = self.bulletin.revocation_list, time.time()
+        self.bulletin = bulletin = self.bulletin.model_copy(update=changes)
+        keys, lifetime, plan = sorted(last.keys.union(revoked)), bulletin.days * DAY, self.plan
+        newer = RevocationList.issue(self.root, self.name, last.version + 1, now + lifetime, keys)
+        members = {
+            name: listing.model_copy(update={"token": self._token(plan, listing, now, lifetime)})
+            for name, listing in bulletin.members.items()
+        }
+        self.bulletin = bulletin.model_copy(
+            update={"members": members, "revocations": newer.signed}
+        )
+        self.bulletin.write_signed(self.root, self._folder / BULLETIN)
+
+    def _token(
+        self, plan: Plan | None, listing: Listing, now: float, lifetime: float
+    ) -> str | None:
+        request = listing.request
+        subject = Subject(self.name, request.role, request.name)
+        if plan is None or not plan.names(subject):
+            return None
+        return issue_token(
+            self.root,
+            subject,
+            VerifyingKey(request.key),
+            plan.audience,
+            Evidence("software", request.measurement),
+            now=now,
+            lifetime=lifetime,
+        )

@@ -1,1 +1,0 @@
-"""Each party's folder and store, provisioning, and a federation in one process."""

@@ -1,0 +1,130 @@
+"""A run's or a comparison's report: one page, with no script, that asks the network for nothing."""
+
+import base64
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from secagg.config.schema import Config
+from secagg.errors import ConfigError
+from secagg.reports.charts import PAGE, Stretch, line_chart, site_maps, stretches
+from secagg.reports.comparison import Group, Run, read_groups
+from secagg.reports.figures import (
+    NAMES,
+    ComparisonTable,
+    metrics_among,
+    shown,
+    step_costs,
+)
+from secagg.reports.guarantees import guarantees, protection
+from secagg.runs.results import REPORT
+from secagg.storage.disk import write_public
+
+_MOST_TILES = 6
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    value: str
+    note: str
+
+
+def write_run_report(folder: Path) -> Path:
+    run = Run.read(folder)
+    alone, metrics = Group(folder.resolve().name, run.config, [run]), metrics_among(run.figures)
+    abreast = 2 if len(metrics) in (1, 2, 4) else 3
+    width = (PAGE - 24 * (abreast - 1)) // abreast
+    warnings = [warning for report in run.summary.rounds for warning in report.warnings]
+    return _write(
+        "run.html",
+        folder / REPORT,
+        name=alone.name,
+        run=run,
+        tiles=_tiles(run),
+        charts=[line_chart(name, [("", alone.series(name))], width, 190) for name in metrics],
+        abreast=abreast,
+        maps=site_maps(run),
+        reasons=_reasons(run),
+        voids=[report for report in run.summary.rounds if report.status == "void"],
+        warnings=list(dict.fromkeys(warnings)),
+        steps=step_costs(run),
+        guarantees=guarantees(run),
+    )
+
+
+def write_comparison_report(folders: Sequence[Path], out: Path) -> Path:
+    if out.is_dir():
+        raise ConfigError(f"{out} is a folder: give --out a file's name")
+    groups = read_groups(folders)
+    table = ComparisonTable.of(groups)
+    runs = [run for group in groups for run in group.runs]
+    charts = [
+        line_chart(score, [(group.name, group.series(score)) for group in groups], PAGE, 320)
+        for score in table.scores
+    ]
+    dearest = {
+        name: max((cost.mean for group in groups if (cost := group.figure(name))), default=0)
+        for name in ("seconds_per_round", "bytes_per_round")
+    }
+    return _write(
+        "comparison.html",
+        out,
+        groups=groups,
+        table=table,
+        charts=charts,
+        dearest=dearest,
+        completed=len(runs),
+        simulated=sum(run.simulated for run in runs),
+    )
+
+
+def _tiles(run: Run) -> list[Tile]:
+    notes = {}
+    honest = set(run.sites) - run.attackers
+    for name, sites in (("attackers_caught", run.attackers), ("honest_wronged", honest)):
+        counts = run.verdicts(sites)
+        judged = counts["excluded"] + counts["accepted"]
+        notes[name] = f"{counts['excluded']:,} of {judged:,} site-rounds"
+    notes |= {"seconds_per_round": "on average", "bytes_per_round": "all parties, both ways"}
+    notes = {name: note for name, note in notes.items() if name in run.figures}
+    scores = metrics_among(run.figures)[: _MOST_TILES - len(notes)]
+    notes = {name: f"after round {max(run.series(name))}" for name in scores} | notes
+    return [Tile(NAMES.get(n, n), shown(n, run.figures[n]), note) for n, note in notes.items()]
+
+
+def _reasons(run: Run) -> dict[str, list[Stretch]]:
+    """By site, everything that was said of it. Not being sampled needs no explaining."""
+    said = {(report.round, site) for report in run.summary.rounds for site in report.excluded}
+    reasons = defaultdict(list)
+    for site in run.sites:
+        for stretch in stretches(run, site, run.summary.rounds):
+            if stretch.kind == "flagged" or (stretch.first, site) in said:
+                reasons[site].append(stretch)
+    return reasons
+
+
+def _subject(config: Config) -> str:
+    what = config.task.import_string or config.data.name.replace("table", "a table")
+    return f"{config.sites} sites on {what}"
+
+
+def _write(template: str, out: Path, **values: object) -> Path:
+    pages = Environment(
+        loader=PackageLoader("secagg.reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.globals.update(shown=shown, protection=protection, subject=_subject, PAGE=PAGE)
+    # The policy names the one style sheet by its hash, so that no other can be slipped in.
+    style = pages.get_template("report.css").render()
+    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    page = pages.get_template(template).render(values, style_sha256=digest)
+    write_public(out, page.encode(errors="replace"))
+    return out

@@ -1,1 +1,0 @@
-"""The protocol between the coordinator and the referee, carried over gRPC."""

@@ -1,0 +1,145 @@
+"""What an unfinished run keeps in its state folder, so that it can go on after a crash."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from secagg.audit.records import AUDIT_LOG
+from secagg.config.schema import Config
+from secagg.crypto.hashing import digest
+from secagg.data.census import Statistics
+from secagg.errors import ConfigError
+from secagg.protocol.coordinator.directory import Directory, start_run
+from secagg.protocol.derivations import model_digest
+from secagg.protocol.plan import COORDINATOR
+from secagg.runs.results import REPORT, ROUNDS, SUMMARY, RoundReport, write_provenance
+from secagg.storage.disk import write_private
+from secagg.storage.model_file import MODEL
+from secagg.storage.party_folder import open_role, read_file
+from secagg.tensors.layout import Array, Tensors
+
+STATE = "secagg-state"  # it is erased at the end, so its name must not be one of the user's
+_CONFIG = "config.json"
+_RUN = "run-id"
+_CHECKPOINT = "checkpoint.safetensors"
+_PARTS = ("model", "moments")
+_MAY_CHANGE: dict[str, Any] = {"engine": True, "aggregation": {"timeout"}}
+
+
+class _Header(BaseModel):
+    format: Literal[1] = 1
+    order: list[str]  # safetensors does not keep it, and the sites sign for it
+    rounds: list[RoundReport]
+    unscored: RoundReport | None
+    statistics: Statistics
+    protocol_round: int
+    links_bytes: int
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Tensors
+    moments: Tensors = field(default_factory=dict)  # the strategy's
+    rounds: list[RoundReport] = field(default_factory=list)
+    unscored: RoundReport | None = None  # a round whose model the sites have yet to score
+    statistics: Statistics = field(default_factory=Statistics)
+    protocol_round: int = 0  # which also counts tallies, and rounds that were repeated
+    links_bytes: int = 0
+
+    def write(self, state: Path) -> None:
+        arrays = {
+            f"{part}/{name}": np.asarray(values, order="C")
+            for part in _PARTS
+            for name, values in getattr(self, part).items()
+        }
+        rest = {name: value for name, value in vars(self).items() if name not in _PARTS}
+        header = _Header(order=list(arrays), **rest).model_dump_json()
+        metadata = {"secagg": header, "digest": _digest(header, arrays)}
+        write_private(state / _CHECKPOINT, save(arrays, metadata))
+
+
+def read_checkpoint(state: Path) -> Checkpoint | None:
+    path = state / _CHECKPOINT
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata()
+            header = dict(_Header.model_validate_json(metadata["secagg"]))
+            arrays: dict[str, Array] = {name: file.get_tensor(name) for name in header.pop("order")}
+            whole = _digest(metadata["secagg"], arrays) == metadata["digest"]
+    except (SafetensorError, ValidationError, KeyError, TypeError):
+        whole = False
+    if not whole:
+        raise ConfigError(
+            f"{path} is damaged, so this run cannot go on: start again with a new --out"
+        )
+    del header["format"]
+    model, moments = (
+        {k.removeprefix(f"{part}/"): v for k, v in arrays.items() if k.startswith(f"{part}/")}
+        for part in _PARTS
+    )
+    return Checkpoint(model, moments, **header)
+
+
+def _digest(header: str, arrays: Tensors) -> str:
+    return digest("checkpoint", header, model_digest(arrays)).hex()
+
+
+def federation_in(state: Path) -> Path:
+    return state / "federation"
+
+
+def has_begun(state: Path) -> bool:
+    return (state / _CONFIG).exists()
+
+
+def require_no_results(out: Path, *more: str) -> None:
+    if taken := [
+        name for name in (SUMMARY, MODEL, AUDIT_LOG, REPORT, ROUNDS, *more) if (out / name).exists()
+    ]:
+        raise ConfigError(f"{out} already holds {taken[0]}: choose another folder with --out")
+
+
+def run_in(state: Path) -> bytes:
+    """The protocol's id for this run."""
+    return read_file(state / _RUN) if (state / _RUN).exists() else b""
+
+
+def begin(state: Path, config: Config, coordinator: Path) -> None:
+    _, party, store = open_role(coordinator, COORDINATOR)
+    write_private(state / _RUN, start_run(party, store))
+    write_provenance(state.parent, config)
+    write_private(state / _CONFIG, config.model_dump_json(indent=2).encode())
+
+
+def require_same_run(state: Path, coordinator: Path) -> None:
+    _, party, store = open_role(coordinator, COORDINATOR)
+    directory = Directory.read(store)
+    if (directory.run, directory.plan) != (run_in(state), party.plan_digest):
+        raise ConfigError(
+            f"the coordinator has begun another run or taken another plan since the run in "
+            f"{state.parent}, so that one cannot go on: start again with a new --out"
+        )
+
+
+def require_same_config(state: Path, config: Config) -> None:
+    try:
+        first = Config.model_validate_json(read_file(state / _CONFIG))
+    except ValidationError:
+        raise ConfigError(f"{state / _CONFIG} is damaged, so this run cannot go on") from None
+    require_same_settings(first, config)
+
+
+def require_same_settings(first: Config, config: Config) -> None:
+    before, now = (each.model_dump(exclude=_MAY_CHANGE) for each in (first, config))
+    if changed := [key for key in now if now[key] != before[key]]:
+        key = changed[0]
+        raise ConfigError(
+            f"{key}: this run began with {before[key]}, and cannot go on with {now[key]}"
+        )

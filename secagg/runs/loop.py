@@ -1,0 +1,197 @@
+"""The round loop that every engine runs."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from secagg.config.schema import Config
+from secagg.errors import SecAggError
+from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.plan import WEIGHT_KEY
+from secagg.protocol.privacy import epsilon_of
+from secagg.runs.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
+from secagg.runs.results import LINKS, RoundReport, finite
+from secagg.runs.strategies import ServerStep
+from secagg.storage.disk import append
+from secagg.storage.model_file import model_bytes, sha256, write_model
+from secagg.tensors.layout import Tensors
+from secagg.training import scores
+from secagg.training.trainer import Trainer
+from secagg.transports.flower.grid import SecureGrid
+from secagg.transports.links import LinkReport, LinkWatch
+
+_CENSUS_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    trainer: Trainer
+    federation: Path
+    referee: str | None  # its address
+    out: Path
+    report: Callable[[RoundReport], None]
+    await_sites: Callable[[bool], None] | None = None  # told whether the round is its first
+    watch: Callable[[RoundReport, LinkReport], None] = lambda report, links: None
+
+
+def run_rounds(job: Job, grid: Grid) -> None:
+    """Goes on from the checkpoint and the protocol's stored state, if there are any."""
+    state = job.out / STATE
+    done = read_checkpoint(state) or Checkpoint(
+        job.trainer.initial_model(), statistics=job.trainer.statistics
+    )
+    require_same_run(state, job.federation)
+    with SecureGrid(
+        grid,
+        job.federation,
+        WEIGHT_KEY,
+        job.referee,
+        audit=job.out,
+        resume_after=done.protocol_round,
+    ) as secure:
+        _Loop(job, secure, done).run()
+
+
+class _Loop:
+    """It checkpoints after every sum that is opened, so that none is ever asked for twice."""
+
+    def __init__(self, job: Job, secure: SecureGrid, done: Checkpoint) -> None:
+        self._job, self._secure, self._done = job, secure, done
+        self._config, self._trainer = job.config, job.trainer
+        self._server = ServerStep(job.config.strategy, job.trainer.buffers, done.moments)
+        self._watch = LinkWatch()
+        self._first = True
+        self._since = time.monotonic()
+        self._trainer.statistics = done.statistics
+        self._file = self._model_file()
+
+    def run(self) -> None:
+        if self._done.rounds and not self._done.unscored:
+            write_model(self._job.out, self._file)
+        for report in self._done.rounds:
+            self._job.report(report)
+        self._take_census()
+        while len(self._done.rounds) < self._config.rounds:
+            self._score(self._done.unscored or self._train(len(self._done.rounds) + 1))
+        self._secure.finish(self._done.model, self._file)
+
+    def _take_census(self) -> None:
+        if (census := self._trainer.census) is None:
+            return
+        for what in census.passes[self._done.statistics.passes :]:
+            for _ in range(_CENSUS_ATTEMPTS):
+                total, outcome = self._tally(what, what, census.blank(what))
+                if total:
+                    self._trainer.statistics = census.after(what, total, self._done.statistics)
+                self._keep(statistics=self._trainer.statistics)
+                if total:
+                    break
+            else:
+                # A hostile site's sums may have spoilt the means, so a resumed run starts over.
+                self._keep(statistics=self._done.statistics.model_copy(update={"passes": 0}))
+                reasons = "".join(f"; {site}: {why}" for site, why in outcome.excluded.items())
+                raise SecAggError(f"the {what} could not be summed: {outcome.failure}{reasons}")
+
+    def _train(self, number: int) -> RoundReport:
+        self._await_sites()
+        secure, model = self._secure, self._done.model
+        secure.label, secure.sample = f"training {number}", self._sampler(number)
+        messages = self._server.messages(number, model, self._settings(), secure)
+        replies = secure.send_and_receive(messages, timeout=self._config.aggregation.timeout)
+        if not replies or secure.last_outcome is None:
+            raise SecAggError(f"no site is connected in round {number}")
+        model = self._server.next_model(number, model, replies)
+        del messages, replies
+        secure.note_model(model)
+        self._done = replace(self._done, model=model, moments=self._server.state)
+        self._file = self._model_file()
+        report = _report(number, secure.last_outcome, sha256(self._file))
+        if privacy := secure.plan.privacy:
+            spent = epsilon_of(secure.last_outcome.uploads * privacy.noise**-2, privacy.delta)
+            report.epsilon = min(spent, privacy.epsilon)  # beyond which every site declines
+        return report
+
+    def _score(self, report: RoundReport) -> None:
+        number, config, found = report.round, self._config, {}
+        if config.has_test_set:
+            found = self._trainer.evaluate(self._done.model)
+        elif not config.privacy.epsilon and (
+            number % config.evaluation.every == 0 or number == config.rounds
+        ):
+            self._keep(unscored=report)
+            blank = scores.blank(self._trainer.classes)
+            total, outcome = self._tally(scores.SCORES, f"scores {number}", blank)
+            if total:
+                found = scores.from_total(total, self._done.statistics)
+                found["scored_sites"] = len(outcome.weights)
+            else:
+                report.warnings.append(f"round {number} has no scores: {outcome.failure}")
+        report.metrics = finite(found) | report.metrics
+        links = self._watch.report(number, self._secure.take_trips())
+        report.warnings += [f"{site}: {links.flags[site]}" for site in self._watch.newly_flagged]
+        links.seconds, self._since = time.monotonic() - self._since, time.monotonic()
+        line = f"{links.model_dump_json()}\n".encode()
+        length = append(self._job.out / LINKS, line, self._done.links_bytes)
+        self._keep(rounds=[*self._done.rounds, report], unscored=None, links_bytes=length)
+        write_model(self._job.out, self._file)
+        self._job.watch(report, links)
+        self._job.report(report)
+
+    def _tally(self, what: str, label: str, blank: Tensors) -> tuple[Tensors | None, Outcome]:
+        self._await_sites()
+        settings = self._settings()
+        settings["tally"], self._secure.label = what, label
+        return self._secure.tally(
+            self._done.model, settings, blank, self._config.aggregation.timeout
+        )
+
+    def _settings(self) -> ConfigRecord:
+        return ConfigRecord({"statistics": self._done.statistics.model_dump_json()})
+
+    def _sampler(self, number: int) -> Callable[[list[str]], list[str]] | None:
+        """By name, so that every engine asks the same sites."""
+        fraction = self._config.strategy.fraction
+        if fraction == 1:
+            return None
+        rng = np.random.default_rng([self._config.seed, number, 2**32 - 1])
+        size = max(round(fraction * self._config.sites), self._secure.plan.min_sites)
+        return lambda names: [str(name) for name in rng.permutation(sorted(names))[:size]]
+
+    def _await_sites(self) -> None:
+        if self._job.await_sites:
+            self._job.await_sites(self._first)
+        elif self._first:
+            self._secure.await_nodes()
+        if self._first:
+            self._first, self._since = False, time.monotonic()
+
+    def _keep(self, **changes: Any) -> None:
+        outcome = self._secure.last_outcome
+        opened = outcome.round if outcome else self._done.protocol_round
+        self._done = replace(self._done, protocol_round=opened, **changes)
+        self._done.write(self._job.out / STATE)
+
+    def _model_file(self) -> bytes:
+        return model_bytes(self._done.model, self._trainer.card())
+
+
+def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:
+    return RoundReport(
+        round=number,
+        status="completed" if outcome.average else "void",
+        failure=outcome.failure,
+        accepted=list(outcome.weights),
+        excluded=dict(outcome.excluded),
+        flagged=dict(outcome.flagged),
+        warnings=list(outcome.warnings),
+        metrics=finite(outcome.average.metrics if outcome.average else {}),
+        model_sha256=model_sha256,
+        scores=outcome.scores,
+    )

@@ -1,0 +1,151 @@
+"""A plan made from a config and the organisations' bulletins, and a plan put in plain words."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from pydantic import ValidationError
+
+from secagg.config.schema import Config
+from secagg.enrolment.code_pins import import_strings
+from secagg.enrolment.public_files import Bulletin
+from secagg.errors import ConfigError, describe
+from secagg.identity.evidence import allowed_kinds
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
+from secagg.training.catalogue import load_trainer, resolved
+
+
+def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
+    """Each enrolled party's."""
+    homes: dict[str, str] = {}
+    for organisation, bulletin in sorted(bulletins.items()):
+        for name in bulletin.members:
+            if homes.setdefault(name, organisation) != organisation:
+                raise ConfigError(f"both {homes[name]} and {organisation} have enrolled {name}")
+    if COORDINATOR not in homes or homes.keys() <= {COORDINATOR, REFEREE}:
+        what = "a site" if COORDINATOR in homes else "a coordinator"
+        raise ConfigError(f"no bulletin lists {what}: enrol one with `secagg org enrol`")
+    return homes
+
+
+def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
+    if config.baseline:
+        raise ConfigError("baseline: it is unprotected, and cannot be deployed")
+    _require_own_data_is_read(config)
+    homes, config = organisations_of(bulletins), resolved(config)
+    names = sorted(homes.keys() - {COORDINATOR, REFEREE})
+    plan = config.plan(names=names, organisations=homes)
+    if plan.referee and REFEREE not in homes:
+        raise ConfigError(
+            "the config needs a referee, and no bulletin lists one: enrol one, "
+            "or use masks with aggregation.referee = false"
+        )
+    if idle := sorted(bulletins.keys() - set(plan.organisations)):
+        raise ConfigError(f"{idle[0]} has enrolled nobody who has a part: leave its bulletin out")
+    shares = [None] * len(names) if config.data.split == "own" else load_trainer(config).weights
+    sites = {
+        name: PlannedSite(
+            organisation=homes[name], weight=bulletins[homes[name]].members[name].weight or share
+        )
+        for name, share in zip(names, shares, strict=True)
+    }
+    roots = {name: bulletins[name].fingerprint for name in plan.organisations}
+    try:
+        return Plan.model_validate({**dict(plan), "sites": sites, "roots": roots})
+    except ValidationError as error:
+        raise ConfigError(describe(error)) from None
+
+
+def _require_own_data_is_read(config: Config) -> None:
+    """Or the plan would speak of the sites' own data, and be about a shipped set."""
+    data = config.data
+    if data.split == "own" and data.name == "digits" and not config.task.name:
+        raise ConfigError('data.split: "own" needs data.name = "table", or a task of your own')
+    if data.split == "own" and data.name == "table" and not (data.path or data.columns):
+        raise ConfigError(
+            "data.path: name a sample with the sites' columns, or declare data.columns"
+        )
+
+
+def in_plain_words(plan: Plan) -> str:
+    return "\n".join([*_parties(plan), "", *_promises(plan), "", *_experiment(plan)])
+
+
+def _parties(plan: Plan) -> Iterator[str]:
+    yield f"Plan {plan.federation}"
+    yield ""
+    yield "Who takes part. Confirm each root's fingerprint with its owner, by another channel:"
+    for organisation in plan.organisations:
+        parts = [
+            f"the site {name}" + (f" (weight {site.weight:,g})" if site.weight else "")
+            for name, site in plan.sites.items()
+            if site.organisation == organisation
+        ]
+        parts += ["the coordinator"] * (organisation == plan.coordinator)
+        parts += ["the referee"] * (organisation == plan.referee)
+        yield f"  {organisation} runs {' and '.join(parts)}"
+        yield f"    root {plan.roots.get(organisation)}"
+        kinds = " or ".join(allowed_kinds(plan.evidence, organisation))
+        yield f"    its tokens may rest on {kinds} evidence"
+
+
+def _promises(plan: Plan) -> Iterator[str]:
+    sites, fewest = len(plan.sites), plan.min_sites
+    yield "What is protected:"
+    if plan.encrypted:
+        yield "  Updates are encrypted. The referee and the coordinator together could read them."
+    else:
+        yield "  Updates are masked, and only their sum is opened."
+    yield f"  A sum holds at least {fewest} of the {sites} sites."
+    yield f"  This holds while at most {plan.colluders} of them collude with the coordinator."
+    yield f"  Up to {sites - fewest} may be missing or rejected in a round; with more, it is void."
+    if not plan.encrypted and (quorum := plan.quorum(sites)) > fewest:
+        yield f"  If all begin a round, up to {sites - quorum} may drop out during it."
+    if plan.filtered:
+        judge = (
+            "referee" if plan.referee else "coordinator, who can test guesses about it against them"
+        )
+        effect = "can reject it" if plan.filter.enforce else "only reports"
+        yield f"  512 measurements of each update go to the {judge}."
+        yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"
+        if import_strings(plan.filter.rule):
+            yield "  That rule is code, which whoever judges will RUN, once its policy pins it."
+    else:
+        yield "  There is no filter, so one hostile site can spoil the model."
+    yield f"  A site shows its weight, the metric {_quoted(plan.weight_key)}, in the clear."
+    if privacy := plan.privacy:
+        budget = f"ε = {privacy.epsilon:g}, δ = {privacy.delta:g}"
+        yield f"  Sites clip their updates to {privacy.clip:g}, add noise, and stop at {budget}."
+        if plan.filtered:
+            yield "  The filter's measurements and verdicts are OUTSIDE ε, and noise hides poison."
+    else:
+        yield "  No noise is added, so the sums and the model can reveal something of the data."
+    if plan.trust_weights:
+        yield "  Whatever weight a site claims counts in full."
+    yield f"  A site may be asked for up to {plan.max_scalars} scores at a time, in the clear."
+
+
+def _experiment(plan: Plan) -> Iterator[str]:
+    if plan.experiment is None:
+        yield "The plan does not say what is trained."
+        return
+    config = Config.of_plan(plan)
+    data = "each site's OWN data" if config.data.split == "own" else "data that all sites hold"
+    yield f"What is trained, on {data}:"
+    yield f"  A run has {config.rounds} rounds. Only max_rounds in a site's policy limits the runs."
+    usual = Config().experiment()
+    for table, settings in config.experiment().items():
+        if table not in ("rounds", "attack") and (settings != usual[table] or table == "data"):
+            yield f"  {table}: {_quoted(settings)}"
+    if not config.has_test_set:
+        yield "  Sums over the sites of their features, classes and held-out scores are opened."
+    if count := config.attack.count:
+        attack = _quoted(config.attack.model_dump())
+        hostile = ", ".join(list(plan.sites)[-count:])
+        yield f"  As a drill, {hostile} will ATTACK the model: {attack}"
+    for name in config.site_imports:
+        yield f"  Sites RUN the code {_quoted(name)}, once their policy pins it."
+
+
+def _quoted(value: object) -> str:
+    """Whole, and unable to steer a terminal."""
+    return json.dumps(value)

@@ -1,0 +1,78 @@
+"""What a run writes: model.safetensors and summary.json, each replaced whole after every round."""
+
+import json
+import math
+import platform
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Literal
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from secagg.storage.disk import write_public
+
+RESOLVED = "resolved.toml"
+REPORT = "report.html"
+ROUNDS = "rounds.csv"
+SWEEP = "sweep.json"
+SUMMARY = "summary.json"
+LINKS = "links.jsonl"
+LOG = "engine.log"
+
+
+class RoundReport(BaseModel):
+    round: int
+    status: Literal["completed", "void"]
+    failure: str | None
+    accepted: list[str]
+    excluded: dict[str, str]
+    flagged: dict[str, str]
+    warnings: list[str]
+    metrics: dict[str, float]
+    model_sha256: str | None  # none if each site trains alone
+    scores: dict[str, dict[str, float]] = {}  # what the filter saw of each site, with no referee
+    epsilon: float | None = None  # the most that any site has spent in this run
+
+
+class Summary(BaseModel):
+    format: Literal[1] = 1
+    status: Literal["running", "completed", "failed", "interrupted"] = "running"
+    deployed: bool = False  # or else one person held every key
+    failure: str | None = None
+    model_sha256: str | None = None
+    rounds: list[RoundReport] = []
+
+    @classmethod
+    def find(cls, out: Path) -> "Summary | None":
+        try:
+            return cls.model_validate_json((out / SUMMARY).read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def write(self, out: Path) -> None:
+        write_public(out / SUMMARY, f"{self.model_dump_json(indent=2)}\n".encode())
+
+
+def write_provenance(out: Path, config: BaseModel) -> None:
+    """The config with every default filled in, which can be run again, and what it ran on."""
+    write_public(out / RESOLVED, tomli_w.dumps(config.model_dump(exclude_none=True)).encode())
+    versions = {"format": 1, "python": platform.python_version(), "packages": _packages()}
+    write_public(
+        out / "versions.json", f"{json.dumps(versions, indent=2, sort_keys=True)}\n".encode()
+    )
+
+
+@cache
+def _packages() -> dict[str, str]:
+    return {about["Name"]: about["Version"] for about in (d.metadata for d in distributions())}
+
+
+def finite(metrics: Mapping[str, object]) -> dict[str, float]:
+    return {
+        name: float(value)
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }

@@ -1,0 +1,99 @@
+"""How commands on the coordinator's machine reach the coordinator, and learn of the current run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, TypeAdapter
+
+from secagg.errors import ConfigError, SecAggError
+from secagg.runs.results import RoundReport
+from secagg.storage.disk import PRIVATE_FILE
+from secagg.storage.party_folder import STATE, JsonFile
+from secagg.transports.links import LinkReport
+
+LOOPBACK = "127.0.0.1"
+SECRET_HEADER = "secagg-secret"
+PLAN_HEADER = "secagg-plan"
+PROBE_ROUTE = "/secagg/probe"
+CONNECTIONS_ROUTE = "/secagg/connections"
+
+SERVING = "serving.lock"
+RUNNING = "running.lock"
+CONTROL = f"{STATE}/control.json"
+RUN_STATUS = f"{STATE}/run-status.json"
+
+_LOCK_SECONDS = 5  # a process that was just killed may take a moment to let go
+_PATIENCE_SECONDS = 600
+
+
+class Connection(BaseModel):
+    connected: bool
+    second_at: float | None  # when its key was last seen on a second connection
+
+
+CONNECTIONS = TypeAdapter(dict[str, Connection])
+
+
+class Control(JsonFile):
+    port: int
+    secret: str
+
+
+class RunStatus(JsonFile):
+    out: Path
+    rounds: int
+    last: RoundReport | None = None
+    links: LinkReport | None = None
+
+    @classmethod
+    def find(cls, folder: Path) -> "RunStatus | None":
+        return cls.read(folder / RUN_STATUS) if (folder / RUN_STATUS).exists() else None
+
+
+@contextmanager
+def holding(lock: Path, otherwise: str) -> Iterator[None]:
+    try:
+        held = FileLock(lock, mode=PRIVATE_FILE).acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        raise ConfigError(otherwise) from None
+    with held:
+        yield
+
+
+def is_held(lock: Path) -> bool:
+    try:
+        with FileLock(lock, mode=PRIVATE_FILE, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def is_serving(folder: Path) -> bool:
+    # A port that a dead coordinator left in the file may since be anyone's.
+    return is_held(folder / STATE / SERVING) and (folder / CONTROL).exists()
+
+
+@contextmanager
+def coordinator_client(folder: Path) -> Iterator[httpx.Client]:
+    if not is_serving(folder):
+        raise ConfigError(f"no coordinator is running in {folder}: use `secagg coordinator start`")
+    control = Control.read(folder / CONTROL)
+    try:
+        with httpx.Client(
+            base_url=f"http://{LOOPBACK}:{control.port}",
+            headers={SECRET_HEADER: control.secret},
+            timeout=_PATIENCE_SECONDS,
+            trust_env=False,
+        ) as client:
+            yield client
+    except httpx.HTTPError:
+        raise SecAggError(
+            "the coordinator stopped answering: start it again, then add --resume"
+        ) from None
+
+
+def connections(client: httpx.Client) -> dict[str, Connection]:
+    return CONNECTIONS.validate_json(client.get(CONNECTIONS_ROUTE).raise_for_status().content)

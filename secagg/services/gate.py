@@ -1,0 +1,97 @@
+"""What stands before the SuperLink, whose routes to start and stop runs have no authentication."""
+
+import asyncio
+import base64
+import hmac
+import time
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from secagg.enrolment.tls import NODE_KEY_HEADER
+from secagg.protocol.plan import plan_digest
+from secagg.services.admission import Admission
+from secagg.services.control import (
+    CONNECTIONS,
+    CONNECTIONS_ROUTE,
+    PLAN_HEADER,
+    PROBE_ROUTE,
+    SECRET_HEADER,
+)
+from secagg.services.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink, is_signed
+from secagg.storage.party_folder import PLAN, read_file
+
+MAX_BODY_BYTES = 2**23  # Flower sends arrays in chunks of 5 MiB
+
+_SMALL_BODY_BYTES = 2**14
+_HOLD_SECONDS = 3.0
+_GLANCE_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Gate:
+    folder: Path
+    link: SuperLink
+    admission: Admission
+    secret: str
+
+    async def public(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """For other hosts: only a node's routes, only enrolled keys, and only bounded requests."""
+        path, headers = scope["path"], Headers(scope=scope)
+        key, size = _key(headers), headers.get("content-length", "0")
+        answer = None
+        if path not in (*FLEET_ROUTES, PROBE_ROUTE):
+            answer = Response(status_code=HTTPStatus.NOT_FOUND)
+        elif not key or key not in self.admission.keys.values():
+            answer = Response(status_code=HTTPStatus.UNAUTHORIZED)
+        elif "transfer-encoding" in headers or int(size) > MAX_BODY_BYTES:
+            answer = Response(status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+        elif int(size) > _SMALL_BODY_BYTES and not is_signed(headers, key):
+            answer = Response(status_code=HTTPStatus.UNAUTHORIZED)
+        elif path == PROBE_ROUTE:
+            answer = Response(
+                headers={PLAN_HEADER: plan_digest(read_file(self.folder / PLAN)).hex()}
+            )
+        if answer:
+            await answer(scope, receive, send)
+            return
+        asked_at = time.time()
+
+        async def watching(message: Message) -> None:
+            if message["type"] == "http.response.start" and message["status"] == HTTPStatus.OK:
+                self.admission.heard(key, asked_at)
+                if path == PULL_ROUTE and (b"content-length", b"0") in message["headers"]:
+                    await self._until_message_for(key)
+            await send(message)
+
+        await self.link.app(scope, receive, watching)
+
+    async def private(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """On loopback, for whoever can read the coordinator's folder."""
+        given = Headers(scope=scope).get(SECRET_HEADER, "")
+        if not hmac.compare_digest(given.encode(), self.secret.encode()):
+            await Response(status_code=HTTPStatus.UNAUTHORIZED)(scope, receive, send)
+        elif scope["path"] == CONNECTIONS_ROUTE:
+            self.link.drop_all_but(self.admission.keys.values())  # this is asked before each round
+            connections = self.admission.connections(self.link.connected())
+            await Response(CONNECTIONS.dump_json(connections))(scope, receive, send)
+        else:
+            await self.link.app(scope, receive, send)
+
+    async def _until_message_for(self, key: bytes) -> None:
+        """Holding back "no message" lets an idle node poll seldom, yet hear of work at once."""
+        deadline = time.monotonic() + _HOLD_SECONDS
+        pause = _GLANCE_SECONDS * (1 + len(self.admission.keys) / 10)
+        while time.monotonic() < deadline and not self.link.has_message_for(key):
+            await asyncio.sleep(pause)
+
+
+def _key(headers: Headers) -> bytes:
+    try:
+        return base64.b64decode(headers.get(NODE_KEY_HEADER, ""), validate=True)
+    except ValueError:
+        return b""

@@ -1,0 +1,160 @@
+"""What a site can check before it starts. Each failure says how to put it right."""
+
+import base64
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from functools import partial
+from pathlib import Path
+
+import httpx
+
+from secagg.config.schema import Config
+from secagg.enrolment import tls
+from secagg.enrolment.code_pins import code_hash, require_pinned, search_code_in
+from secagg.enrolment.planning import DAY
+from secagg.errors import ConfigError, Declined, SecAggError, printable
+from secagg.identity.tokens import date
+from secagg.protocol.party import Party
+from secagg.protocol.revocations import Revocations
+from secagg.protocol.site.machine import latest_progress
+from secagg.services.control import PLAN_HEADER, PROBE_ROUTE
+from secagg.storage.party_folder import POLICY, open_party, vouched_until
+from secagg.training.catalogue import load_trainer
+from secagg.transports.addresses import host_and_port
+
+_SKEW_SECONDS = 5  # a SuperLink refuses a node whose clock is further ahead
+_PATIENCE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    finding: str
+
+
+def open_site(folder: Path) -> tuple[Party, Config]:
+    party, _ = open_party(folder)
+    search_code_in(folder)
+    if party.name not in party.plan.sites:
+        raise ConfigError(f"{folder} is the {party.name}'s folder, not a site's")
+    return party, Config.of_party(party, folder)
+
+
+def own_checks(folder: Path) -> Iterator[Check]:
+    party, config = open_site(folder)
+    yield _check("token", partial(_token, folder))
+    yield _check("policy", partial(_policy, folder, party))
+    yield (code := _check("code", partial(_code, party, config)))
+    if code.passed:  # reading the data runs that code
+        yield _check("data", partial(_data, party, config))
+
+
+def network_checks(folder: Path, coordinator: str) -> Iterator[Check]:
+    host_and_port("--coordinator", coordinator)
+    party, _ = open_site(folder)
+    headers = {tls.NODE_KEY_HEADER: base64.b64encode(tls.public_pem(folder)).decode()}
+    try:
+        with (
+            httpx.Client(verify=tls.pinning(folder), timeout=_PATIENCE_SECONDS) as client,
+            client.stream("GET", f"https://{coordinator}{PROBE_ROUTE}", headers=headers) as answer,
+        ):
+            now = time.time()
+    except httpx.HTTPError as error:
+        yield _unreachable(coordinator, str(error) or "no answer")
+        return
+    yield Check("network", True, f"{coordinator} answers")
+    yield Check("certificate", True, f"it is that of {party.plan.coordinator}'s coordinator")
+    yield _check("clock", partial(_clock, answer.headers.get("date", ""), now))
+    yield _check("admission", partial(_admission, party, answer))
+
+
+def _check(name: str, look: Callable[[], str]) -> Check:
+    try:
+        return Check(name, True, look())
+    except SecAggError as error:
+        return Check(name, False, str(error))
+
+
+def _token(folder: Path) -> str:
+    party, store = open_party(folder)
+    until = vouched_until(folder, party, store)
+    days = (until - party.clock()) / DAY
+    version = Revocations(party, store).about(party.name).version
+    return f"valid until {date(until)}, for {days:.0f} more days (bulletin {version})"
+
+
+def _policy(folder: Path, party: Party) -> str:
+    policy, plan = party.policy, party.plan
+    progress = latest_progress(open_party(folder)[1])
+    try:
+        policy.require_allows(plan, party.name)
+        policy.require_can_be_met(plan, party.name)
+        policy.require_evidence_suffices(plan)
+        policy.require_another_round(progress.begun if progress else 0)
+    except Declined as error:
+        raise ConfigError(f"{error}: change {folder / POLICY}, or ask for another plan") from None
+    return "it allows the plan"
+
+
+def _code(party: Party, config: Config) -> str:
+    require_pinned(config.site_imports, party.policy)
+    return code_hash(config.site_imports)
+
+
+def _data(party: Party, config: Config) -> str:
+    key = "data" if config.data.split == "own" else "shared_data"
+    try:
+        trainer, site = load_trainer(config), list(party.plan.sites).index(party.name)
+        trainer.rehearse(site)
+        examples = trainer.weight(site)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("data.path:", f"{key} in {POLICY}:", 1)) from None
+    declared = party.plan.sites[party.name].weight
+    capped = declared is not None and party.plan.filtered and declared < examples
+    return f"{examples:,} examples" + (
+        f", which count as the plan's {declared:,g}" if capped else ""
+    )
+
+
+def _unreachable(coordinator: str, cause: str) -> Check:
+    if "CERTIFICATE_VERIFY_FAILED" in cause:
+        finding = (
+            f"the certificate of {coordinator} is not the coordinator's: check the address, let "
+            "it past any proxy that inspects TLS, or accept its organisation's latest bulletin"
+        )
+        return Check("certificate", False, finding)
+    finding = (
+        f"cannot reach {coordinator} ({printable(cause)}): check that the coordinator is running, "
+        "and that the firewalls at both ends allow this port"
+    )
+    return Check("network", False, finding)
+
+
+def _clock(theirs: str, now: float) -> str:
+    try:
+        # The header drops the fraction of a second, and is itself up to a second old.
+        skew = now - parsedate_to_datetime(theirs).timestamp() - 1
+    except ValueError:
+        raise ConfigError("the coordinator did not say the time: check the address") from None
+    if abs(skew) >= _SKEW_SECONDS - 1:
+        side = "ahead of" if skew > 0 else "behind"
+        raise ConfigError(
+            f"this clock is {abs(skew):.0f} s {side} the coordinator's: turn on NTP at both ends"
+        )
+    return "it agrees with the coordinator's"
+
+
+def _admission(party: Party, answer: httpx.Response) -> str:
+    if not answer.is_success:
+        raise ConfigError(
+            "the coordinator does not admit this site's key: it was revoked, or the coordinator "
+            f"has yet to accept {party.plan.subject(party.name).organisation}'s latest bulletin"
+        )
+    if answer.headers.get(PLAN_HEADER) != party.plan_digest.hex():
+        raise ConfigError(
+            "the coordinator has another plan: accept the latest bulletins at both ends"
+        )
+    return "the coordinator knows this site, and has the same plan"

@@ -1,0 +1,66 @@
+"""A site's service: a SuperNode that runs the plan's experiment, as far as the policy allows."""
+
+import logging
+from functools import lru_cache, partial
+from pathlib import Path
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+
+from secagg.config.schema import Config
+from secagg.enrolment import tls
+from secagg.enrolment.code_pins import require_pinned
+from secagg.errors import ConfigError, SecAggError
+from secagg.protocol.policy import Policy
+from secagg.services.control import SERVING, holding
+from secagg.services.flower_runtime.supernode import run_supernode
+from secagg.services.preflight import open_site, own_checks
+from secagg.storage.party_folder import STATE
+from secagg.transports.addresses import host_and_port
+from secagg.transports.flower.mod import REFUSED
+from secagg_clients.app import build as build_client
+
+_log = logging.getLogger("flwr.secagg")
+
+
+def serve_site(folder: Path, coordinator: str) -> None:
+    host_and_port("--coordinator", coordinator)
+    folder = folder.absolute()
+    party, _ = open_site(folder)
+    with holding(folder / STATE / SERVING, f"a site already runs in {folder}"):
+        if failed := [check for check in own_checks(folder) if not check.passed]:
+            # An issuer may yet give it a token, and until then its peers keep it out.
+            if [check.name for check in failed] != ["token"] or not party.policy.attestation:
+                raise ConfigError(failed[0].finding)
+            _log.warning("secagg: %s", failed[0].finding)
+        _app_for(folder)
+
+        def handle(message: Message, context: Context) -> Message:
+            try:
+                app, context.node_config["partition-id"] = _app_for(folder)
+                return app(message, context)
+            except SecAggError as error:
+                _log.error("secagg: %s", error)
+            except Exception:  # the SuperNode takes no other message until this one is answered
+                _log.exception("secagg: no handler took this message")
+            reason = "failed: it cannot run this plan; the site's own log has the details"
+            return Message(Error(REFUSED, reason), reply_to=message)
+
+        run_supernode(
+            coordinator, partial(tls.pinning, folder), tls.read_key(folder / tls.NODE_KEY), handle
+        )
+
+
+def _app_for(folder: Path) -> tuple[ClientApp, int]:
+    """A new plan or policy holds from the next message."""
+    party, config = open_site(folder)
+    app = _app(folder, config.model_dump_json(), party.policy.model_dump_json())
+    return app, list(party.plan.sites).index(party.name)
+
+
+@lru_cache(maxsize=1)
+def _app(folder: Path, config_json: str, policy_json: str) -> ClientApp:
+    config = Config.model_validate_json(config_json)
+    require_pinned(config.site_imports, Policy.model_validate_json(policy_json))
+    app: ClientApp = build_client(config, folder)
+    return app

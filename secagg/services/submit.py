@@ -1,0 +1,89 @@
+"""A run of the plan's experiment, on a coordinator that is already serving."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+
+from secagg.config.schema import Config
+from secagg.enrolment.code_pins import require_pinned, search_code_in
+from secagg.errors import ConfigError
+from secagg.protocol.plan import COORDINATOR
+from secagg.runs.checkpoint import STATE, begin, has_begun
+from secagg.runs.lifecycle import keeping_results
+from secagg.runs.loop import Job, run_rounds
+from secagg.runs.results import RoundReport, Summary
+from secagg.services.control import (
+    RUN_STATUS,
+    RUNNING,
+    RunStatus,
+    connections,
+    coordinator_client,
+    holding,
+)
+from secagg.services.flower_runtime.server_run import new_run
+from secagg.storage.party_folder import STATE as STORE
+from secagg.storage.party_folder import open_role
+from secagg.training.catalogue import load_trainer
+from secagg.transports.links import LinkReport
+
+Tell = Callable[[str], None]
+
+
+def submit(
+    folder: Path,
+    config: Config,
+    out: Path,
+    referee: str | None,
+    show: Callable[[RoundReport], None],
+    tell: Tell,
+    *,
+    resume: bool,
+) -> Summary:
+    own, party, _ = open_role(folder, COORDINATOR)
+    if bool(referee) != bool(party.plan.referee):
+        raise ConfigError(
+            f"--referee: the plan {'needs one' if party.plan.referee else 'has none'}"
+        )
+
+    search_code_in(own)
+    require_pinned(config.coordinator_imports, party.policy)
+
+    def execute(report: Callable[[RoundReport], None]) -> None:
+        with coordinator_client(own) as client:
+            job = Job(config, load_trainer(config), own, referee, out, report)
+            if not has_begun(out / STATE):
+                begin(out / STATE, config, own)
+            run_on_coordinator(job, client, tell)
+
+    with holding(own / STORE / RUNNING, f"another run is using the coordinator in {own}"):
+        return keeping_results(config, out, own, execute, show, resume=resume, deployed=True)
+
+
+def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
+    own, party, _ = open_role(job.federation, COORDINATOR)
+    status = RunStatus(out=job.out.absolute(), rounds=job.config.rounds)
+    status.write(own / RUN_STATUS)
+
+    def await_sites(first: bool) -> None:
+        """Otherwise an outage would use up the rounds, each void at once."""
+        deadline, told = time.monotonic() + job.config.aggregation.timeout, None
+        while time.monotonic() < deadline:
+            sites = connections(client)
+            away = [site for site, each in sites.items() if not each.connected]
+            if not away or (not first and len(sites) - len(away) >= party.plan.min_sites):
+                return
+            if told is None:
+                tell(
+                    told
+                    := f"waiting up to {job.config.aggregation.timeout:g} s for {', '.join(away)}"
+                )
+            time.sleep(0.2)
+
+    def publish(report: RoundReport, links: LinkReport) -> None:
+        status.model_copy(update={"last": report, "links": links}).write(own / RUN_STATUS)
+
+    with new_run(client) as grid:
+        run_rounds(replace(job, await_sites=await_sites, watch=publish), grid)

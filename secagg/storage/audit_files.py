@@ -1,0 +1,54 @@
+"""What a run leaves on disk: the audit log, and at a site its receipts and the last model."""
+
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from secagg.audit import receipts
+from secagg.audit.records import AUDIT_LOG
+from secagg.audit.writer import AuditLog
+from secagg.errors import ConfigError, PeerError
+from secagg.protocol.members import run_started
+from secagg.protocol.messages import Leave
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.wire import Packet, Signed
+from secagg.storage.disk import append, make_private_folder
+from secagg.storage.model_file import MODEL, holds, write_model
+from secagg.storage.party_folder import PLAN, SIGNATURES, ByName, read_file
+
+MODELS = "models"
+
+
+def require_no_audit_log(out: Path) -> None:
+    if taken := [name for name in (AUDIT_LOG, MODEL) if (out / name).exists()]:
+        raise ConfigError(f"audit: {out} already holds {taken[0]}: choose another folder")
+    make_private_folder(out)
+
+
+def read_audit_log(out: Path, party: Party) -> AuditLog:
+    log = AuditLog(party, partial(append, out / AUDIT_LOG))
+    if (out / AUDIT_LOG).exists():
+        with (out / AUDIT_LOG).open("rb") as file:
+            log.read(file)
+    return log
+
+
+def open_audit_log(log: AuditLog, coordinator: Path, run: bytes) -> None:
+    log.open(run, read_file(coordinator / PLAN), ByName.read(coordinator / SIGNATURES).entries)
+
+
+def keep_receipt(site: Path, packet: Packet) -> None:
+    """For a request that the site has verified, before its answer leaves."""
+    if packet.step in receipts.STEPS:
+        append(site / receipts.RECEIPTS, receipts.Receipt.line(packet))
+
+
+def keep_model(site: Path, packet: Packet) -> Path:
+    """The file beside a `leave` request that the site has verified."""
+    leave, data = Leave.unpack(Signed.unpack(packet.message).body), bytes(packet.bulk)
+    if not holds(data, leave.model):
+        raise PeerError(COORDINATOR, "sent a last model other than the one that ends its log")
+    started = datetime.fromtimestamp(run_started(leave.run), UTC)
+    write_model(folder := site / MODELS / f"{started:%Y%m%d-%H%M%S}", data)
+    return folder

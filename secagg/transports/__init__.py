@@ -1,0 +1,1 @@
+"""How the protocol's messages travel: over Flower to sites, and over gRPC to services."""

@@ -1,0 +1,159 @@
+"""The client mod: the only way out of a site's ClientApp."""
+
+import logging
+import os
+from functools import partial
+
+from flwr.app import Context, Error, Message, MessageType, RecordDict
+from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import ErrorCode
+
+from secagg.enrolment.planning import checked_path
+from secagg.errors import (
+    ConfigError,
+    Declined,
+    DiskError,
+    PeerError,
+    SecAggError,
+    UpdateError,
+    VerificationError,
+)
+from secagg.protocol.coordinator.exchange import Failure
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site.contribution import Assignment, Update
+from secagg.protocol.site.machine import Site
+from secagg.protocol.steps import Step
+from secagg.storage import party_folder as files
+from secagg.storage.audit_files import keep_model, keep_receipt
+from secagg.transports.flower import records
+from secagg.transports.flower.scalars import excess
+
+REFUSED = ErrorCode.MOD_FAILED_PRECONDITION
+
+_log = logging.getLogger("flwr.secagg")
+
+
+class SecureMod:
+    """Makes a ClientApp a site. List it first in `mods`, so that nothing can go around it.
+
+    Args:
+        folder: The site's own folder. Or what `provision` wrote, in which case the node's
+            `partition-id` picks the site.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = checked_path("folder", folder).absolute()
+
+    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        # Flower sends an exception's text to the server, and that text may quote the site's data.
+        try:
+            return Message(self._answer(message, context, call_next), reply_to=message)
+        except (PeerError, Declined) as error:
+            _log.warning("secagg: %s", error)
+            reason = Failure.refusal(error).reason
+        except DiskError as error:
+            _log.error("secagg: %s", error)
+            reason = "failed: it cannot write to its disk; the site's own log has the details"
+        except SecAggError as error:
+            _log.error("secagg: %s", error)
+            reason = (
+                "failed: its folder, data or task is at fault; the site's own log has the details"
+            )
+        except Exception as error:
+            _log.exception("secagg: this site failed")
+            reason = f"failed with {type(error).__name__}; the site's own log has the details"
+        return Message(Error(REFUSED, reason), reply_to=message)
+
+    def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
+        folder = files.site_folder(self._folder, context.node_config.get("partition-id"))
+        party, store = files.open_party(folder)
+        if party.name not in party.plan.sites:
+            raise ConfigError(f"{self._folder} is the {party.name}'s folder, not a site's")
+        if records.HEADER not in message.content:
+            if records.category(message) not in (MessageType.EVALUATE, MessageType.QUERY):
+                raise PeerError(COORDINATOR, "asked for a plain update: it must use SecureStrategy")
+            party.policy.require_allows(party.plan, party.name)
+            if party.plan.privacy:
+                raise Declined("under differential privacy no scores leave in the clear")
+            if not party.policy.share_scores:
+                raise Declined("its policy lets no scores leave in the clear")
+            content = _call(app, message, context)
+            if fault := excess(content, party.plan.max_scalars):
+                raise UpdateError(fault)
+            return content
+        try:
+            packet = records.read_packet(message.content)
+        except VerificationError as error:
+            raise PeerError(COORDINATOR, f"sent a bad request: {error}") from None
+        assignment = None
+        if packet.step == Step.TRAIN:
+            message.content = records.without_packet(message.content)
+            try:
+                brief = records.brief_of(message.metadata.message_type, message.content)
+            except VerificationError as error:
+                raise PeerError(COORDINATOR, f"sent a bad model: {error}") from None
+            assignment = Assignment(
+                brief.digest,
+                partial(
+                    _train_silently if party.plan.privacy else _train,
+                    app,
+                    message,
+                    context,
+                    party.plan.weight_key,
+                ),
+                records.settings_digest(context.run_config),
+                brief.tally,
+            )
+        site = Site(party, store)
+        reply = site.handle(packet, assignment)
+        keep_receipt(folder, packet)
+        if packet.step == Step.LEAVE and len(packet.bulk):
+            _log.info("secagg: the run's model is in %s", keep_model(folder, packet))
+        if packet.step == Step.CLOSE and (notice := site.notice()):
+            _log.warning("secagg: %s is %s", party.name, notice)
+        return records.packet_records(reply)
+
+
+def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:
+    model = records.sole_tensors(message.content)
+    content = _call(app, message, context)
+    try:
+        tensors = records.sole_tensors(content)
+    except VerificationError as error:
+        raise UpdateError(f"its ClientApp's reply is no update: {error}") from None
+    if message.metadata.message_type == records.TALLY:
+        return Update(tensors, None, 1.0)
+    if len(content.metric_records) != 1:
+        raise UpdateError("its ClientApp's reply must hold exactly one MetricRecord")
+    (record,) = content.metric_records.values()
+    metrics = dict(record)
+    weight = metrics.pop(weight_key, None)
+    if not isinstance(weight, int | float):
+        raise UpdateError(
+            f"its ClientApp's reply has no number named {weight_key!r} to weigh it by"
+        )
+    return Update(tensors, model, weight, metrics)
+
+
+def _train_silently(
+    app: ClientAppCallable, message: Message, context: Context, weight_key: str
+) -> Update:
+    """Under privacy, a failure that a crafted model sets off would tell of the data."""
+    try:
+        return _train(app, message, context, weight_key)
+    except PeerError:
+        raise
+    except Exception:
+        _log.exception("secagg: training failed, so this site sends only noise")
+        model = records.sole_tensors(message.content)
+        return Update(model, model, 1.0)
+
+
+def _call(app: ClientAppCallable, message: Message, context: Context) -> RecordDict:
+    reply = app(message, context)
+    if reply.has_error():
+        _log.error("secagg: the ClientApp answered with an error: %s", reply.error.reason)
+        raise UpdateError(
+            "its ClientApp answered with an error; the site's own log has the details"
+        )
+    return reply.content

@@ -1,0 +1,125 @@
+"""The protocol's requests and replies, carried over a Flower Grid."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from flwr.app import Message, Metadata, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+from google.protobuf.message import DecodeError
+
+from secagg.errors import VerificationError
+from secagg.protocol.coordinator.exchange import Failure, Reply
+from secagg.protocol.steps import ENROLMENT_STEPS, Step
+from secagg.protocol.wire import Packet
+from secagg.transports.flower import records
+from secagg.transports.flower.mod import REFUSED
+from secagg.transports.links import Trip
+
+_PAUSE_PER_REPLY = 0.002  # a step ends with its last reply, so the fewer are due the sooner it asks
+_LONGEST_PAUSE = 0.5
+_FAREWELL_TIMEOUT = 5.0  # nothing depends on the answer, and a late site still gets the request
+
+
+@dataclass(frozen=True)
+class GridTransport:
+    """An address is a node id. Flower routes by `message_type`, so it must be one the app has."""
+
+    grid: Grid
+    message_type: str
+    timeout: float | None
+    instructions: RecordDict
+    trips: list[Trip]  # by address, and added to as replies come
+
+    def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
+        timeout = self.timeout
+        first = next(iter(requests.values()))
+        if first.step in (Step.CLOSE, Step.LEAVE) and not len(first.bulk):
+            timeout = min(timeout or math.inf, _FAREWELL_TIMEOUT)
+        messages = (self._message(address, packet) for address, packet in requests.items())
+        started = time.monotonic()
+        for request, content in round_trips(self.grid, messages, timeout):
+            address = str(request.dst_node_id)
+            reply = content if isinstance(content, Failure) else _packet(content)
+            self.trips.append(self._trip(address, requests[address], reply, started))
+            yield address, reply
+            del content, reply
+
+    def _trip(self, address: str, request: Packet, reply: Reply, started: float) -> Trip:
+        trip = Trip.of(address, request, reply, started)
+        if self.message_type == records.TALLY and request.step not in ENROLMENT_STEPS:
+            trip.step = f"tally {trip.step}"
+        if request.step == Step.TRAIN:
+            trip.request_bytes += sum(
+                each.count_bytes() for each in self.instructions.array_records.values()
+            )
+        return trip
+
+    @cached_property
+    def _lent_instructions(self) -> RecordDict:
+        return records.lent(self.instructions)
+
+    def _message(self, address: str, packet: Packet) -> Message:
+        content = records.packet_records(packet)
+        if packet.step == Step.TRAIN:
+            content.update(self._lent_instructions)
+        return Message(content, int(address), self.message_type)
+
+
+def round_trips(
+    grid: Grid, messages: Iterable[Message], timeout: float | None
+) -> Iterator[tuple[Metadata, RecordDict | Failure]]:
+    """Each reply with its request's metadata, since Flower does not verify a reply's own.
+
+    Replies are pulled singly, so that only one upload is in memory at a time, and so that a reply
+    that Flower cannot unpack is lost alone.
+    """
+    waiting: dict[str, Metadata] = {}
+    for message in messages:
+        if message_id := next(iter(grid.push_messages([message])), None):
+            waiting[message_id] = message.metadata
+        else:
+            yield message.metadata, Failure("vanished")
+    started = time.monotonic()
+    while waiting:
+        elapsed = time.monotonic() - started
+        before = len(waiting)
+        for message_id in list(waiting):
+            if (reply := _pull(grid, message_id)) is not None:
+                yield waiting.pop(message_id), reply
+                del reply
+        if timeout is not None and elapsed >= timeout:
+            break
+        if len(waiting) == before:
+            # Over a network a poll costs the server too, so most of the time is spent not polling.
+            polling = time.monotonic() - started - elapsed
+            least = _PAUSE_PER_REPLY * min(len(waiting), 10)
+            time.sleep(min(max(elapsed / 50, 4 * polling, least), _LONGEST_PAUSE))
+    for request in waiting.values():
+        yield request, Failure(f"late: no reply within {timeout:g} s")
+
+
+def _pull(grid: Grid, message_id: str) -> RecordDict | Failure | None:
+    try:
+        message = next(iter(grid.pull_messages([message_id])), None)
+    except (ValueError, TypeError, LookupError, DecodeError):
+        return Failure("sent a reply that Flower could not unpack")
+    if message is None:
+        return None
+    if not message.has_error():
+        return message.content
+    if message.error.code == ErrorCode.NODE_UNAVAILABLE:
+        return Failure("vanished")
+    if message.error.code == REFUSED:
+        return Failure(str(message.error.reason))
+    return Failure(f"failed outside SecureMod, which must be its first mod: {message.error.reason}")
+
+
+def _packet(content: RecordDict) -> Reply:
+    try:
+        return records.read_packet(content)
+    except VerificationError:
+        return Failure("answered outside the protocol: its ClientApp needs SecureMod")

@@ -1,0 +1,1 @@
+"""The calls to the referee and to an issuer, carried over gRPC."""

@@ -1,0 +1,24 @@
+import pytest
+
+from secagg.transports.links import LinkWatch, Trip
+
+
+def flagged_rounds(measure, values):
+    watch, usual = LinkWatch(), {"seconds": 1.0, "request_bytes": 1, "reply_bytes": 1000}
+    trips = [Trip(site="a", step="train", **usual | {measure: value}) for value in values]
+    return [number for number, trip in enumerate(trips, 1) if watch.report(number, [trip]).flags]
+
+
+@pytest.mark.parametrize(
+    ("measure", "values", "rounds"),
+    [
+        ("seconds", [1] * 5 + [9] * 4 + [1], [8, 9]),
+        ("reply_bytes", [1000] * 5 + [90_000] * 3, [8]),
+        ("seconds", [1] * 5 + [60, 60, 1, 60], []),  # it does not last
+        ("seconds", [0.01] * 5 + [0.5] * 5, []),  # too small to matter
+        ("seconds", [1] * 4 + [9] * 20, [7, 8, 9, 10]),  # it becomes the usual
+        ("reply_bytes", [0] * 5 + [90_000] * 3, []),  # a site that was away
+    ],
+)
+def test_only_a_lasting_jump_is_flagged(measure, values, rounds):
+    assert flagged_rounds(measure, values) == rounds
