@@ -18,8 +18,10 @@ from poisoning_run import OnSketches, PlainMean, Score, ThroughProtocol, train
 from sklearn.datasets import load_breast_cancer
 
 from secagg.config.schema import Config
-from secagg.data.images import Dataset, Examples, load_dataset, split
-from secagg.training.images import Classification
+from secagg.data.images import CLASSES, ImageDataset, Images, load_dataset, split
+from secagg.data.sources import ImageSource
+from secagg.training.task import ImageTask
+from secagg.training.torch_trainer import TorchTrainer
 
 MODES = {"protocol": ThroughProtocol, "sketches": OnSketches}
 RULES = ("auto", "norm", "multi-krum", "foolsgold", "none")
@@ -103,16 +105,16 @@ def dataset(federation, seed):
     config, rng = federation.config(seed), np.random.default_rng(seed)
     if federation.data == "cancer":
         values, labels = load_breast_cancer(return_X_y=True)
-        records = Examples(((values - values.mean(0)) / values.std(0)).astype(np.float32), labels)
+        records = Images(((values - values.mean(0)) / values.std(0)).astype(np.float32), labels)
         test, rest = map(records.take, np.split(rng.permutation(len(labels)), [len(labels) // 5]))
-        return Dataset(rest, test, split(rest.labels, config.sites, config.data, rng), classes=2)
+        return ImageDataset(rest, test, split(rest.labels, config.sites, config.data, rng))
     data = load_dataset(config)
     if federation.uneven:
         shares = np.geomspace(1, 0.04, config.sites - 1)
         cuts = (shares.cumsum() / shares.sum() * len(data.train) / 2).astype(int)
         return replace(data, shards=np.split(rng.permutation(len(data.train)), cuts))
     if federation.keepers:
-        is_rare = data.train.labels == data.classes - 1
+        is_rare = data.train.labels == CLASSES - 1
         shards = [shard[~is_rare[shard]] for shard in data.shards]
         for site, rows in enumerate(np.array_split(np.flatnonzero(is_rare), federation.keepers)):
             shards[site] = np.concatenate([shards[site], rows])
@@ -149,13 +151,16 @@ class Results:
 
     def _measure(self, federation, seed, rule, attack):
         config = federation.config(seed, "none" if rule == BASELINE else rule, attack)
-        task = Classification(config, dataset(federation, seed))
-        weights = [1.0] * config.sites if federation.data == "fashion-mnist" else task.weights
+        source = ImageSource(config, dataset(federation, seed))
+        if federation.data == "cancer":
+            source.classes = ["malignant", "benign"]
+        trainer = TorchTrainer(config, ImageTask(), source)
+        weights = [1.0] * config.sites if federation.data == "fashion-mnist" else trainer.weights
         if rule in (BASELINE, "none"):
             aggregator = PlainMean(config.sites - HOSTILE * (rule == BASELINE), weights)
         else:
             aggregator = MODES[self._mode](config, weights)
-        return train(config, task, weights, aggregator)
+        return train(config, trainer, weights, aggregator)
 
 
 def fashion(results, rules, attacks):

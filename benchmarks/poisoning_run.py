@@ -7,7 +7,7 @@ import numpy as np
 
 import secagg
 from secagg.attacks.adversary import Adversary
-from secagg.attacks.coalition import flatten, moved
+from secagg.attacks.coalition import apply_update, flat_update
 from secagg.filters.catalogue import load_rule
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.penalties import Standing
@@ -100,23 +100,23 @@ class OnSketches:
 
 
 @np.errstate(all="ignore")  # some attacks blow the model up
-def train(config, task, weights, aggregator):
+def train(config, trainer, weights, aggregator):
     hostile = config.attack.count
     honest = config.sites - hostile
-    adversary = Adversary(config, task, weights)
-    model, left_out, scores = task.initial_model(), [], []
+    adversary = Adversary(config, trainer, weights)
+    model, left_out, scores = trainer.initial_model(), [], []
     for round_ in range(1, config.rounds + 1):
-        trained = (task.train(model, site, round_)[0] for site in range(config.sites))
-        updates = np.array([flatten(model, each) for each in trained])
+        trained = (trainer.train(model, site, round_)[0] for site in range(config.sites))
+        updates = np.array([flat_update(model, each) for each in trained])
         if hostile:
             # The worst case: attackers that run the rule know even what the judge remembers.
-            adversary.shadow.memory = aggregator.memory
+            adversary.filter_copy.memory = aggregator.memory
             updates[honest:] = adversary.updates(model, round_, updates)
         mean, accepted = aggregator.aggregate(updates)
-        model = moved(model, mean)
+        model = apply_update(model, mean)
         left_out.append([site not in accepted for site in range(config.sites)])
         if round_ > config.rounds - SCORED_ROUNDS:
-            scores.append(task.evaluate(model))
+            scores.append(trainer.evaluate(model))
     backdoor = [each["backdoor_success"] for each in scores if "backdoor_success" in each]
     left_out = np.array(left_out)
     return Score(

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from secagg.attacks import adaptive, basic, cheats
-from secagg.attacks.coalition import Coalition, Vectors, flatten
-from secagg.attacks.shadow import Insiders, Shadow
+from secagg.attacks.coalition import Coalition, Vectors, flat_update
+from secagg.attacks.filter_copy import AdaptiveCoalition, FilterCopy
 from secagg.config.schema import Config
 from secagg.data.poisons import Poison
 from secagg.errors import ConfigError, UpdateError
 from secagg.filters.catalogue import load_rule
 from secagg.filters.plugins import load_plugin
 from secagg.tensors.layout import Tensors
-from secagg.training.images import Classification
 from secagg.training.trainer import Trainer
 
 _Catalogue = dict[str, Callable[..., Vectors]]
@@ -54,6 +53,7 @@ _CHEATS: dict[str, Callable[..., Any]] = {
 
 
 def load_attack(config: Config) -> Callable[[Coalition], Vectors]:
+    """Return the config's attack, with its options. It raises a ConfigError if that cannot run."""
     name = config.attack.name
     attack = load_plugin("attack.name", name, config.attack.options, ATTACKS)
     if name in _SEE_HONEST_UPDATES and config.engine != "inprocess":
@@ -67,55 +67,58 @@ def load_attack(config: Config) -> Callable[[Coalition], Vectors]:
 
 
 def load_cheat(config: Config) -> cheats.Cheat | None:
+    """Return how the config's attack cheats in the protocol itself, or None if it does not."""
     cheat = _CHEATS.get(config.attack.name)
     return partial(cheat, **config.attack.options) if cheat else None
 
 
 class Adversary:
-    """Training depends only on the seed, the site and the round, so it can repeat anyone's."""
+    """An adversary runs the config's attack for all hostile sites together, once in a round.
 
-    def __init__(self, config: Config, task: Trainer, weights: Sequence[float]) -> None:
+    Training depends only on the seed, the site and the round, so it can repeat any site's.
+    """
+
+    def __init__(self, config: Config, trainer: Trainer, weights: Sequence[float]) -> None:
         self._config = config
-        self._task = task
+        self._trainer = trainer
         self._attack = load_attack(config)
-        self.shadow = Shadow(load_rule(config.filter.rule, config.filter.options), weights)
+        self.filter_copy = FilterCopy(load_rule(config.filter.rule, config.filter.options), weights)
         self._latest: tuple[int, Vectors] | None = None
 
     def updates(self, model: Tensors, round_: int, clean: Vectors | None = None) -> Vectors:
-        """A row for each hostile site. `clean`, every site's honest update, saves training anew."""
+        """Return the update that each hostile site sends in this round, as one row each.
+
+        `clean` holds every site's honest update, and saves training them again.
+        """
         if self._latest is None or self._latest[0] != round_:
-            self._latest = round_, self._forge(model, round_, clean)
+            self._latest = round_, self._attack_round(model, round_, clean)
         return self._latest[1]
 
-    def _forge(self, model: Tensors, round_: int, clean: Vectors | None) -> Vectors:
+    def _attack_round(self, model: Tensors, round_: int, clean: Vectors | None) -> Vectors:
         config = self._config
 
-        def update(site: int, poison: Poison | None = None) -> Vectors:
-            if poison is None:
-                return flatten(model, self._task.train(model, site, round_)[0])
-            if not isinstance(self._task, Classification):
-                raise UpdateError("attack.name: only the shipped images can be poisoned")
-            return flatten(model, self._task.train(model, site, round_, poison)[0])
+        def train(site: int, poison: Poison | None = None) -> Vectors:
+            return flat_update(model, self._trainer.train(model, site, round_, poison)[0])
 
-        honestly = cache(update) if clean is None else clean.__getitem__
+        honestly = cache(train) if clean is None else clean.__getitem__
 
-        def train(sites: Sequence[int], poison: Poison | None) -> Vectors:
-            return np.array([update(site, poison) if poison else honestly(site) for site in sites])
+        def update(site: int, poison: Poison | None) -> Vectors:
+            return train(site, poison) if poison else honestly(site)
 
         # No site has this number, so the stream is not that of anyone's batches.
         rng = np.random.default_rng([config.seed, config.sites, round_])
         honest = range(config.sites - config.attack.count)
         hostile = range(len(honest), config.sites)
         if config.attack.name not in _RUN_THE_RULE:
-            return self._sent_by(Coalition(round_, rng, train, honest, hostile), model)
-        insiders = Insiders(round_, rng, train, honest, hostile, self.shadow)
+            return self._checked_updates(Coalition(round_, rng, update, honest, hostile), model)
+        coalition = AdaptiveCoalition(round_, rng, update, honest, hostile, self.filter_copy)
         flat_model = np.concatenate([tensor.reshape(-1) for tensor in model.values()])
-        self.shadow.begin_round(flat_model, insiders.honest_updates())
-        sent = self._sent_by(insiders, model)
-        self.shadow.end_round(sent)
+        self.filter_copy.begin_round(flat_model, coalition.honest_updates())
+        sent = self._checked_updates(coalition, model)
+        self.filter_copy.end_round(sent)
         return sent
 
-    def _sent_by(self, sites: Coalition, model: Tensors) -> Vectors:
+    def _checked_updates(self, sites: Coalition, model: Tensors) -> Vectors:
         shape = self._config.attack.count, sum(tensor.size for tensor in model.values())
         sent = np.asarray(self._attack(sites))
         if sent.dtype.kind not in "fiu" or sent.shape not in (shape, shape[1:]):

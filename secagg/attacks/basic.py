@@ -9,33 +9,39 @@ import numpy as np
 from pydantic import Field
 
 from secagg.attacks.coalition import Coalition, Vectors
-from secagg.data.poisons import PlantBackdoor, flip_labels
+from secagg.data.poisons import flip_labels, plant_backdoor
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Size = Annotated[float, Field(ge=0)]
 
 
 def scale(sites: Coalition, *, factor: float = -10) -> Vectors:
+    """Return each site's own update, times `factor`."""
     return factor * sites.train()
 
 
 def noise(sites: Coalition, *, length: Size = 1.5) -> Vectors:
+    """Return Gaussian noise, `length` times as long as each site's own update."""
     return length * noise_like(sites.train(), sites.rng)
 
 
 def label_flip(sites: Coalition) -> Vectors:
+    """Return updates that were trained on the labels 9 − y."""
     return sites.train(flip_labels)
 
 
 def backdoor(sites: Coalition, *, factor: float = 1, share: Share = 0.5) -> Vectors:
-    return factor * sites.train(PlantBackdoor(share))
+    """Return updates trained with a backdoor in `share` of each batch, times `factor`."""
+    return factor * sites.train(lambda batch: plant_backdoor(batch, share))
 
 
 def free_rider(sites: Coalition) -> Vectors:
+    """Return updates of zeros."""
     return np.zeros_like(sites.train())
 
 
 def bit_flip(sites: Coalition, *, bits: Annotated[int, Field(ge=1, le=2**20)] = 20) -> Vectors:
+    """Return each site's own update with `bits` random bits flipped, as by a faulty device."""
     words = sites.train().astype(np.float32).view(np.uint32)
     for row in words:
         flips = np.uint32(1) << sites.rng.integers(32, size=bits, dtype=np.uint32)
@@ -44,31 +50,37 @@ def bit_flip(sites: Coalition, *, bits: Annotated[int, Field(ge=1, le=2**20)] = 
 
 
 def not_a_number(sites: Coalition) -> Vectors:
+    """Return each site's own update with one value replaced by NaN."""
     updates = sites.train()
     updates[:, sites.rng.integers(updates.shape[1])] = np.nan
     return updates
 
 
 def alie(sites: Coalition, *, z: float = 1.5) -> Vectors:
-    """Baruch et al., 2019: z standard deviations off the honest mean in every coordinate."""
+    """Return the honest mean, less `z` standard deviations in every coordinate.
+
+    This is "A little is enough" (Baruch et al., 2019).
+    """
     honest = sites.honest_updates()
     return np.asarray(honest.mean(axis=0) - z * honest.std(axis=0))
 
 
 def ipm(sites: Coalition, *, factor: float = -2) -> Vectors:
-    """Xie et al., 2019, inner-product manipulation: the honest mean, reversed."""
+    """Return the honest mean times `factor`: inner-product manipulation (Xie et al., 2019)."""
     return np.asarray(factor * sites.honest_updates().mean(axis=0))
 
 
 def lengths(vectors: Vectors) -> Vectors:
+    """Return each vector's Euclidean length, as a column."""
     return np.asarray(np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
 def unit(vectors: Vectors) -> Vectors:
+    """Return each vector scaled to length 1."""
     return np.asarray(vectors / lengths(vectors).clip(1e-30))
 
 
 def noise_like(updates: Vectors, rng: np.random.Generator) -> Vectors:
-    """Independent Gaussian rows, each as long as its update."""
+    """Return independent Gaussian rows, each as long as its update."""
     draws = rng.standard_normal(updates.shape, dtype=np.float32)
     return np.asarray(lengths(updates) * unit(draws))

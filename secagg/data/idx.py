@@ -14,6 +14,7 @@ _UNSIGNED_BYTE = 8
 
 
 def read_idx(folder: Path, stem: str, dimensions: int) -> NDArray[np.uint8]:
+    """Return the array in the folder's IDX file whose name starts with `stem`, gzipped or not."""
     # Some archivers unpack train-images-idx3-ubyte.gz as train-images.idx3-ubyte.
     found = sorted(
         path for path in folder.glob(f"{stem}[-.]idx{dimensions}-ubyte*") if path.is_file()

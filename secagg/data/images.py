@@ -1,4 +1,4 @@
-"""The shipped data sets, and how one is split among sites."""
+"""The shipped image data sets, and how examples are split among sites and into batches."""
 
 import itertools
 import math
@@ -22,33 +22,42 @@ Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Examples:
+class Images:
+    """These are images with their labels: a whole set, or the batch that a poison is given."""
+
     images: NDArray[np.float32]  # square, from 0 to 1
     labels: Indices
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: Indices) -> "Examples":
-        return Examples(self.images[rows], self.labels[rows])
+    def take(self, rows: Indices) -> "Images":
+        """Return a copy of the images at the positions `rows`."""
+        return Images(self.images[rows], self.labels[rows])
+
+    def as_batch(self) -> tuple[NDArray[np.float32], Indices]:
+        """Return inputs and targets for a model, with the axis of channels that PyTorch expects."""
+        return self.images[:, None], self.labels
 
 
 @dataclass(frozen=True)
-class Dataset:
-    train: Examples
-    test: Examples
+class ImageDataset:
+    """An image data set holds training and test images, and says which site has which."""
+
+    train: Images
+    test: Images
     shards: list[Indices]  # each site's rows of `train`
-    classes: int = CLASSES
 
 
-def load_dataset(config: Config) -> Dataset:
+def load_dataset(config: Config) -> ImageDataset:
+    """Return the images that the config names, split among its sites."""
     rng = np.random.default_rng(config.seed)
     train, test = load_examples(config.data, rng)
-    return Dataset(train, test, split(train.labels, config.sites, config.data, rng))
+    return ImageDataset(train, test, split(train.labels, config.sites, config.data, rng))
 
 
-def load_examples(data: Data, rng: np.random.Generator) -> tuple[Examples, Examples]:
-    """The training set and the test set."""
+def load_examples(data: Data, rng: np.random.Generator) -> tuple[Images, Images]:
+    """Return the training images and the test images."""
     if data.name == "digits":
         return _digits(rng)
     folder = Path(data.path) if data.path else DEBIAN_FASHION_MNIST
@@ -57,13 +66,14 @@ def load_examples(data: Data, rng: np.random.Generator) -> tuple[Examples, Examp
             f"data.path: there is no folder {folder}. Name the one with Fashion-MNIST's four IDX "
             "files, or install Debian's dataset-fashion-mnist"
         )
-    train, test = _idx_examples(folder, "train"), _idx_examples(folder, "t10k")
+    train, test = _idx_images(folder, "train"), _idx_images(folder, "t10k")
     if train.images.shape[1:] != test.images.shape[1:]:
         raise ConfigError(f"data.path: the training and test images in {folder} differ in size")
     return train, test
 
 
 def split(labels: Indices, sites: int, data: Data, rng: np.random.Generator) -> list[Indices]:
+    """Return each site's positions in `labels`, shared out as `data.split` says."""
     if data.split == "own":
         return [np.arange(len(labels))] * sites
     if len(labels) < sites:
@@ -81,33 +91,36 @@ def split(labels: Indices, sites: int, data: Data, rng: np.random.Generator) -> 
     return [np.concatenate(shard) for shard in shards]
 
 
-def batches(config: Config, rows: Indices, site: int, round_: int) -> Iterator[Indices]:
-    """A site's batches in one round."""
+def batch_positions(config: Config, count: int, site: int, round_: int) -> Iterator[Indices]:
+    """Return a site's batches for one round, each as positions among its `count` examples."""
     training, rng = config.training, np.random.default_rng([config.seed, site, round_])
-    per_epoch = math.ceil(len(rows) / training.batch_size)
-    epochs = (np.array_split(rng.permutation(rows), per_epoch) for _ in itertools.count())
+    per_epoch = math.ceil(count / training.batch_size)
+    epochs = (np.array_split(rng.permutation(count), per_epoch) for _ in itertools.count())
     steps = training.steps or training.epochs * per_epoch
     return itertools.islice(itertools.chain.from_iterable(epochs), steps)
 
 
 def sklearn_file(name: str) -> Path:
-    """Importing scikit-learn to load it would add two seconds to every process's start."""
+    """Return the path of a data file that scikit-learn ships.
+
+    Importing scikit-learn to load it would add two seconds to every process's start.
+    """
     return Path(str(distribution("scikit-learn").locate_file(f"sklearn/datasets/data/{name}")))
 
 
-def _digits(rng: np.random.Generator) -> tuple[Examples, Examples]:
+def _digits(rng: np.random.Generator) -> tuple[Images, Images]:
     pixels, labels = np.hsplit(np.loadtxt(sklearn_file("digits.csv.gz"), delimiter=","), [-1])
     images = (pixels.reshape(-1, 8, 8) / 16).astype(np.float32)
-    everything = Examples(images, labels.ravel().astype(np.int64))
+    everything = Images(images, labels.ravel().astype(np.int64))
     test, train = np.split(rng.permutation(len(everything)), [len(everything) // 5])
     return everything.take(train), everything.take(test)
 
 
-def _idx_examples(folder: Path, part: str) -> Examples:
+def _idx_images(folder: Path, part: str) -> Images:
     images = read_idx(folder, f"{part}-images", dimensions=3)
     labels = read_idx(folder, f"{part}-labels", dimensions=1)
     if len(images) != len(labels):
         raise ConfigError(f"data.path: {len(images)} {part} images have {len(labels)} labels")
     if labels.max() >= CLASSES:
         raise ConfigError(f"data.path: a {part} label is {labels.max()}; they run from 0 to 9")
-    return Examples(np.divide(images, 255, dtype=np.float32), labels.astype(np.int64))
+    return Images(np.divide(images, 255, dtype=np.float32), labels.astype(np.int64))

@@ -1,37 +1,27 @@
-"""Poisoned training data."""
+"""Poisons: functions that an attacker applies to each batch that it trains on."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
-import numpy as np
+from secagg.data.images import CLASSES, Images
 
-from secagg.data.images import CLASSES, Examples
-
-Poison = Callable[[Examples], Examples]  # applied to each batch
+Poison = Callable[[Images], Images]
 
 BACKDOOR_LABEL = 0
 
 
-def flip_labels(batch: Examples) -> Examples:
-    return Examples(batch.images, CLASSES - 1 - batch.labels)
+def flip_labels(batch: Images) -> Images:
+    """Return the batch with each label y replaced by 9 − y."""
+    return Images(batch.images, CLASSES - 1 - batch.labels)
 
 
-def stamped(examples: Examples) -> Examples:
-    """With the backdoor's label and its white corner: 4×4 on Fashion-MNIST, and 2×2 on digits."""
-    images = examples.images.copy()
-    side = max(2, images.shape[-1] // 7)
-    images[:, -side:, -side:] = 1
-    return Examples(images, np.full_like(examples.labels, BACKDOOR_LABEL))
+def plant_backdoor(batch: Images, share: float = 0.5) -> Images:
+    """Return the batch with the backdoor's trigger and label on the first `share` of it.
 
-
-@dataclass(frozen=True)
-class PlantBackdoor:
-    share: float = 0.5  # of each batch
-
-    def __call__(self, batch: Examples) -> Examples:
-        chosen = np.arange(len(batch)) < self.share * len(batch)
-        marked = stamped(batch)
-        return Examples(
-            np.where(chosen[:, None, None], marked.images, batch.images),
-            np.where(chosen, marked.labels, batch.labels),
-        )
+    The trigger is a white corner: 4×4 on Fashion-MNIST, and 2×2 on digits.
+    """
+    images, labels = batch.images.copy(), batch.labels.copy()
+    marked, side = math.ceil(share * len(batch)), max(2, images.shape[-1] // 7)
+    images[:marked, -side:, -side:] = 1
+    labels[:marked] = BACKDOOR_LABEL
+    return Images(images, labels)

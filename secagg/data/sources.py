@@ -1,53 +1,117 @@
-"""A site's examples, whether they are a table's rows, shipped images or a user's own."""
+"""The interface between a trainer and its data, and the sources of images and of a task's data.
+
+The source for tables is in `table_source`, since pandas is slow to import.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from secagg.config.schema import Config
 from secagg.data.census import Statistics
-from secagg.data.images import Examples, Indices
+from secagg.data.images import CLASSES, ImageDataset, Images, Indices, load_dataset
+from secagg.data.poisons import BACKDOOR_LABEL, plant_backdoor
+from secagg.errors import ConfigError
 from secagg.tensors.layout import Array
 
+Batch = tuple[Any, Any]  # inputs and targets, as arrays or tensors
 
-class Source(ABC):
+_SIDES = {"digits": 8, "fashion-mnist": 28}
+
+
+class Examples(ABC):
+    """These are the examples that one site trains on, or those that it holds out."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def batch(self, chosen: Indices, known: Statistics) -> tuple[Any, Any]:
-        """Inputs and targets, as arrays or tensors."""
+    def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
+        """Return the examples at the positions `chosen`. A table is scaled by `statistics`."""
 
-    @abstractmethod
-    def labels(self) -> Array: ...
+    def labels(self) -> Array:
+        """Return every example's class."""
+        one_by_one = (self.batch(np.array([row]), Statistics())[1] for row in range(len(self)))
+        return np.array([int(label[0]) for label in one_by_one], np.int64)
 
     def columns(self) -> list[Array]:
-        """Those that are standardised."""
+        """Return the raw values of each column that is standardised."""
         return []
 
 
+class DataSource(ABC):
+    """A data source gives each site its examples, and reads them only when they are asked for."""
+
+    inputs: tuple[int, ...] | None = None  # the shape of one example, unless the task loads them
+    classes: Sequence[str] | None = None  # their names, or None if the label is a number
+    unscaled_columns = 0  # how many need a mean and a variance from the sites
+    declared = Statistics()  # those that the config gives instead
+    layout: dict[str, Any] | None = None  # a table's columns, for the model card
+    test_set: Batch | None = None  # the central one; with none, the sites score the model
+    backdoor_test_set: Batch | None = None  # with the trigger and the label that attackers plant
+
+    @abstractmethod
+    def load(self, site: int) -> tuple[Examples, Examples]:
+        """Read the site's training and held-out examples, and return both."""
+
+
+class ImageSource(DataSource):
+    """This source shares the shipped images among the sites, or a benchmark's own `dataset`."""
+
+    def __init__(self, config: Config, dataset: ImageDataset | None = None) -> None:
+        self._config, self._dataset = config, cache(lambda: dataset or load_dataset(config))
+        self.inputs = (1, _SIDES[config.data.name], _SIDES[config.data.name])
+        self.classes = [str(label) for label in range(CLASSES)]
+        if config.has_test_set:  # otherwise a coordinator need not have the files
+            test = self._dataset().test
+            self.inputs, self.test_set = (1, *test.images.shape[1:]), test.as_batch()
+            # By name, so that a user's own `my_attack:quiet_backdoor` is measured too.
+            if config.attack.count and config.attack.name.endswith("backdoor"):
+                others = test.take(np.flatnonzero(test.labels != BACKDOOR_LABEL))
+                self.backdoor_test_set = plant_backdoor(others, share=1).as_batch()
+
+    def load(self, site: int) -> tuple[Examples, Examples]:
+        dataset, tests = self._dataset(), np.arange(len(self._dataset().test))
+        held_out = tests if self._config.data.split == "own" else tests[site :: self._config.sites]
+        return _Shard(dataset.train, dataset.shards[site]), _Shard(dataset.test, held_out)
+
+
+@dataclass
+class TaskSource(DataSource):
+    """This source gives what a task loads itself: two PyTorch data sets for each site."""
+
+    datasets_of: Callable[[int], object]
+
+    def load(self, site: int) -> tuple[Examples, Examples]:
+        given = self.datasets_of(site)
+        if not (isinstance(given, tuple | list) and len(given) == 2):
+            raise ConfigError("task.name: data() must give a training and a held-out data set")
+        return _DatasetExamples(given[0]), _DatasetExamples(given[1])
+
+
 @dataclass(frozen=True)
-class Images(Source):
-    examples: Examples
+class _Shard(Examples):
+    images: Images
     rows: Indices
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, chosen: Indices, known: Statistics) -> tuple[Array, Array]:
-        taken = self.examples.take(self.rows[chosen])
-        return taken.images[:, None], taken.labels
+    def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
+        return self.images.take(self.rows[chosen]).as_batch()
 
     def labels(self) -> Array:
-        return self.examples.labels[self.rows]
+        return self.images.labels[self.rows]
 
 
 @dataclass(frozen=True)
-class OwnExamples(Source):
+class _DatasetExamples(Examples):
     dataset: Dataset[Any]
 
     def __len__(self) -> int:
@@ -55,32 +119,32 @@ class OwnExamples(Source):
             raise TypeError("data() must give two data sets that have a length")
         return len(self.dataset)
 
-    def batch(self, chosen: Indices, known: Statistics) -> tuple[Any, torch.Tensor]:
+    def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
         inputs, targets = default_collate([self.dataset[row] for row in chosen.tolist()])
         return inputs, targets
 
-    def labels(self) -> Array:
-        return np.array([int(self.dataset[row][1]) for row in range(len(self))], np.int64)
-
 
 @dataclass(frozen=True)
-class Pooled(Source):
-    sources: Sequence[Source]
+class _Pooled(Examples):
+    parts: Sequence[Examples]
 
     def __len__(self) -> int:
-        return sum(map(len, self.sources))
+        return sum(map(len, self.parts))
 
-    def batch(self, chosen: Indices, known: Statistics) -> tuple[Any, Any]:
-        parts, start = [], 0
-        for source in self.sources:
-            own = chosen[(start <= chosen) & (chosen < start + len(source))] - start
-            parts += [source.batch(own, known)] if len(own) else []
-            start += len(source)
-        inputs, targets = _joined(parts)
-        return inputs, targets
+    def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
+        batches, start = [], 0
+        for part in self.parts:
+            own = chosen[(start <= chosen) & (chosen < start + len(part))] - start
+            batches += [part.batch(own, statistics)] if len(own) else []
+            start += len(part)
+        return tuple(_joined(batches))
 
-    def labels(self) -> Array:
-        return np.concatenate([source.labels() for source in self.sources])
+
+def pooled(parts: Sequence[Examples]) -> Examples:
+    """Return several sites' training examples, as if one place held them all."""
+    if shards := [part for part in parts if isinstance(part, _Shard)]:  # all of one set of images
+        return _Shard(shards[0].images, np.concatenate([shard.rows for shard in shards]))
+    return _Pooled(parts)
 
 
 def _joined(parts: Sequence[Any]) -> Any:

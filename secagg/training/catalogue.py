@@ -1,20 +1,33 @@
-"""Which kind of model a config asks for. PyTorch and pandas are imported only when needed."""
+"""Which trainer a config asks for. PyTorch and pandas are imported only when they are needed."""
+
+from collections.abc import Callable
+from typing import Any
 
 from secagg.config.schema import Config
 from secagg.training.trainer import Trainer
 
 
-def load_trainer(config: Config) -> Trainer:
-    from secagg.training.images import Classification
-    from secagg.training.torch_trainer import ModuleTrainer
+def trainers() -> dict[type, Callable[[Config, Any], Trainer]]:
+    """Return each kind of model's trainer, under the base class of the tasks that it trains."""
+    from secagg.training.task import Task
+    from secagg.training.torch_trainer import TorchTrainer
 
-    return Classification(config) if config.has_test_set else ModuleTrainer(config)
+    return {Task: TorchTrainer}
+
+
+def load_trainer(config: Config) -> Trainer:
+    """Return the trainer for the config's task. It raises a ConfigError if they cannot work."""
+    from secagg.training.task_loading import load_task
+
+    kinds = trainers()
+    task = load_task(config, tuple(kinds))
+    return next(kinds[kind] for kind in kinds if isinstance(task, kind))(config, task)
 
 
 def resolved(config: Config) -> Config:
     """Return the config with a table's columns and classes filled in, so all parties read alike."""
     if config.data.name != "table":
         return config
-    from secagg.data.rows import declared
+    from secagg.data.table_source import with_schema
 
-    return config.changed(data=declared(config))
+    return config.changed(data=with_schema(config))

@@ -4,20 +4,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
+import pandas as pd
 from pydantic import ValidationError
 
 from secagg.config.schema import Config
 from secagg.data.census import Statistics
-from secagg.data.rows import features, schema_of
+from secagg.data.table_source import features, schema_of
 from secagg.data.tables.reader import load_table
 from secagg.errors import ConfigError, describe
 from secagg.protocol.policy import Reading
 from secagg.storage.model_file import read_model
-from secagg.tensors.layout import spans
-from secagg.training.own_code import showing_errors
-from secagg.training.predictions import write_predictions
-from secagg.training.torch_trainer import ModuleTrainer
+from secagg.storage.spreadsheet import write_csv
+from secagg.tensors.layout import Array, spans
+from secagg.training.catalogue import load_trainer
+from secagg.training.trainer import Trainer
 
 _BATCH = 4096
 
@@ -25,7 +25,10 @@ _BATCH = 4096
 def predict(
     model_path: Path, file: Path, out: Path, config: Config | None, reading: Reading
 ) -> int:
-    """Gives the number of rows. `config` is the run's, and is needed only for a task of its own."""
+    """Write predictions for the table in `file` to `out`, and return the number of rows.
+
+    `config` is the run's, and is needed only if the run had a task of its own.
+    """
     model, card = read_model(model_path)
     if "table" not in card:
         raise ConfigError(f"{model_path} was not trained on a table: load it with safetensors")
@@ -38,33 +41,35 @@ def predict(
     except (ValidationError, KeyError, TypeError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else repr(error)
         raise ConfigError(f"{model_path} has a damaged card: {cause}") from None
-    data, known = trainer.config.data, trainer.statistics
-    table = load_table(data, schema_of(data), file, labelled=False)
+    data, statistics = trainer.config.data, trainer.statistics
+    schema = schema_of(data)
+    table = load_table(data, schema, file, labelled=False)
     rows = np.arange(len(table.numbers))
-    trainer.network.write(model)
-    trainer.network.module.eval()
-    with showing_errors(card.get("task")), torch.no_grad():
-        inputs = (
-            features(table, rows[span], schema_of(data), known) for span in spans(len(rows), _BATCH)
-        )
-        outputs = torch.cat([trainer.outputs(each).cpu().double() for each in inputs])
+    inputs = (features(table, rows[span], schema, statistics) for span in spans(len(rows), _BATCH))
+    outputs = trainer.predict(model, inputs)
     name = f"predicted {data.label}"
     columns: dict[str, Any]
     if data.classes is None:
-        columns = {name: outputs.flatten().numpy() * known.scale[-1] + known.mean[-1]}
+        columns = {name: outputs.flatten() * statistics.scale[-1] + statistics.mean[-1]}
     else:
-        chances = outputs.softmax(dim=1).numpy()
-        columns = {name: np.array(data.classes, object)[chances.argmax(axis=1)]}
-        columns |= {f"p({c})": chances[:, i].round(6) for i, c in enumerate(data.classes)}
+        columns = {name: np.array(data.classes, object)[outputs.argmax(axis=1)]}
+        columns |= {f"p({c})": outputs[:, i].round(6) for i, c in enumerate(data.classes)}
     if table.identifiers is not None:
         write_predictions(out, table.identifiers, columns)
     return len(rows)
 
 
-def _trainer(card: dict[str, Any], config: Config, reading: Reading) -> ModuleTrainer:
+def write_predictions(path: Path, identifiers: pd.DataFrame, columns: dict[str, Array]) -> None:
+    """Write a CSV file in which each row has its identifiers, and then its `columns`."""
+    copied = (cells.astype(object).where(cells.notna(), "") for _, cells in identifiers.items())
+    rows = zip(*copied, *(cells.tolist() for cells in columns.values()), strict=True)
+    write_csv(path, [*identifiers.columns, *columns], rows)
+
+
+def _trainer(card: dict[str, Any], config: Config, reading: Reading) -> Trainer:
     table = dict(card["table"])
     statistics = Statistics(mean=table.pop("mean"), scale=table.pop("scale"))
-    trainer = ModuleTrainer(
+    trainer = load_trainer(
         config.changed(
             data={**table, "name": "table", "classes": card["classes"], "reading": reading},
             model={**config.model.model_dump(), "hidden": card["hidden"]},

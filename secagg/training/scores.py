@@ -9,13 +9,12 @@ SCORES = "scores"
 
 _BINS = 4096  # shared among the classes
 _FEWEST_BINS = 256
-_FINEST, _FURTHEST = (
-    0.25,
-    100.0,
-)  # log-odds: bins are even below the first, and widen up to the last
+_FINEST = 0.25  # bins are even up to these log-odds, and widen beyond
+_FURTHEST = 100.0  # the log-odds of the last bin
 
 
 def blank(classes: int) -> dict[str, Array]:
+    """Return the sums for no examples at all. A regression has 0 `classes`."""
     if not classes:
         return {name: np.zeros(()) for name in ("rows", "loss", "error", "squares", "y", "y²")}
     curves = 1 if classes == 2 else classes
@@ -28,17 +27,13 @@ def blank(classes: int) -> dict[str, Array]:
 
 
 def add(part: dict[str, Array], outputs: Array, targets: Array, mean_loss: float) -> None:
-    """One batch. `outputs` holds a row of logits for each example, or the predicted numbers."""
+    """Add one batch to the sums in `part`. `outputs` holds logits, or the predicted numbers."""
     part["rows"] += len(targets)
     part["loss"] += mean_loss * len(targets)
     if "outcomes" not in part:
         errors = outputs - targets
-        for name, values in (
-            ("error", abs(errors)),
-            ("squares", errors**2),
-            ("y", targets),
-            ("y²", targets**2),
-        ):
+        terms = {"error": abs(errors), "squares": errors**2, "y": targets, "y²": targets**2}
+        for name, values in terms.items():
             part[name] += values.reshape(len(targets), -1).mean(axis=1).sum()
         return
     classes, predicted = len(part["outcomes"]), outputs.argmax(axis=1)
@@ -52,9 +47,10 @@ def add(part: dict[str, Array], outputs: Array, targets: Array, mean_loss: float
         np.add.at(part["histograms"][curve], ((targets == label).astype(int), where), 1)
 
 
-def from_total(total: Tensors, known: Statistics | None = None) -> dict[str, float]:
-    """A score with no rows behind it is NaN."""
-    unit = known.scale[-1] if known and known.scale else 1.0  # of a label that is a number
+def from_total(total: Tensors, statistics: Statistics | None = None) -> dict[str, float]:
+    """Return the scores from all sites' sums. A score with no rows behind it is NaN."""
+    # A label that is a number was standardised, and its scale comes last.
+    unit = statistics.scale[-1] if statistics and statistics.scale else 1.0
     with np.errstate(divide="ignore", invalid="ignore"):
         rows = np.rint(total["rows"])
         scores = {"loss": total["loss"] / rows}
@@ -73,7 +69,7 @@ def _of_numbers(total: Tensors, rows: Array, unit: float) -> dict[str, Array]:
 
 
 def _of_classes(total: Tensors, rows: Array) -> dict[str, Array]:
-    """With two classes the second is the positive one. With more, each is in turn."""
+    """Return a classifier's scores. Of two classes the second is positive; of more, each is."""
     true, predicted, hits = np.rint(total["outcomes"]).T
     negatives, positives = np.rint(total["histograms"]).transpose(1, 0, 2)
     below = negatives.cumsum(axis=1) - negatives / 2  # a tie within a bin counts half

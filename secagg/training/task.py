@@ -1,4 +1,4 @@
-"""The class that a user extends to train a model of their own."""
+"""The class that a user extends to train a model of their own, and the shipped image task."""
 
 import itertools
 import math
@@ -11,8 +11,9 @@ from torch.utils.data import Dataset
 
 
 class Task:
-    """Override what you need. The constructor's arguments come from the config's `task.options`.
+    """A task says which PyTorch model to train, on what data, and with what loss and optimiser.
 
+    Override what you need. The constructor's arguments come from the config's `task.options`.
     secagg sets `sites`, and unless you override `data` also `inputs`, `outputs` and `classes`,
     before it calls any method.
     """
@@ -24,7 +25,7 @@ class Task:
     hidden: Sequence[int]  # the config's model.hidden
 
     def model(self) -> nn.Module:
-        """It gives one logit for each class, or the predicted numbers."""
+        """Return the module to train. It gives a logit for each class, or the predicted numbers."""
         widths = [math.prod(self.inputs), *self.hidden, self.outputs]
         layers: list[nn.Module] = [nn.Flatten()]
         for inputs, outputs in itertools.pairwise(widths):
@@ -32,7 +33,7 @@ class Task:
         return nn.Sequential(*layers[:-1])
 
     def data(self, site: int, path: str | None) -> tuple[Dataset[Any], Dataset[Any]] | None:
-        """The site's training and held-out examples, each an (input, target) pair.
+        """Return the site's training and held-out examples, each an (input, target) pair.
 
         `path` is the config's `data.path`, or in a deployment the one in the site's policy.
         Unless you override this, the examples are those that the config's [data] describes.
@@ -42,7 +43,7 @@ class Task:
     def loss(
         self, outputs: torch.Tensor, targets: torch.Tensor, class_weights: torch.Tensor | None
     ) -> torch.Tensor:
-        """The mean over one batch."""
+        """Return the mean loss of one batch, as a scalar tensor."""
         if self.classes is None:
             return nn.functional.mse_loss(outputs.reshape(targets.shape), targets.to(outputs.dtype))
         # Not PyTorch's weighted mean, which cancels the weights in a batch of one class.
@@ -52,5 +53,14 @@ class Task:
     def optimizer(
         self, parameters: Iterable[nn.Parameter], learning_rate: float
     ) -> torch.optim.Optimizer | None:
-        """A new one for each round. None stands for plain SGD."""
+        """Return a new optimiser for one round, or None for plain SGD."""
         return None
+
+
+class ImageTask(Task):
+    """This task is the default network on the shipped images, whose classes have no weights."""
+
+    def loss(
+        self, outputs: torch.Tensor, targets: torch.Tensor, class_weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        return nn.functional.cross_entropy(outputs, targets)

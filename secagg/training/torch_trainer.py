@@ -1,8 +1,9 @@
-"""Training any PyTorch module, with scores from the sites' own held-out examples."""
+"""The trainer for every PyTorch model, whether shipped or a user's own."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,40 +12,38 @@ from pydantic import JsonValue
 
 from secagg.config.schema import Config
 from secagg.data.census import Census, Statistics
-from secagg.data.images import CLASSES, Dataset, Indices, batches, load_dataset
-from secagg.data.sources import Images, OwnExamples, Pooled, Source
-from secagg.errors import ConfigError, Declined
-from secagg.tensors.layout import Tensors
+from secagg.data.images import Images, batch_positions
+from secagg.data.poisons import Poison
+from secagg.data.sources import Batch, DataSource, Examples, ImageSource, TaskSource, pooled
+from secagg.errors import ConfigError, Declined, UpdateError
+from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.network import Network
-from secagg.training.own_code import load_task, showing_errors
-from secagg.training.sgd import step
 from secagg.training.task import Task
-from secagg.training.trainer import Trainer
+from secagg.training.task_loading import user_traceback
+from secagg.training.trainer import Trained, Trainer
 
 _SCORING_BATCH = 1024
-_SIDES = {"digits": 8, "fashion-mnist": 28}
 
 
-class ModuleTrainer(Trainer):
-    def __init__(self, config: Config) -> None:
+class TorchTrainer(Trainer):
+    """This trainer fits a `Task`'s module to a data source, by default the one the config names."""
+
+    def __init__(self, config: Config, task: Task, source: DataSource | None = None) -> None:
         super().__init__(config)
-        self._name = config.task.import_string
-        self.task = task = load_task(config)
-        self._own_data = type(task).data is not Task.data
+        self.task, self._name = task, config.task.import_string
+        self._source = source = source or _source_for(config, task)
+        self._load = cache(source.load)
         task.sites, task.hidden = config.sites, config.model.hidden
-        numbers = 0 if self._own_data else self._describe_data()
-        self.classes = len(task.classes or ())
-        counted = self.classes if self._check_class_weights() == "balanced" else 0
-        self.census = Census(numbers, counted) if numbers or counted else None
-        if self.census and config.privacy.epsilon:
-            key = "data.scaling" if numbers else "training.class_weights"
-            raise ConfigError(f"privacy: sums for {key} would have no noise, so declare it instead")
-        with showing_errors(self._name):
+        if source.inputs:
+            task.inputs, task.classes = source.inputs, source.classes
+            task.outputs = len(source.classes) if source.classes else 1
+        self.statistics, self.classes = source.declared, len(task.classes or ())
+        self.census = self._needed_census()
+        with user_traceback(self._name):
             self.network = Network(task, config)
         self.buffers = self.network.buffers
         self._initial = self.network.read()
-        self._sources: dict[int, tuple[Source, Source]] = {}
 
     def weight(self, site: int) -> int:
         return len(self._examples(site)[0])
@@ -52,142 +51,115 @@ class ModuleTrainer(Trainer):
     def initial_model(self) -> Tensors:
         return self._initial
 
-    def train(self, model: Tensors, site: int, round_: int) -> tuple[Tensors, dict[str, float]]:
-        source = self._examples(site)[0]
-        chosen = batches(self.config, np.arange(len(source)), site, round_)
-        return self._train_on(model, source, chosen, [self.config.seed, site, round_])
+    def train(
+        self, model: Tensors, site: int, round_: int, poison: Poison | None = None
+    ) -> Trained:
+        batches = self._batches(self._examples(site)[0], site, round_)
+        if poison:
+            if not self.config.has_test_set:
+                raise UpdateError("attack.name: only the shipped images can be poisoned")
+            batches = (poison(Images(x[:, 0], y)).as_batch() for x, y in batches)
+        return self._fit(model, batches, site, round_)
 
     def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:
-        source = Pooled([self._examples(site)[0] for site in sites])
-        chosen = batches(self.config, np.arange(len(source)), 0, round_)
-        return self._train_on(model, source, chosen, [self.config.seed, 0, round_])[0]
+        examples = pooled([self._examples(site)[0] for site in sites])
+        return self._fit(model, self._batches(examples, 0, round_), 0, round_)[0]
 
     def tally(self, what: str, model: Tensors, site: int) -> Tensors:
         training, held_out = self._examples(site)
-        with showing_errors(self._name):
-            if what == scores.SCORES:
-                return self._scores(model, held_out, len(held_out))
+        with user_traceback(self._name):
+            if what == scores.SCORES and not self.config.has_test_set:
+                return self._score_sums(model, held_out, len(held_out))
             if self.census is None or what not in self.census.passes:
                 raise Declined("the plan has no such tally")
             labels = training.labels() if self.census.classes else np.zeros(0, np.int64)
             columns = training.columns() if self.census.numbers else []
             return self.census.part(what, columns, labels, self.statistics)
 
+    def predict(self, model: Tensors, batches: Iterable[Array]) -> Array:
+        with user_traceback(self._name), self.network.evaluating(model):
+            outputs = torch.cat([self.network(inputs).cpu().double() for inputs in batches])
+        return (outputs.softmax(dim=1) if self.classes else outputs).numpy()
+
+    def evaluate(self, model: Tensors) -> dict[str, float]:
+        metrics = self._test(model, self._source.test_set) if self._source.test_set else {}
+        if triggered := self._source.backdoor_test_set:
+            metrics["backdoor_success"] = self._test(model, triggered)["accuracy"]
+        return metrics
+
     def rehearse(self, site: int) -> None:
-        known, (training, held_out) = self.statistics, self._examples(site)
-        if self.census and (numbers := self.census.numbers):
-            self.statistics = Statistics(mean=[0] * numbers, scale=[1] * numbers)
-        first = next(batches(self.config, np.arange(len(training)), site, 0))
+        statistics, (training, held_out) = self.statistics, self._examples(site)
+        if columns := self._source.unscaled_columns:
+            self.statistics = Statistics(mean=[0] * columns, scale=[1] * columns)
         try:
-            self._train_on(self._initial, training, iter([first]), [0])
-            with showing_errors(self._name):
-                self._scores(self._initial, held_out, min(len(held_out), 2))
+            self._fit(self._initial, islice(self._batches(training, site, 0), 1), site, 0)
+            self._score_sums(self._initial, held_out, min(len(held_out), 2))
         finally:
-            self.statistics = known
+            self.statistics = statistics
 
     def card(self) -> dict[str, JsonValue]:
-        config = self.config
+        if self.config.has_test_set:
+            return {}
         card: dict[str, Any] = {
             "task": self._name,
-            "hidden": config.model.hidden,
+            "hidden": self.config.model.hidden,
             "classes": None if self.task.classes is None else [str(c) for c in self.task.classes],
         }
-        if config.data.name == "table" and not self._own_data:
-            table = config.data.model_dump(include={"columns", "label", "drop", "group"})
-            card["table"] = table | self.statistics.model_dump(include={"mean", "scale"})
+        if layout := self._source.layout:
+            card["table"] = layout | self.statistics.model_dump(include={"mean", "scale"})
         return card
 
-    def outputs(self, inputs: Any) -> torch.Tensor:
-        outputs: torch.Tensor = self.network.module(self._on_device(inputs))
-        return outputs
+    def _examples(self, site: int) -> tuple[Examples, Examples]:
+        """Return the site's training and held-out examples, which are read only once."""
+        with user_traceback(self._name):
+            if not len(self._load(site)[0]):
+                raise ConfigError(f"site {site} has no example to train on")
+        return self._load(site)
 
-    def _describe_data(self) -> int:
-        """Tell the task what the config's data is like. Gives how many columns to standardise."""
-        task, data = self.task, self.config.data
-        if data.name != "table":
-            task.inputs, task.outputs = (1, _SIDES[data.name], _SIDES[data.name]), CLASSES
-            task.classes = [str(label) for label in range(CLASSES)]
-            return 0
-        from secagg.data.rows import (  # pandas is slow to import
-            declared_statistics,
-            schema_of,
-            widths,
-        )
-
-        numbers, sizes = widths(schema_of(data))
-        task.inputs, task.classes = (numbers + sum(sizes),), data.classes
-        task.outputs = len(data.classes) if data.classes else 1
-        if not data.scaling:
-            return numbers + (data.classes is None)
-        self.statistics = declared_statistics(data)
-        return 0
-
-    def _check_class_weights(self) -> object:
-        wanted = self.config.training.class_weights
+    def _needed_census(self) -> Census | None:
+        """Check the class weights, and return what the sites must sum before training."""
+        wanted, columns = self.config.training.class_weights, self._source.unscaled_columns
         if wanted and not self.classes:
             raise ConfigError("training.class_weights: the label is a number, and has no classes")
         if isinstance(wanted, list) and len(wanted) != self.classes:
             raise ConfigError(f"training.class_weights: give one for each of {self.task.classes}")
-        return wanted
+        if not columns and wanted != "balanced":
+            return None
+        if self.config.privacy.epsilon:
+            key = "data.scaling" if columns else "training.class_weights"
+            raise ConfigError(f"privacy: sums for {key} would have no noise, so declare it instead")
+        return Census(columns, self.classes if wanted == "balanced" else 0)
 
-    @cached_property
-    def _images(self) -> Dataset:
-        return load_dataset(self.config)
+    def _batches(self, examples: Examples, site: int, round_: int) -> Iterator[Batch]:
+        chosen = batch_positions(self.config, len(examples), site, round_)
+        return (examples.batch(rows, self.statistics) for rows in chosen)
 
-    def _examples(self, site: int) -> tuple[Source, Source]:
-        if site not in self._sources:
-            with showing_errors(self._name):
-                self._sources[site] = self._load(site)
-                if not len(self._sources[site][0]):
-                    raise ConfigError(f"site {site} has no example to train on")
-        return self._sources[site]
-
-    def _load(self, site: int) -> tuple[Source, Source]:
-        config = self.config
-        if self._own_data:
-            given = self.task.data(site, config.data.path_at(site))
-            if not (isinstance(given, tuple | list) and len(given) == 2):
-                raise ConfigError("task.name: data() must give a training and a held-out data set")
-            return OwnExamples(given[0]), OwnExamples(given[1])
-        if config.data.name == "table":
-            from secagg.data.rows import site_rows
-
-            return site_rows(config, site)
-        images, own = self._images, config.data.split == "own"
-        tests = np.arange(len(images.test))
-        return Images(images.train, images.shards[site]), Images(
-            images.test, tests if own else tests[site :: config.sites]
-        )
-
-    def _train_on(
-        self, model: Tensors, source: Source, chosen: Iterator[Indices], seed: list[int]
-    ) -> tuple[Tensors, dict[str, float]]:
-        network, rate, losses = self.network, self.config.training.learning_rate, []
-        with showing_errors(self._name), torch.random.fork_rng(devices=[]):
-            torch.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
-            network.write(model)
-            network.module.train()
-            anchors = [each.detach().clone() for each in network.parameters if self.proximal_mu]
-            optimizer, weights = (
-                self.task.optimizer(network.parameters, rate),
-                self._class_weights(),
-            )
-            for rows in chosen:
-                inputs, targets = source.batch(rows, self.statistics)
-                loss = self.task.loss(self.outputs(inputs), self._on_device(targets), weights)
-                step(loss, network.parameters, rate, optimizer, self.proximal_mu, anchors)
+    def _fit(self, model: Tensors, batches: Iterable[Batch], site: int, round_: int) -> Trained:
+        """Take a step on each batch, and return the new model and the mean loss."""
+        config, network, losses = self.config, self.network, []
+        with user_traceback(self._name), network.training(model, seed=[config.seed, site, round_]):
+            optimizer = self.task.optimizer(network.parameters, config.training.learning_rate)
+            weights = self._class_weights()
+            for inputs, targets in batches:
+                loss = self.task.loss(network(inputs), network.on_device(targets), weights)
+                network.step(loss, optimizer)
                 losses.append(loss.item())
         return network.read(), {"train_loss": float(np.mean(losses))}
 
-    def _scores(self, model: Tensors, source: Source, count: int) -> Tensors:
-        self.network.write(model)
-        self.network.module.eval()
-        part = scores.blank(self.classes)
+    def _test(self, model: Tensors, batch: Batch) -> dict[str, float]:
+        with self.network.evaluating(model):
+            outputs, targets = self.network(batch[0]), self.network.on_device(batch[1])
+            loss = self.task.loss(outputs, targets, None).item()
+        return {"accuracy": (outputs.argmax(dim=1) == targets).double().mean().item(), "loss": loss}
+
+    def _score_sums(self, model: Tensors, examples: Examples, count: int) -> Tensors:
+        """Return the sums that the scores are made from, over the first `count` examples."""
+        network, part = self.network, scores.blank(self.classes)
         size = self.config.training.batch_size if self._name else _SCORING_BATCH
-        with torch.no_grad():
+        with user_traceback(self._name), network.evaluating(model):
             for rows in np.array_split(np.arange(count), math.ceil(count / size)) if count else ():
-                inputs, given = source.batch(rows, self.statistics)
-                outputs, targets = self.outputs(inputs), self._on_device(given)
+                inputs, given = examples.batch(rows, self.statistics)
+                outputs, targets = network(inputs), network.on_device(given)
                 loss = self.task.loss(outputs, targets, None).item()
                 outputs = outputs if self.classes else outputs.reshape(targets.shape)
                 scores.add(part, outputs.cpu().double().numpy(), targets.cpu().numpy(), loss)
@@ -202,11 +174,12 @@ class ModuleTrainer(Trainer):
         balanced = counts.sum() / self.classes / np.maximum(counts, 1)
         return torch.tensor(balanced, dtype=torch.float32, device=self.network.device)
 
-    def _on_device(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: self._on_device(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._on_device(each) for each in value]
-        return (
-            value if isinstance(value, str) else torch.as_tensor(value, device=self.network.device)
-        )
+
+def _source_for(config: Config, task: Task) -> DataSource:
+    if type(task).data is not Task.data:
+        return TaskSource(lambda site: task.data(site, config.data.path_at(site)))
+    if config.data.name == "table":
+        from secagg.data.table_source import TableSource  # pandas is slow to import
+
+        return TableSource(config)
+    return ImageSource(config)

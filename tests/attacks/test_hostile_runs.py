@@ -10,7 +10,7 @@ from secagg.attacks.adversary import ATTACKS
 from secagg.config.loading import find_config, load_config
 from secagg.errors import ConfigError
 from secagg.experiments.runner import run_config
-from secagg.training.images import Classification
+from secagg.training.catalogue import load_trainer
 from secagg_clients.app import build
 
 HONEST = ["site-0", "site-1", "site-2", "site-3"]
@@ -123,7 +123,7 @@ def test_the_shipped_config_is_valid_and_the_manual_lists_every_attack():
 
 def test_a_site_trains_no_other_model_than_the_plans(tmp_path, monkeypatch):
     config = load_config(find_config("quickstart"), ["engine=inprocess", "rounds=1", "sites=4"])
-    tiny = Classification(config.changed(model={"hidden": [5]}))
+    tiny = load_trainer(config.changed(model={"hidden": [5]}))
     monkeypatch.setattr("secagg.engines.apps.load_trainer", lambda config: tiny)
     reports = []
     with pytest.raises(SecAggError, match="every round was void"):

@@ -9,7 +9,7 @@ from secagg.config.data import Data
 from secagg.data.tables import text as table_text
 from secagg.data.tables.reader import infer_schema, load_table
 from secagg.errors import ConfigError
-from secagg.training.predictions import write_predictions
+from secagg.training.predict import write_predictions
 
 CLEAN = """id,age,body mass,ward,outcome
 007,61,70.5,North,yes

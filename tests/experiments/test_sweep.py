@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from secagg import SecAggError
 from secagg.config.loading import find_config, load_config
 from secagg.experiments.runner import run_config
-from secagg.training.images import Classification
+from secagg.training.torch_trainer import TorchTrainer
 from tests.commands import secagg
 
 BASE = 'engine = "inprocess"\nsites = 3\nrounds = 1\nfilter.rule = "none"\ntraining.steps = 1\n'
@@ -57,13 +57,13 @@ def test_compare_shows_the_unfiltered_runs_failing_and_the_filtered_ones_learnin
 
 def test_a_sweep_is_the_product_of_its_values_and_goes_on_past_a_failure(monkeypatch):
     text = 'seeds = [1, 2]\nvalues.model.hidden = [[], [8]]\nvariants."=cmd()".baseline = "fedavg"'
-    evaluate, trained = Classification.evaluate, []
+    evaluate, trained = TorchTrainer.evaluate, []
 
     def failing(self, model):
         trained.append((self.config.model.hidden, self.config.seed))
         return 1 / 0 if len(trained) == 2 else evaluate(self, model)
 
-    monkeypatch.setattr(Classification, "evaluate", failing)
+    monkeypatch.setattr(TorchTrainer, "evaluate", failing)
     with pytest.raises(SecAggError, match="1 of 4 runs failed"):
         sweep(text)
     rows = table("out/results.csv")

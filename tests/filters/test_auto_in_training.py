@@ -4,27 +4,27 @@ import numpy as np
 import pytest
 
 from secagg.attacks.adversary import Adversary
-from secagg.attacks.coalition import flatten, moved
+from secagg.attacks.coalition import apply_update, flat_update
 from secagg.config.loading import find_config, load_config
 from secagg.filters.auto import auto
-from secagg.training.images import Classification
+from secagg.training.catalogue import load_trainer
 from tests.filters.scenes import observe
 
 
 def rejections(name, *overrides):
     """Each round's rejected sites, by index."""
     config = load_config(find_config(name), overrides)
-    task = Classification(config)
-    adversary = Adversary(config, task, task.weights)
-    model, memory, trend = task.initial_model(), {}, None
+    trainer = load_trainer(config)
+    adversary = Adversary(config, trainer, trainer.weights)
+    model, memory, trend = trainer.initial_model(), {}, None
     for round_ in range(1, config.rounds + 1):
-        trained = [task.train(model, site, round_)[0] for site in range(config.sites)]
-        updates = np.array([flatten(model, each) for each in trained])
+        trained = [trainer.train(model, site, round_)[0] for site in range(config.sites)]
+        updates = np.array([flat_update(model, each) for each in trained])
         updates[-config.attack.count :] = adversary.updates(model, round_, updates)
         ruling = auto(observe(updates, trend=trend, memory=memory, sketch_seed=round_))
         rejected = sorted(map(int, ruling.rejected))
         mean = np.delete(updates, rejected, axis=0).mean(axis=0)
-        model, memory = moved(model, mean), ruling.memory
+        model, memory = apply_update(model, mean), ruling.memory
         trend = 0.2 * mean + (0 if trend is None else 0.8 * trend)
         yield rejected
 

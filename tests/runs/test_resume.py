@@ -14,7 +14,7 @@ from secagg.protocol.coordinator.directory import start_run
 from secagg.reports.auditing import audit
 from secagg.runs.checkpoint import STATE
 from secagg.storage.party_folder import open_party
-from secagg.training.images import Classification
+from secagg.training.torch_trainer import TorchTrainer
 
 SMALL = ["engine=inprocess", "sites=4", "rounds=2", "training.steps=2", "model.hidden=[]"]
 
@@ -90,10 +90,10 @@ def unfinished(tmp_path):
 
 def test_a_round_whose_sum_was_opened_is_not_trained_again(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Classification, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
+        patch.setattr(TorchTrainer, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
         with pytest.raises(Crash):
             run(config("rounds=1"), tmp_path)
-    monkeypatch.setattr(Classification, "train", lambda *_, **__: pytest.fail("trained again"))
+    monkeypatch.setattr(TorchTrainer, "train", lambda *_, **__: pytest.fail("trained again"))
     assert run(config("rounds=1"), tmp_path, resume=True).status == "completed"
 
 
@@ -152,7 +152,7 @@ def test_a_node_that_goes_away_is_listed_and_the_run_goes_on(tmp_path, monkeypat
 def test_a_site_that_was_accepted_need_not_come_back_for_its_round_to_count(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         monkeypatch.setattr("secagg.transports.flower.grid._ARRIVAL_SECONDS", 0)
-        patch.setattr(Classification, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
+        patch.setattr(TorchTrainer, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
         with pytest.raises(Crash):
             run(config("rounds=1"), tmp_path)
     everyone = LocalGrid.get_node_ids
@@ -192,8 +192,8 @@ def test_the_server_dies_in_round_seven(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
         run_config(settings, tmp_path, crash_soon_after_six)
-    train = Classification.train
-    monkeypatch.setattr(Classification, "train", lambda *a: trained.append(a[3]) or train(*a))
+    train = TorchTrainer.train
+    monkeypatch.setattr(TorchTrainer, "train", lambda *a: trained.append(a[3]) or train(*a))
     assert run(settings, tmp_path, resume=True).rounds[:6] == kept
     assert set(trained) == {7, 8}
 

@@ -1,5 +1,6 @@
 """A user's own model, through the real protocol."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 
 from secagg import SecAggError
 from secagg.config.loading import load_config
+from secagg.errors import ConfigError
 from secagg.experiments.runner import run_config
 from secagg.training.catalogue import load_trainer
 
@@ -20,6 +22,13 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 import secagg
+
+class Unreadable(TensorDataset):
+    def __getitem__(self, row):
+        return self.read(row)
+
+    def read(self, row):
+        raise OSError("no such scan")
 
 class Mine(secagg.Task):
     classes = ["no", "yes"]
@@ -39,7 +48,8 @@ class Mine(secagg.Task):
             raise KeyError("patient 1234")
         inputs = torch.randn(40, 4, generator=torch.Generator().manual_seed(site))
         labels = (inputs[:, 0] > 0).long()
-        return TensorDataset(inputs[:32], labels[:32]), TensorDataset(inputs[32:], labels[32:])
+        kind = Unreadable if self.fails == "reading" else TensorDataset
+        return kind(inputs[:32], labels[:32]), TensorDataset(inputs[32:], labels[32:])
 
     def loss(self, outputs, targets, class_weights):
         self.calls = getattr(self, "calls", 0) + 1
@@ -118,6 +128,13 @@ def test_an_error_shows_its_traceback_to_the_user_and_not_to_the_coordinator(con
     assert "patient 1234" in (tmp_path / "late/engine.log").read_text()
     for name in ("summary.json", "audit.jsonl"):
         assert "patient" not in (tmp_path / "late" / name).read_text()
+
+
+def test_a_traceback_has_all_of_the_users_frames_and_none_of_the_librarys(config):
+    with pytest.raises(ConfigError) as raised:
+        load_trainer(config("task.options.fails=reading")).rehearse(0)
+    frames = re.findall(r'File ".*/(.+)", line \d+, in (.+)', str(raised.value))
+    assert frames == [("mine.py", "__getitem__"), ("mine.py", "read")]
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,13 @@ from sklearn import metrics
 from secagg import SecAggError, provision
 from secagg.config.loading import find_config, load_config
 from secagg.data.census import Statistics
-from secagg.data.rows import site_rows
+from secagg.data.table_source import site_rows
 from secagg.experiments.runner import run_config
 from secagg.reports.auditing import audit
 from secagg.storage.model_file import read_model
 from secagg.training import scores
 from secagg.training.catalogue import resolved
-from secagg_clients.app import _limit_probing
+from secagg.training.site import limit_probing
 from tests.commands import secagg
 
 QUICK = ["engine=inprocess", "aggregation.referee=false", "sites=3", "rounds=2"]
@@ -187,6 +187,6 @@ def test_auroc_from_histograms_holds_for_timid_and_for_confident_models(classes,
 def test_the_coordinator_cannot_search_for_a_sites_mean(tmp_path):
     folder = provision(tmp_path / "fed", sites=3) / "sites/site-0"
     for guess in (1.0, 2.0, 1.0, 3.0, 2.0):
-        _limit_probing(folder, Statistics(mean=[guess]))
+        limit_probing(folder, Statistics(mean=[guess]))
     with pytest.raises(SecAggError, match="about 3 other means"):
-        _limit_probing(folder, Statistics(mean=[4.0]))
+        limit_probing(folder, Statistics(mean=[4.0]))

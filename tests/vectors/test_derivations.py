@@ -21,8 +21,8 @@ from secagg.protocol import derivations
 from secagg.protocol.plan import plan_digest
 from secagg.protocol.wire import Scope, Signed
 from secagg.runs.checkpoint import read_checkpoint
+from secagg.training.site import limit_probing
 from secagg.transports.flower import records
-from secagg_clients.app import _limit_probing
 from tests.vectors.reference import DERIVATIONS, compute, load, released
 
 ROOT = Path(__file__).parents[2]
@@ -101,7 +101,7 @@ def test_the_hash_that_a_policy_pins():
 
 def test_the_means_that_a_site_remembers(tmp_path):
     site = secagg.provision(tmp_path, sites=3) / "sites/site-0"
-    _limit_probing(site, Statistics(mean=[0.5, -2.0]))
+    limit_probing(site, Statistics(mean=[0.5, -2.0]))
     (remembered,) = site.glob("state/census/*")
     assert remembered.read_bytes() == DERIVATIONS["means"]["output"]
 

@@ -1,4 +1,4 @@
-"""Loading a user's Task, and showing them their own errors."""
+"""Loading the task that a config names, and showing its author their own errors."""
 
 import inspect
 import traceback
@@ -10,14 +10,17 @@ from pkgutil import resolve_name
 
 from secagg.config.schema import Config
 from secagg.errors import ConfigError, SecAggError
-from secagg.training.task import Task
+from secagg.training.task import ImageTask, Task
 
-_HERE = Path(__file__).parent
+_LIBRARY = Path(__file__).parents[1]
 
 
 @contextmanager
-def showing_errors(name: str | None) -> Iterator[None]:
-    """The text may quote the user's data. SecureMod keeps every ConfigError on the site."""
+def user_traceback(name: str | None) -> Iterator[None]:
+    """Turn an error in the task `name` into a ConfigError, with a traceback of the user's frames.
+
+    The text may quote the user's data. SecureMod keeps every ConfigError on the site.
+    """
     try:
         yield
     except SecAggError:
@@ -26,22 +29,23 @@ def showing_errors(name: str | None) -> Iterator[None]:
         if name is None:
             raise
         trace = traceback.TracebackException.from_exception(error)
-        theirs = [frame for frame in trace.stack if Path(frame.filename).parent != _HERE]
-        trace.stack = traceback.StackSummary.from_list(theirs[1:] or trace.stack[-1:])
+        theirs = [frame for frame in trace.stack if _LIBRARY not in Path(frame.filename).parents]
+        trace.stack = traceback.StackSummary.from_list(theirs or trace.stack[-1:])
         raise ConfigError(f"the task {name} failed:\n{''.join(trace.format()).rstrip()}") from None
 
 
-def load_task(config: Config) -> Task:
+def load_task(config: Config, kinds: tuple[type, ...]) -> object:
+    """Return the task in `task.name`, which must extend one of `kinds`, or else a shipped one."""
     if (name := config.task.import_string) is None:
-        return Task()
-    with showing_errors(name):
+        return ImageTask() if config.has_test_set else Task()
+    with user_traceback(name):
         module, _, attribute = name.rpartition(":")
         loaded = resolve_name(f"{module}:")
         try:
             kind = attrgetter(attribute)(loaded)
         except AttributeError:
             raise ConfigError(f"task.name: {module} has no class {attribute!r}") from None
-        if not (isinstance(kind, type) and issubclass(kind, Task)):
+        if not (isinstance(kind, type) and issubclass(kind, kinds)):
             raise ConfigError(f"task.name: {name} is not a subclass of secagg.Task")
         signature = inspect.signature(kind)
         try:

@@ -10,8 +10,11 @@ from secagg.filters.observation import Observation, Rule, Ruling
 from secagg.protocol.coordinator.trend import KEEP
 
 
-class Shadow:
-    """It has exact inner products where the judge has sketches, so their memories drift apart."""
+class FilterCopy:
+    """A filter copy runs the federation's rule, to tell an attacker which updates would pass.
+
+    It has exact inner products where the judge has sketches, so their memories drift apart.
+    """
 
     def __init__(self, rule: Rule, weights: Sequence[float]) -> None:
         self._rule = rule
@@ -22,6 +25,7 @@ class Shadow:
         self.trend: Vectors = np.zeros(0)
 
     def begin_round(self, model: Vectors, honest: Vectors) -> None:
+        """Take in the round's flat model and the honest sites' updates."""
         # Every site is sent the models, and so can work the trend out.
         if self._model is None:
             self.trend = np.zeros_like(model)
@@ -32,9 +36,11 @@ class Shadow:
         self._known_gram = self._known @ self._known.T
 
     def passes(self, forged: Vectors) -> bool:
+        """Return whether the rule would accept every one of the hostile updates in `forged`."""
         return self._ruling(forged).rejected.keys().isdisjoint(self._sites[-len(forged) :])
 
     def end_round(self, sent: Vectors) -> None:
+        """Remember what the rule will remember of a round in which `sent` was sent."""
         self.memory = self._ruling(sent).memory
 
     def _ruling(self, forged: Vectors) -> Ruling:
@@ -57,7 +63,7 @@ class Shadow:
 
 
 @dataclass(frozen=True)
-class Insiders(Coalition):
-    """A coalition that runs the rule."""
+class AdaptiveCoalition(Coalition):
+    """An adaptive coalition also has a copy of the filter to try its updates on."""
 
-    shadow: Shadow
+    filter_copy: FilterCopy

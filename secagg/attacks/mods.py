@@ -1,0 +1,60 @@
+"""The Flower mods that make some sites of an honest ClientApp hostile or unreliable."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from flwr.app import Context, Message, MessageType
+from flwr.clientapp.typing import ClientAppCallable, Mod
+
+from secagg.attacks.adversary import Adversary, load_attack, load_cheat
+from secagg.attacks.cheats import CheatMod
+from secagg.attacks.coalition import apply_update
+from secagg.attacks.faults import FaultMod
+from secagg.config.schema import Config
+from secagg.training.site import cached_trainer
+from secagg.transports.flower.records import array_record, category, sole_tensors
+
+
+def with_attacks(protection: Sequence[Mod], config: Config, federation: Path) -> list[Mod]:
+    """Return the app's mods: `protection`, and around it those that the config's drill needs.
+
+    Faults and cheats act on the protocol's messages, so they go outside. Poisoning goes inside, so
+    that a poisoned update is hidden and filtered like any other.
+    """
+    load_attack(config)  # so that a mistake stops the run before it starts
+    mods, first_hostile = list(protection), config.sites - config.attack.count
+    if protection and (cheat := load_cheat(config)):
+        mods.insert(0, CheatMod(cheat, federation, first_hostile))
+    if config.faults.dropouts or config.faults.stragglers:
+        mods.insert(0, FaultMod(config))
+    return [*mods, PoisonMod(config.model_dump_json(), federation, first_hostile)]
+
+
+@dataclass(frozen=True)
+class PoisonMod:
+    """This mod replaces the model that a hostile site has trained with the attack's."""
+
+    config_json: str
+    federation: Path
+    first_hostile: int
+
+    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+        reply, site = call_next(message, context), int(context.node_config["partition-id"])
+        if site >= self.first_hostile and category(message) == MessageType.TRAIN:
+            model = sole_tensors(message.content)
+            round_ = int(str(message.content.config_records["config"]["server-round"]))
+            with np.errstate(over="ignore", invalid="ignore"):  # an attack may mean to overflow
+                updates = _adversary(self.config_json, self.federation).updates(model, round_)
+                poisoned = apply_update(model, updates[site - self.first_hostile])
+            reply.content["arrays"] = array_record(poisoned)
+        return reply
+
+
+@lru_cache(maxsize=1)
+def _adversary(config_json: str, federation: Path) -> Adversary:
+    """Return this process's adversary. It remembers earlier rounds, so each run has its own."""
+    trainer = cached_trainer(config_json, federation)
+    return Adversary(trainer.config, trainer, trainer.weights)

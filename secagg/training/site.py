@@ -1,0 +1,78 @@
+"""A site's side of training: it checks what the coordinator asks, and then calls its trainer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from secagg.config.schema import Config
+from secagg.crypto.hashing import digest
+from secagg.data.census import VARIANCES, Statistics
+from secagg.errors import Declined, PeerError
+from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
+from secagg.storage.party_folder import open_party, site_folder
+from secagg.tensors.layout import Tensors
+from secagg.training.catalogue import load_trainer
+from secagg.training.trainer import Trained, Trainer
+
+Settings = Mapping[str, object]  # what the coordinator sends beside the model
+
+_MOST_MEANS = 3  # a second run may have other sites, and so other means
+
+
+@dataclass(frozen=True)
+class SiteTraining:
+    """This answers the two requests that a site's ClientApp gets: to train, and to tally."""
+
+    config: Config
+    federation: Path
+
+    def train(self, site: int, model: Tensors, settings: Settings) -> Trained:
+        """Return the site's new model, and metrics that include its weight."""
+        trainer = self._trainer_for(model, settings)
+        trained, metrics = trainer.train(model, site, int(str(settings["server-round"])))
+        return trained, {**metrics, WEIGHT_KEY: trainer.weight(site)}
+
+    def tally(self, site: int, model: Tensors, settings: Settings) -> Tensors:
+        """Return the site's part of the secure sum of statistics or scores that is asked for."""
+        trainer, what = self._trainer_for(model, settings), str(settings["tally"])
+        if what == VARIANCES:
+            limit_probing(site_folder(self.federation, site), trainer.statistics)
+        return trainer.tally(what, model, site)
+
+    def _trainer_for(self, model: Tensors, settings: Settings) -> Trainer:
+        trainer = cached_trainer(self.config.model_dump_json(), self.federation)
+        # The sketch of a far smaller model would give away the whole update.
+        if _shapes(model) != _shapes(trainer.initial_model()):
+            raise PeerError(COORDINATOR, "sent another model than the one in the plan")
+        given = Statistics.model_validate_json(str(settings["statistics"]))
+        declared = trainer.statistics.model_dump(include={"mean", "scale"})
+        trainer.statistics = given.model_copy(update=declared if self.config.data.scaling else {})
+        return trainer
+
+
+@lru_cache(maxsize=1)
+def cached_trainer(config_json: str, federation: Path) -> Trainer:
+    """Return this process's trainer for one run.
+
+    An engine hands a worker the app anew with every message, and data takes seconds to load.
+    """
+    return load_trainer(Config.model_validate_json(config_json))
+
+
+def limit_probing(folder: Path, given: Statistics) -> None:
+    """Decline to sum variances about more than a few different means in one plan.
+
+    A site announces how far its values lie from the given means, which could reveal its own.
+    """
+    party, store = open_party(folder)
+    key, means = f"census/{party.plan.federation}", digest("means", repr(given.mean))
+    seen = bytes(store.get(key) or b"")
+    if means not in seen:
+        if len(seen) >= _MOST_MEANS * len(means):
+            raise Declined(f"it has summed variances about {_MOST_MEANS} other means in this plan")
+        store.put(key, seen + means)
+
+
+def _shapes(model: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape for name, values in model.items()}
