@@ -10,7 +10,7 @@ from secagg.attacks.adversary import Adversary
 from secagg.attacks.coalition import apply_update, flat_update
 from secagg.filters.catalogue import load_rule
 from secagg.protocol.coordinator.ledger import Ledger
-from secagg.protocol.coordinator.penalties import Standing
+from secagg.protocol.coordinator.penalties import Penalties
 from secagg.protocol.coordinator.trend import KEEP
 from secagg.tensors import sketch
 from secagg.tensors.fixed_point import encode, fit_scale
@@ -66,7 +66,7 @@ class OnSketches:
         self._rule = load_rule(config.filter.rule, config.filter.options)
         self._terms = config.filter.quarantine
         self._weights = np.array(weights, float)
-        self._standings = [Standing()] * config.sites
+        self._standings = [Penalties()] * config.sites
         self.memory, self._trend, self._round = {}, 0, 0
 
     def aggregate(self, updates):

@@ -79,7 +79,7 @@ class Federation:
 
     def round(self, vanishing=()):
         def aggregate(sites):
-            brief = records.brief_of("train", self.content)
+            brief = records.instructions_of("train", self.content)
             outcome = self.run.aggregate(sites, self.names, self.tensors, brief)
             if len(outcome.weights) != len(self.names) - (len(vanishing) + 1) // 2:
                 sys.exit(f"the round did not go as planned: {outcome}")

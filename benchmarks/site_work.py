@@ -106,7 +106,7 @@ class TimedSites:
 
     def assignment(self):
         update = Update(self.trained, records.sole_tensors(self.content), WEIGHT)
-        return Assignment(records.brief_of("train", self.content).digest, lambda: update)
+        return Assignment(records.instructions_of("train", self.content).digest, lambda: update)
 
 
 def model_and_trained(parameters):
@@ -128,7 +128,7 @@ def secagg_round(sites, model, trained, rule, scratch, profile=None):
     for store in stores.values():
         store.seconds = 0.0
     tensors = tuple((name, values.shape, "float32") for name, values in model.items())
-    outcome = run.aggregate(timed, plan.sites, tensors, records.brief_of("train", content))
+    outcome = run.aggregate(timed, plan.sites, tensors, records.instructions_of("train", content))
     if len(outcome.weights) != sites:
         raise SystemExit(f"the round did not accept every site: {outcome}")
     work = statistics.median(timed.seconds[name] - stores[name].seconds for name in stores)

@@ -193,7 +193,7 @@ class Simulator:
         try:
             reply = self.ask(self.aliases.get(site, site), request)
         except SecAggError as error:
-            return Failure.refusal(error)
+            return Failure.of(error)
         reply = self.lies.get((site, request.step), lambda same: same)(reply)
         self.received.append((site, reply))
         return reply

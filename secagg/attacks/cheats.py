@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
 from secagg.protocol.messages import Seeds, Upload
+from secagg.protocol.reasons import Cause
 from secagg.protocol.site import contribution
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Signed, Statement, stored
 from secagg.storage.party_folder import open_party, site_folder
 from secagg.transports.flower import records
-from secagg.transports.flower.mod import REFUSED
+from secagg.transports.flower.failures import error_reply
 
 _Said = TypeVar("_Said", bound=Statement)
 
@@ -75,7 +76,7 @@ def bad_shares(turn: Turn) -> Message:
         return said.replace(shares=shares)
 
     if turn.step == Step.UNMASK:
-        return Message(Error(REFUSED, "kept its seeds"), reply_to=turn.request)
+        return error_reply(turn.request, "kept its seeds", Cause.DECLINED)
     return _resigned(turn, Upload, garble) if turn.step == Step.UPLOAD else turn.honest_reply()
 
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Message
 from flwr.clientapp.typing import ClientAppCallable
 
 from secagg.config.schema import Config
+from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import SITE_STEPS, Step
 from secagg.transports.flower import records
-from secagg.transports.flower.mod import REFUSED
+from secagg.transports.flower.failures import error_reply
 
 _MAY_VANISH_AT = (Step.UPLOAD, Step.CONFIRM, Step.UNMASK)
 
@@ -20,7 +21,7 @@ class FaultMod:
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         if records.HEADER in message.content and (fault := self._fault(message, context)):
-            return Message(Error(REFUSED, fault), reply_to=message)
+            return error_reply(message, fault, Cause.ABSENT)
         return call_next(message, context)
 
     def _fault(self, message: Message, context: Context) -> str | None:

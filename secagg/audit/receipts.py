@@ -18,6 +18,8 @@ STEPS = (Step.TRAIN, Step.CONFIRM, Step.LEAVE)
 
 
 class Receipt(Json):
+    """One signed request that a site received, as a line of its receipts file."""
+
     format: Literal[1] = 1
     step: Literal["train", "confirm", "leave"]
     round: Count
@@ -32,8 +34,8 @@ class Receipt(Json):
         return f"\n{receipt.model_dump_json()}\n".encode()
 
 
-class Story:
-    """The digest of each request that the log says was sent."""
+class ReceiptCheck:
+    """Compares a site's receipts with the requests that the log says were sent."""
 
     def __init__(self, verifier: Verifier) -> None:
         self._verifier = verifier
@@ -48,7 +50,10 @@ class Story:
             self._judges[key.raw] = key
 
     def compare(self, file: BinaryIO) -> tuple[int, int, int]:
-        """How many receipts agree, are of other runs, and cannot be read. Raises if one differs."""
+        """Count the receipts that agree, are of other runs, and cannot be read.
+
+        Raises a VerificationError if one contradicts the log.
+        """
         if closing := self._verifier.closing:
             self._sent[Step.LEAVE, 0] = Signed.unpack(closing.leave).digest
         agreeing = others = unreadable = 0

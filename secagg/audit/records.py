@@ -41,7 +41,9 @@ class _Record(Json):
     time: Time
 
 
-class Opening(_Record):
+class OpeningRecord(_Record):
+    """The first record: the signed plan, and the coordinator's token."""
+
     kind: Literal["opening"] = "opening"
     run: Annotated[str, Field(pattern="^[0-9a-f]{48}$")]
     plan: str
@@ -51,16 +53,22 @@ class Opening(_Record):
 
 
 class RosterRecord(_Record):
+    """The members of the run, from here on."""
+
     kind: Literal["roster"] = "roster"
     roster: bytes
 
 
 class ModelRecord(_Record):
+    """The digest of the model that the sites are given, from here on."""
+
     kind: Literal["model"] = "model"
     model: Hex
 
 
 class RoundRecord(_Record):
+    """One round of the protocol: how it ended, and the signed statements that show it."""
+
     kind: Literal["round"] = "round"
     round: Count
     label: Text
@@ -79,7 +87,9 @@ class RoundRecord(_Record):
     opened: bytes | None  # the referee's, under CKKS
 
 
-class Closing(_Record):
+class ClosingRecord(_Record):
+    """The last record: the final model, and the sites' signatures on that ending."""
+
     kind: Literal["closing"] = "closing"
     model: Hex
     sha256: Hex  # of model.safetensors
@@ -87,7 +97,7 @@ class Closing(_Record):
     acknowledgements: BySite[bytes]
 
 
-AnyRecord = Opening | RosterRecord | ModelRecord | RoundRecord | Closing
+AnyRecord = OpeningRecord | RosterRecord | ModelRecord | RoundRecord | ClosingRecord
 _RECORD: TypeAdapter[AnyRecord] = TypeAdapter(Annotated[AnyRecord, Field(discriminator="kind")])
 
 
@@ -133,7 +143,7 @@ class Line:
 
 
 def numbered_lines(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    """One at a time, without their ends. A longer line than any record comes in pieces."""
+    """Yield each line with its number. One that is longer than any record comes in pieces."""
     for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
         if text := text.removeprefix(codecs.BOM_UTF8).strip():
             yield number, text

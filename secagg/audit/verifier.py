@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -16,9 +17,17 @@ from secagg.identity.tokens import Identity
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
+from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.party import Gatekeeper
 from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
-from secagg.protocol.terms import Announced, Opening, Terms, require_fair_reasons, require_fitting
+from secagg.protocol.schemes.catalogue import SCHEMES
+from secagg.protocol.terms import (
+    Announced,
+    RoundSetup,
+    Terms,
+    require_fair_reasons,
+    require_fitting,
+)
 from secagg.protocol.wire import Scope, Signed, Statement
 
 _Statement = TypeVar("_Statement", bound=Statement)
@@ -26,6 +35,8 @@ _Statement = TypeVar("_Statement", bound=Statement)
 
 @dataclass(frozen=True)
 class VerifiedRound:
+    """What the log proves of one round."""
+
     record: records.RoundRecord
     weights: Mapping[str, float]  # of those whose updates are in the sum
     rejected: Mapping[str, str]  # the judge's reasons
@@ -34,18 +45,18 @@ class VerifiedRound:
 
 
 class Verifier:
-    """Raises a VerificationError for the first record that does not hold."""
+    """Follows an audit log, and raises a VerificationError at the first record that is false."""
 
     def __init__(self, first: Line, trusted: Collection[str] | None) -> None:
         """`trusted` holds the fingerprints of the only roots to rely on, if any are pinned."""
         opening = first.parse()  # it carries the token that verifies it
-        if not isinstance(opening, records.Opening):
+        if not isinstance(opening, records.OpeningRecord):
             raise VerificationError("the log does not begin with its opening")
         self.gate = _gatekeeper(opening, trusted)
         self.plan, self.run = self.gate.plan, bytes.fromhex(opening.run)
         coordinator = self._coordinator_of(opening)
         self.members: dict[str, Identity] = {}
-        self.closing: records.Closing | None = None
+        self.closing: records.ClosingRecord | None = None
         self.rounds = 0
         self._coordinator = coordinator.key
         self._head = self._roster = bytes(DIGEST_BYTES)
@@ -70,7 +81,7 @@ class Verifier:
                 self._model, self._model_may_change = record.model, False
             case records.RoundRecord():
                 return self._take_round(record, before)
-            case records.Closing():
+            case records.ClosingRecord():
                 self._take_closing(record, before)
             case _:
                 raise VerificationError("it opens the log a second time")
@@ -86,7 +97,7 @@ class Verifier:
             signed = Signed.unpack(packed)
             said = kind.verify(signed, key, sender, Scope(self.run, round_), len(self.plan.sites))
         except VerificationError as error:
-            raise VerificationError(f"the {kind.__name__} of {sender} is bad: {error}") from None
+            raise VerificationError(f"the {kind.label()} of {sender} is bad: {error}") from None
         return said, signed.digest
 
     def key_of(self, name: str) -> VerifyingKey | None:
@@ -96,9 +107,9 @@ class Verifier:
 
     @property
     def judge(self) -> str:
-        return REFEREE if self.plan.referee else COORDINATOR
+        return JUDGES[self.plan.judge].signer
 
-    def _coordinator_of(self, opening: records.Opening) -> Identity:
+    def _coordinator_of(self, opening: records.OpeningRecord) -> Identity:
         try:
             return self.gate.verify_token(opening.token, COORDINATOR, opening.time)
         except VerificationError as error:
@@ -152,10 +163,10 @@ class Verifier:
             raise VerificationError("the sites were given another model than the log's")
         if bool(record.accepted) == bool(record.failure):
             raise VerificationError("it is neither void nor completed")
-        opening = self._opening(record, Opening(train=train, train_digest=digest, announced={}))
+        setup = self._setup(record, RoundSetup(train=train, train_digest=digest, announced={}))
         verified = VerifiedRound(record, {}, {}, train.cohort)
         if record.accepted:
-            terms = Terms(self.plan, self.gate.plan_digest, opening)
+            terms = Terms(self.plan, self.gate.plan_digest, setup)
             verified = self._completed(record, terms, train.cohort)
             self._model_may_change |= not train.tally
             self._trained |= not train.tally
@@ -165,15 +176,15 @@ class Verifier:
         self.rounds = record.round
         return verified
 
-    def _opening(self, record: records.RoundRecord, opening: Opening) -> Opening:
+    def _setup(self, record: records.RoundRecord, setup: RoundSetup) -> RoundSetup:
         announced, key = {}, b""
         for site, packed in record.announcements.items():
             said, digest = self.statement(say.Announcement, packed, site, record.round)
-            require_fitting(self.plan, opening, said)
+            require_fitting(self.plan, setup, said)
             announced[site] = Announced(announcement=said, digest=digest)
         if record.key is not None:
             key = self.statement(say.RoundKey, record.key, REFEREE, record.round)[1]
-        return opening.replace(announced=announced, key=key)
+        return setup.replace(announced=announced, key=key)
 
     def _completed(
         self, record: records.RoundRecord, terms: Terms, asked: Sequence[str]
@@ -189,27 +200,22 @@ class Verifier:
         require_fair_reasons(terms, verdict)
         if found := objection(terms, accepted):
             raise VerificationError(f"it accepts {found[0]}, but {found[1]}")
-        if self.plan.encrypted:
-            self._require_opened(record)
-        else:
-            self._require_quorum(record, terms, derivations.transcript(terms.context, digest))
+        transcript = derivations.transcript(terms.context, digest)
+        SCHEMES[self.plan.scheme].require_proof(terms, transcript, partial(self._logged, record))
         weights = {site: terms.weights[site] for site in self.plan.ordered(accepted)}
         return VerifiedRound(record, weights, verdict.rejected, asked)
 
-    def _require_opened(self, record: records.RoundRecord) -> None:
-        if self.statement(say.Opened, record.opened or b"", REFEREE, record.round)[0].sum is None:
-            raise VerificationError("the referee did not open its sum")
+    def _logged(self, record: records.RoundRecord, kind: type[Statement]) -> dict[str, Statement]:
+        packed = {
+            say.Confirmation: record.confirmations,
+            say.Opened: {REFEREE: record.opened or b""},
+        }
+        return {
+            sender: self.statement(kind, each, sender, record.round)[0]
+            for sender, each in packed[kind].items()
+        }
 
-    def _require_quorum(self, record: records.RoundRecord, terms: Terms, transcript: bytes) -> None:
-        for site, packed in record.confirmations.items():
-            said, _ = self.statement(say.Confirmation, packed, site, record.round)
-            if site not in terms.cohort or said.transcript != transcript:
-                raise VerificationError(f"{site} did not confirm its verdict")
-        given, needed = len(record.confirmations), self.plan.quorum(len(terms.cohort))
-        if given < needed:
-            raise VerificationError(f"it has {given} of the {needed} confirmations that it needs")
-
-    def _take_closing(self, record: records.Closing, before: bytes) -> None:
+    def _take_closing(self, record: records.ClosingRecord, before: bytes) -> None:
         leave, digest = self.statement(say.Leave, record.leave, COORDINATOR, 0)
         if (leave.log, leave.model.hex(), record.model) != (before, self._model, self._model):
             raise VerificationError("it closes another log, or with another model")
@@ -223,7 +229,7 @@ class Verifier:
         self.closing = record
 
 
-def _gatekeeper(opening: records.Opening, trusted: Collection[str] | None) -> Gatekeeper:
+def _gatekeeper(opening: records.OpeningRecord, trusted: Collection[str] | None) -> Gatekeeper:
     text = opening.plan.encode()
     try:
         plan = Plan.model_validate_json(text)

@@ -8,7 +8,7 @@ from secagg.audit.records import AnyRecord, Line
 from secagg.crypto.hashing import DIGEST_BYTES
 from secagg.errors import ConfigError, VerificationError
 from secagg.protocol.coordinator.evidence import evidence_digest
-from secagg.protocol.coordinator.journal import Brief, Journal
+from secagg.protocol.coordinator.journal import Instructions, Journal
 from secagg.protocol.coordinator.ledger import Ledger, RoundState
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.party import Party
@@ -20,6 +20,8 @@ Append = Callable[[bytes, int], int]  # writes from a position on, and gives the
 
 
 class AuditLog(Journal):
+    """Appends signed, chained records to a run's audit log."""
+
     def __init__(self, party: Party, append: Append) -> None:
         self._party = party
         self._append = append
@@ -46,7 +48,7 @@ class AuditLog(Journal):
         return self._closed
 
     def read(self, file: BinaryIO) -> None:
-        """A last line with no end was never whole, so the next record takes its place."""
+        """Pick up an existing log. A last line with no end was never whole, and is written over."""
         for number, text in enumerate(file, 1):
             if not text.endswith(b"\n"):
                 return
@@ -62,7 +64,7 @@ class AuditLog(Journal):
     def open(self, run: bytes, plan: bytes, signatures: Mapping[str, bytes]) -> None:
         if not self._length:
             self._add(
-                records.Opening,
+                records.OpeningRecord,
                 run=run.hex(),
                 plan=plan.decode(),
                 roots={name: root.raw for name, root in self._party.roots.items()},
@@ -73,7 +75,7 @@ class AuditLog(Journal):
     def require_covers(self, last: RoundState | None, done: int) -> None:
         if self._round < done:
             raise _damaged(f"it ends at round {self._round} of {done}")
-        if last and last.opening.train.round > self._round and last.opening.train.log != self._head:
+        if last and last.setup.train.round > self._round and last.setup.train.log != self._head:
             raise _damaged("it is not the one that the round under way began with")
 
     def before_round(self, roster: Signed, model: bytes) -> None:
@@ -85,7 +87,7 @@ class AuditLog(Journal):
         if model != self._model:
             self._add(records.ModelRecord, model=model.hex())
 
-    def after_round(self, ledger: Ledger, brief: Brief, outcome: Outcome) -> None:
+    def after_round(self, ledger: Ledger, instructions: Instructions, outcome: Outcome) -> None:
         if outcome.round <= self._round:
             return
         state = ledger.state
@@ -99,17 +101,17 @@ class AuditLog(Journal):
         self._add(
             records.RoundRecord,
             round=outcome.round,
-            label=brief.label,
-            model=brief.model.hex(),
-            settings=brief.settings.hex(),
+            label=instructions.label,
+            model=instructions.model.hex(),
+            settings=instructions.settings.hex(),
             accepted=tuple(outcome.weights),
-            excluded=dict(outcome.excluded),
+            excluded=outcome.excluded_texts,
             failure=outcome.failure and outcome.failure[: records.MAX_TEXT],
             liars=state.liars,
             evidence=evidence_digest(ledger).hex() if state.liars else None,
             train=state.train.pack(),
             key=said(Step.KEY).get(REFEREE),
-            announcements=said(Step.TRAIN, state.opening.announced),
+            announcements=said(Step.TRAIN, state.setup.announced),
             verdict=state.verdict.pack() if state.verdict else None,
             confirmations=said(Step.CONFIRM),
             opened=said(Step.OPEN).get(REFEREE),
@@ -117,7 +119,7 @@ class AuditLog(Journal):
 
     def close(self, sha256: str, leave: Signed, answers: Mapping[str, Signed]) -> None:
         self._add(
-            records.Closing,
+            records.ClosingRecord,
             model=self._model.hex(),
             sha256=sha256,
             leave=leave.pack(),
@@ -138,7 +140,7 @@ class AuditLog(Journal):
                 self._roster = record.roster
             case records.RoundRecord():
                 self._round = record.round
-            case records.Closing():
+            case records.ClosingRecord():
                 self._closed = True
 
 

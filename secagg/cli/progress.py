@@ -36,11 +36,7 @@ class RunDisplay:
 
     def __enter__(self) -> Self:
         config = self._config
-        referee = (
-            "a referee, "
-            if config.aggregation.referee or config.aggregation.scheme == "ckks"
-            else ""
-        )
+        referee = "a referee, " if config.aggregation.has_referee else ""
         what = config.task.import_string or config.data.name.replace("table", "a table")
         how = f"scheme {config.aggregation.scheme}, {referee}filter {config.filter.rule}"
         if config.baseline:

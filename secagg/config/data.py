@@ -13,10 +13,14 @@ Columns = dict[str, Literal["number"] | list[str]]  # each feature: a number, or
 
 
 class ConfigTable(BaseModel):
+    """The base of every table in a config. It refuses unknown keys and wrong types."""
+
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Data(ConfigTable):
+    """The config's [data]: which examples there are, and how sites share them."""
+
     name: Literal["digits", "fashion-mnist", "table"] = "digits"
     path: str | None = None
     split: Literal["iid", "dirichlet", "column", "own"] = "iid"

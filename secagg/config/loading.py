@@ -56,7 +56,10 @@ def find_config(name: str) -> Path:
 def load_config(
     path: Path, overrides: Sequence[str] = (), organisations: Mapping[str, str] | None = None
 ) -> Config:
-    """`organisations` gives each party's, and so the sites, if they are not made up here."""
+    """Read a config file, apply `--set` overrides, and return the checked config.
+
+    `organisations` maps each party to its organisation, if the sites are real ones.
+    """
     tables = read_tables(path, overrides)
     if "sweep" in tables:
         raise ConfigError(f"{path.name} holds a sweep, which only `secagg run` takes")
@@ -87,7 +90,10 @@ def config_from(
     settings: Mapping[str, Any],
     organisations: Mapping[str, str] | None = None,
 ) -> Config:
-    """`settings` are by dotted key, and their paths are relative to the config's file."""
+    """Return the config that the tables give with `settings`, which go by dotted key.
+
+    Paths in either are relative to the config's file.
+    """
     tables = copy.deepcopy(tables)
     for key, value in settings.items():
         _assign(tables, key, value)

@@ -17,8 +17,9 @@ from secagg.filters.plugins import Options
 from secagg.identity.evidence import Requirements
 from secagg.identity.revocation import Fingerprint
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, Filter, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, Filter, Plan
 from secagg.protocol.privacy import noise_for
+from secagg.protocol.schemes.traits import TRAITS, SchemeName, needs_referee
 from secagg.protocol.wire import MAX_SITES
 from secagg.storage.party_folder import POLICY
 
@@ -57,12 +58,16 @@ def _names_a_class(name: str) -> str:
 
 
 class Model(ConfigTable):
+    """The config's [model]: the default network's layers, and a checkpoint to start from."""
+
     hidden: list[_Positive] = [64]
     init: str | None = None
     init_sha256: Fingerprint | None = None
 
 
 class Task(ConfigTable):
+    """The config's [task]: the user's own subclass of `secagg.Task`, with its options."""
+
     name: Annotated[str, AfterValidator(_names_a_class)] | None = None
     options: dict[str, JsonValue] = {}
 
@@ -78,6 +83,8 @@ class Task(ConfigTable):
 
 
 class Strategy(ConfigTable):
+    """The config's [strategy]: the coordinator's optimiser, and the share of sites asked."""
+
     name: Literal["FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedYogi"] = "FedAvg"
     options: dict[str, Annotated[float, Field(ge=0)]] = {}
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -100,15 +107,21 @@ class Strategy(ConfigTable):
 
 
 class Evaluation(ConfigTable):
+    """The config's [evaluation]: how often the sites score the model."""
+
     every: _Positive = 1
 
 
 class Faults(ConfigTable):
+    """The config's [faults]: the shares of sites that are made to drop out or be late."""
+
     dropouts: _Share = 0.0
     stragglers: _Share = 0.0
 
 
 class Training(ConfigTable):
+    """The config's [training]: what a site does with its data in one round."""
+
     epochs: _Positive = 1
     steps: _Positive | None = None
     batch_size: _Positive = 32
@@ -118,26 +131,43 @@ class Training(ConfigTable):
 
 
 class Aggregation(ConfigTable):
-    scheme: Literal["mask", "ckks"] = "mask"
+    """The config's [aggregation]: how updates are hidden, and from how many colluders."""
+
+    scheme: SchemeName = "mask"
     bits: Literal[16, 32] = 32
     referee: bool | None = None
     colluders: Annotated[int, Field(ge=0)] = 1
     min_sites: _Positive | None = None
     timeout: _PositiveNumber = 600.0
 
+    @property
+    def has_referee(self) -> bool:
+        return bool(self.referee) or needs_referee(self.scheme)
+
+    @property
+    def judge(self) -> str:
+        """The name of the judge, as `Plan.judge` will give it."""
+        return REFEREE if self.has_referee else COORDINATOR
+
 
 class Attack(ConfigTable):
+    """The config's [attack]: what the last `count` sites do, as a drill."""
+
     name: str = "scale"
     count: Annotated[int, Field(ge=0)] = 0
     options: Options = {}
 
 
 class Identity(ConfigTable):
+    """The config's [identity]: the evidence that tokens must rest on."""
+
     evidence: Requirements = {}
     tampered: Annotated[int, Field(ge=0)] = 0
 
 
 class Privacy(ConfigTable):
+    """The config's [privacy]: differential privacy for sites."""
+
     epsilon: Annotated[float, Field(ge=1e-3, le=1000)] | None = None  # with none, no noise is added
     delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
     clip: _PositiveNumber = 1.0
@@ -145,6 +175,8 @@ class Privacy(ConfigTable):
 
 
 class Config(ConfigTable):
+    """An experiment: everything that `secagg run` needs, and that a plan is made from."""
+
     format: Literal[1] = 1
     engine: Literal["simulation", "inprocess", "local"] = "simulation"
     rounds: _Positive = 20
@@ -176,8 +208,10 @@ class Config(ConfigTable):
             )
         if self.attack.count and self.attack.name in _DATA_ATTACKS and not self.has_test_set:
             raise ValueError(f"attack.name: {self.attack.name} needs the shipped images and model")
-        if self.aggregation.scheme == "ckks" and self.aggregation.referee is False:
-            raise ValueError("aggregation.referee: CKKS needs one, to hold the key")
+        if (
+            scheme := TRAITS[self.aggregation.scheme]
+        ).key_holder and self.aggregation.referee is False:
+            raise ValueError(f"aggregation.referee: {scheme.title} needs one, to hold the key")
         return self
 
     @model_validator(mode="after")
@@ -235,7 +269,7 @@ class Config(ConfigTable):
 
     @classmethod
     def of_party(cls, party: Party, folder: Path) -> "Config":
-        """The plan's experiment, on the files that the party's own policy names."""
+        """Return the plan's experiment, on the files that the party's own policy names."""
         config, policy = cls.of_plan(party.plan), party.policy
         # Two keys, so that a plan that looks like a rehearsal can never read a site's own data.
         own = config.data.split == "own"

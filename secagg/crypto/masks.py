@@ -23,6 +23,8 @@ def key_stream(seed: bytes, first_block: int = 0) -> CipherContext:
 
 @dataclass(frozen=True)
 class Mask:
+    """The key stream of one seed, and whether it is added or subtracted."""
+
     seed: bytes = field(repr=False)
     subtract: bool = False
 

@@ -23,6 +23,8 @@ def fingerprint(public_key: bytes) -> str:
 
 
 class VerifyingKey:
+    """A public key. A signature verifies only if both of its halves do."""
+
     def __init__(self, raw: bytes) -> None:
         if len(raw) != PUBLIC_KEY_BYTES:
             raise VerificationError(f"a public key has {len(raw)} bytes, not {PUBLIC_KEY_BYTES}")
@@ -55,6 +57,8 @@ verify_once = lru_cache(maxsize=512)(_verify)
 
 
 class SigningKey:
+    """A private key, which signs with both Ed25519 and ML-DSA-65."""
+
     def __init__(self, raw: bytes) -> None:
         if len(raw) != PRIVATE_KEY_BYTES:
             raise VerificationError(f"a private key has {len(raw)} bytes, not {PRIVATE_KEY_BYTES}")

@@ -31,6 +31,8 @@ from secagg_server.app import build as build_server
 
 @dataclass(frozen=True)
 class Apps:
+    """The two Flower apps of a run, and the job that the ServerApp carries out."""
+
     server: ServerApp
     client: ClientApp
     job: Job

@@ -12,6 +12,7 @@ from flwr.serverapp.strategy.multikrum import select_multikrum
 
 from secagg.config.schema import Config
 from secagg.engines.local_grid import LocalGrid
+from secagg.protocol.reasons import Cause
 from secagg.runs.lifecycle import logging_to
 from secagg.runs.results import LINKS, RoundReport, finite, write_provenance
 from secagg.runs.strategies import cast
@@ -81,6 +82,7 @@ class _Baseline:
             failure=None,
             accepted=accepted,
             excluded=excluded,
+            causes=dict.fromkeys(excluded, Cause.REJECTED),
             flagged={},
             warnings=[],
             metrics=finite({name: fmean(each[name] for each in found) for name in found[0]}),

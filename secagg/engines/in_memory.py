@@ -18,7 +18,7 @@ from secagg.enrolment.planning import (
 )
 from secagg.errors import ConfigError, RoundAborted, UpdateError
 from secagg.protocol.coordinator.exchange import Failure, Reply, calling
-from secagg.protocol.coordinator.journal import Brief
+from secagg.protocol.coordinator.journal import Instructions
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.plan import COORDINATOR, REFEREE
@@ -29,13 +29,15 @@ from secagg.protocol.steps import SITE_STEPS, Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet
 from secagg.tensors.conversion import shaped_like, to_tensors, type_names
-from secagg.tensors.layout import kind_of
+from secagg.tensors.layout import specs_of
 
-_NO_MODEL = Brief(digest("no model"), digest("no settings"))
+_NO_MODEL = Instructions(digest("no model"), digest("no settings"))
 
 
 @dataclass(frozen=True)
 class AggregationResult:
+    """What one call of `InMemoryFederation.aggregate` gives. Sites go by their index."""
+
     mean: Any = field(repr=False)  # shaped and typed like one update
     accepted: list[int]
     excluded: dict[int, str]
@@ -145,7 +147,7 @@ class InMemoryFederation:
         self._run.enrol(DirectTransport(self._sites, {}, {}), names)
         transport = DirectTransport(self._sites, assignments, silent_from)
         outcome = self._run.aggregate(transport, names, tensors, _NO_MODEL)
-        excluded = {names.index(site): reason for site, reason in outcome.excluded.items()}
+        excluded = {names.index(site): text for site, text in outcome.excluded_texts.items()}
         if outcome.average is None:
             details = "".join(f"; {site}: {why}" for site, why in outcome.excluded.items())
             raise RoundAborted(f"{outcome.failure}{details}", excluded)
@@ -182,8 +184,7 @@ def _commonest(updates: Sequence[Any]) -> tuple[Any, TensorSpecs]:
     shapes: dict[object, list[tuple[Any, TensorSpecs]]] = {}
     for update in updates:
         with suppress(UpdateError):  # the site reports it when it is asked to train
-            arrays = to_tensors(update)
-            tensors = tuple((name, a.shape, kind_of(name, a.dtype)) for name, a in arrays.items())
+            tensors = specs_of(to_tensors(update))
             outline = frozenset((name, shape) for name, shape, _ in tensors)
             shapes.setdefault(outline, []).append((update, tensors))
     if not shapes:

@@ -11,7 +11,7 @@ from secagg.runs.results import LOG
 
 @contextmanager
 def referee_process(federation: Path, scratch: Path, out: Path) -> Iterator[str]:
-    """Gives its address."""
+    """Run the referee until the block ends, and yield its address."""
     serve = ["referee", "serve", str(federation), "--listen=127.0.0.1:0"]
     with quiet_child([*SECAGG, *serve], scratch, out) as process:
         try:

@@ -17,6 +17,8 @@ _WORKER = "secagg.engines.worker"
 
 
 class Order(BaseModel):
+    """What the worker is told to run."""
+
     config: Config
     scratch: Path
     out: Path

@@ -21,13 +21,13 @@ def import_strings(*names: str) -> list[str]:
 
 
 def search_code_in(party: Path) -> None:
-    """Its operator can put modules in `code/`. Those that are installed come first."""
+    """Let imports find modules in the party's `code/` folder, after installed ones."""
     if (place := str(party.absolute() / "code")) not in sys.path:
         sys.path.append(place)
 
 
 def code_hash(imports: Sequence[str]) -> str:
-    """It covers secagg, the import strings and the packages that they name, and runs none."""
+    """Return the hash of secagg, the import strings and their packages, without running any."""
     packages = {name.partition(":")[0].partition(".")[0] for name in imports}
     sources = (_package_hash(package) for package in sorted({*_OWN, *packages}))
     # A module leads to all that it imports, so which function is named matters too.
@@ -35,7 +35,7 @@ def code_hash(imports: Sequence[str]) -> str:
 
 
 def require_pinned(imports: Sequence[str], policy: Policy) -> None:
-    """A hash in the policy must match. With none, each import string must be there itself."""
+    """Raise unless the policy pins the code: by its hash, or else by each import string."""
     pins = policy.code or []
     if any(pin.startswith(_HASH) for pin in pins):
         if code_hash(imports) in pins:

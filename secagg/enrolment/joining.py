@@ -59,7 +59,7 @@ def accept(folder: Path, bulletins: Mapping[str, Bulletin]) -> None:
 
 
 def take_credentials(folder: Path, token: str, revoked: RevocationList) -> None:
-    """From the party's issuer, once they are verified."""
+    """Store a verified token and revocation list from the party's issuer."""
     with _lock(folder):
         lists = files.ByName.find(folder / files.REVOCATIONS)
         if revoked.version > RevocationList.trusted(lists[revoked.organisation]).version:

@@ -18,6 +18,7 @@ from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import issue_token
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
+from secagg.protocol.schemes.traits import needs_referee
 from secagg.protocol.wire import MAX_SITES, NAME
 
 DAY = 86_400
@@ -78,7 +79,10 @@ def draft_plan(
     organisations: Mapping[str, str] | None = None,
     **more: object,
 ) -> Plan:
-    """Unless `organisations` names a party's, it is one of its own. CKKS implies a referee."""
+    """Return an unsigned plan for a user's arguments, or raise a ConfigError.
+
+    A party that `organisations` does not list is an organisation of its own.
+    """
     names = site_names(sites)
     if filter is None:
         raise ConfigError('filter: for no filter, give "none"')
@@ -95,7 +99,7 @@ def draft_plan(
     fields = {
         "federation": secrets.token_hex(16),
         "coordinator": homes.get(COORDINATOR, COORDINATOR),
-        "referee": homes.get(REFEREE, REFEREE) if referee or scheme == "ckks" else None,
+        "referee": homes.get(REFEREE, REFEREE) if referee or needs_referee(scheme) else None,
         "sites": {
             name: {"organisation": homes.get(name, name), "weight": weight}
             for name, weight in zip(names, declared, strict=True)

@@ -62,7 +62,7 @@ def provision(
 
 
 def write_federation(federation: Path, wanted: Plan) -> None:
-    """What separate organisations do with the commands, with each party one of its own."""
+    """Do on one machine what separate organisations do with the commands."""
     earlier = _earlier_plan(federation / files.PLAN, wanted)
     homes = {name: federation / "roots" / name for name in wanted.organisations}
     folders = {

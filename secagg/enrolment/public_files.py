@@ -75,6 +75,8 @@ class Request(_SelfSigned):
 
 
 class Listing(JsonFile):
+    """One member in its organisation's bulletin."""
+
     request: Request
     weight: Weight | None = None
     token: str | None = None  # once the organisation has signed a plan that names it
@@ -108,7 +110,7 @@ class Bulletin(_SelfSigned):
 
 
 def read_bulletins(paths: list[Path]) -> dict[str, Bulletin]:
-    """By organisation. Of several from one, such as a mail program saves, the newest counts."""
+    """Return the bulletins by organisation. Of several from one, the newest counts."""
     found: dict[str, Bulletin] = {}
     for path in paths:
         bulletin = Bulletin.read_signed(path)

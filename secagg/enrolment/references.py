@@ -75,6 +75,8 @@ class _File(_Table):
 
 @dataclass(frozen=True)
 class Reference:
+    """The evidence that one member must show, and what checks it."""
+
     kind: str
     appraiser: Appraiser
     pcrs: list[int]
@@ -82,6 +84,8 @@ class Reference:
 
 @dataclass(frozen=True)
 class References:
+    """An issuer's reference values for all members, and how long its tokens last."""
+
     lifetime: int
     members: dict[str, Reference]
 

@@ -29,6 +29,8 @@ _PEM = serialization.Encoding.PEM
 
 @dataclass(frozen=True)
 class Credentials:
+    """A party's TLS key and certificate, and the one certificate that it trusts."""
+
     key: bytes = field(repr=False)
     certificate: bytes
     peer: bytes

@@ -28,6 +28,8 @@ _MOST_RUNS = 10_000
 
 
 class Sweep(ConfigTable):
+    """The config's [sweep]: the seeds and settings to try."""
+
     seeds: Annotated[list[int], Field(min_length=1)] | None = None
     values: dict[str, Any] = {}
     variants: dict[str, dict[str, Any]] = {}
@@ -35,6 +37,8 @@ class Sweep(ConfigTable):
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep."""
+
     variant: str
     settings: Mapping[str, Any]  # what it changes, by dotted key
     folder: str
@@ -42,7 +46,7 @@ class Trial:
 
 
 def load_sweep(path: Path, overrides: Sequence[str]) -> list[Trial]:
-    """Raises if any one of its runs could not start."""
+    """Return the sweep's runs. Raises if any one of them could not start."""
     tables = read_tables(path, overrides)
     try:
         sweep = Sweep.model_validate(tables.pop("sweep"))

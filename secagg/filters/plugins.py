@@ -19,9 +19,9 @@ Options = dict[str, bool | int | float | str]
 def load_plugin(
     key: str, name: str, options: Options, built_in: Mapping[str, Callable[..., _Result]]
 ) -> Callable[[Any], _Result]:
-    """The function takes one argument. Its others are options, checked against their annotations.
+    """Return the named function, with its options checked against its annotations and bound.
 
-    `key` is the config key that holds `name`, such as `filter.rule`.
+    It takes one more argument. `key` is the config key that holds `name`, such as `filter.rule`.
     """
     function = built_in.get(name) or _imported(key, name, built_in)
     _, *rest = inspect.signature(function, eval_str=True).parameters.values()

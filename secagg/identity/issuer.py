@@ -36,7 +36,10 @@ def sign_evidence(key: SigningKey, binding: bytes, evidence: bytes) -> bytes:
 
 
 class Examiner:
-    """It keeps nothing for a challenge, so a stranger who asks for many displaces nobody's."""
+    """Sets challenges and checks the answers, for an issuer.
+
+    It stores nothing for a challenge, so a stranger who asks for many displaces nobody's.
+    """
 
     def __init__(self) -> None:
         self._key = secrets.token_bytes(SEED_BYTES)  # so no nonce outlives the list of used ones
@@ -85,6 +88,8 @@ class Examiner:
 
 @dataclass(frozen=True)
 class Answer:
+    """What an applicant sends back to the issuer's challenge."""
+
     offer: bytes
     nonce: bytes
     evidence: bytes

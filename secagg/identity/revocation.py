@@ -29,6 +29,8 @@ class _Body(BaseModel):
 
 @dataclass(frozen=True)
 class RevocationList:
+    """The keys that an organisation has stopped vouching for, signed by its root."""
+
     organisation: str
     version: int
     expires: int

@@ -8,6 +8,8 @@ from secagg.identity.evidence import Evidence, software_evidence
 
 
 class SoftwareAttester:
+    """Reports the hash of the installed library."""
+
     def offer(self) -> bytes:
         return b""
 
@@ -17,6 +19,8 @@ class SoftwareAttester:
 
 @dataclass(frozen=True)
 class SoftwareAppraiser:
+    """Accepts a reported hash if it is one of the reference values."""
+
     measurements: Collection[str]
 
     def challenge(self, offer: bytes, secret: bytes) -> bytes:

@@ -25,6 +25,8 @@ Time = Annotated[int, Field(ge=0, lt=2**37)]
 
 @dataclass(frozen=True)
 class Subject:
+    """Whom a token is for: a name in a role, under an organisation."""
+
     organisation: str
     role: Literal["site", "coordinator", "referee"]
     name: str
@@ -68,6 +70,8 @@ class _Confirmation(_Strict):
 
 
 class Claims(_Strict):
+    """The signed content of a token."""
+
     iss: str
     sub: str
     aud: str

@@ -78,6 +78,8 @@ class Authority:
 
 @dataclass(frozen=True)
 class EmulatedTpm:
+    """A running swtpm."""
+
     tcti: str
 
     def extend(self, pcr: int, data: bytes) -> None:
@@ -112,7 +114,7 @@ def emulated_tpm(folder: Path, authority: Authority) -> Iterator[EmulatedTpm]:
             _store_certificate(tpm, authority)
             yield tpm
         finally:
-            # Closing the pipe would not do, because a forked child may hold it too.
+            # ClosingRecord the pipe would not do, because a forked child may hold it too.
             supervisor.communicate(b"\n")
 
 

@@ -90,6 +90,8 @@ def _split(data: bytes, what: str, count: int) -> list[bytes]:
 
 @dataclass(frozen=True)
 class Offer:
+    """What a TPM shows before it is challenged."""
+
     certificate: bytes  # of the endorsement key, in DER
     attestation_key: bytes  # TPMT_PUBLIC
 
@@ -135,6 +137,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class AttestationKey:
+    """The key with which a TPM signs its quotes."""
+
     name: bytes  # a hash of the whole public area, so it covers the attributes
     attributes: Attribute
     public: ec.EllipticCurvePublicKey
@@ -158,6 +162,8 @@ class AttestationKey:
 
 @dataclass(frozen=True)
 class Quote:
+    """A TPM's signed report of its PCRs."""
+
     qualifying_data: bytes
     pcrs: tuple[int, ...]  # in the order in which they were hashed
     digest: bytes

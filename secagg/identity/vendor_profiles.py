@@ -23,6 +23,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Profile:
+    """What the tokens of one vendor's attestation service look like."""
+
     algorithm: Literal["ES384", "PS384", "RS256"]
     issuer: str | None
     shapes: tuple[Shape, ...]  # the measurement claim among the reference values picks one

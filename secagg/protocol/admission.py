@@ -9,7 +9,7 @@ from secagg.protocol.terms import Terms
 
 
 def objection(terms: Terms, accepted: Collection[str]) -> tuple[str, str] | None:
-    """A member whom a sum over `accepted` would not protect, and why."""
+    """Return a member whom a sum over `accepted` would not protect, and why, if there is one."""
     members = terms.plan.ordered(set(accepted))
     colluders = terms.plan.colluders
     if found := _loosely_joined(terms, members):
@@ -40,7 +40,7 @@ def _loosely_joined(terms: Terms, members: Sequence[str]) -> tuple[str, str] | N
 
 
 def prune(terms: Terms, candidates: Collection[str]) -> dict[str, str]:
-    """The sites to leave out, with reasons, so that one site's limits cost only that site."""
+    """Return the sites to leave out, and why, so that one site's limits cost only that site."""
     left_out: dict[str, str] = {}
     remaining = set(candidates)
     while len(remaining) >= terms.plan.min_sites and (found := objection(terms, remaining)):

@@ -21,6 +21,8 @@ Metrics = dict[str, float | list[float]]
 
 @dataclass(frozen=True)
 class Average:
+    """The weighted mean of the accepted sites' changes, and of their metrics."""
+
     change: dict[str, Array] = field(repr=False)
     metrics: Metrics
     warnings: tuple[str, ...]
@@ -35,7 +37,7 @@ def is_imprecise(terms: Terms, accepted: Collection[str]) -> bool:
             continue
         if terms.plan.filtered and segment.slot.kind != "integer":
             allowed = len(terms.cohort) * LENGTH_PRECISION * max(segment.bounds.values())
-        elif segment.slot.start < terms.halved:  # it may lose three more bits
+        elif segment.slot.start < terms.sixteen_bit_values:  # it may lose three more bits
             allowed = 8 * len(accepted) / (weight * fit_scale(total, segment.room))
         else:
             allowed = TENSOR_PRECISION * max(segment.bounds[site] for site in accepted)
@@ -46,7 +48,7 @@ def is_imprecise(terms: Terms, accepted: Collection[str]) -> bool:
 
 
 def unfiltered_fault(terms: Terms, accepted: Collection[str], total: Words) -> str | None:
-    """With no sketches to check against, these catch masks that did not cancel."""
+    """Return what is wrong with a sum that has no sketches to be checked against, if anything."""
     if total[-CANARY_WORDS:].any():
         return "the masks did not cancel: a site's upload does not match its seeds"
     for segment in terms.tensors[: len(terms.layout.floats)]:

@@ -35,7 +35,7 @@ def nonce_commitment(scope: Scope, nonce: bytes) -> bytes:
 
 
 def model_digest(model: Tensors) -> bytes:
-    """It depends on the names, types, shapes and values, and not on any file format."""
+    """Return the hash of the tensors' names, types, shapes and values, whatever their file."""
     parts = (
         part
         for name, values in sorted(model.items())
@@ -105,7 +105,7 @@ def sketch_seed(context: bytes, nonce: bytes, uploads: Mapping[str, bytes]) -> b
 
 
 def sketch_sum(context: bytes, sketch: bytes) -> bytes:
-    """A verdict goes in the audit log, which holds no sketch."""
+    """Return the hash that stands for the summed sketches, so that the audit log holds none."""
     return digest("sketch sum", context, sketch)
 
 

@@ -15,14 +15,14 @@ def reach(sites: int, colluders: int) -> int | None:
 
 
 def harary(context: bytes, cohort: Sequence[str], places: int) -> dict[str, set[str]]:
-    """The ring's order only spreads out the gaps that dropouts leave. No safety rests on it."""
+    """Return each site's neighbours in a ring. Its order spreads dropouts, and is no defence."""
     ring = sorted(cohort, key=lambda site: derivations.ring_place(context, site))
     wrapped = ring[-places:] + ring + ring[:places]
     return {site: {*wrapped[at : at + 2 * places + 1]} - {site} for at, site in enumerate(ring)}
 
 
 def stranded(graph: Graph, colluders: int) -> list[str]:
-    """None are, only if the graph stays connected without any `colluders` of its members.
+    """Return the sites that may be cut off when any `colluders` members are removed.
 
     A core starts as `colluders + 1` sites that are all neighbours, and takes in each site with that
     many neighbours in it. Whichever are then removed, the rest of the start is connected, and every

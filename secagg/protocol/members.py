@@ -24,6 +24,8 @@ def run_started(run: bytes) -> float:
 
 
 class Member(Record):
+    """A verified site or referee: its public keys, and until when it is vouched for."""
+
     key: bytes
     expires: int
     sealing_key: bytes

@@ -40,7 +40,7 @@ MAX_METRIC_NAME = 64
 MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
 
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
-Reason = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
+ReasonText = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
 MetricName = Annotated[str, Field(max_length=MAX_METRIC_NAME)]
 _Revocations = Annotated[bytes, Field(max_length=MAX_LIST_BYTES)]
 _TrendValue = Annotated[float, Field(gt=-(2.0**MAX_MAGNITUDE), lt=2.0**MAX_MAGNITUDE)]
@@ -72,6 +72,8 @@ class Dealing(Statement):
 
 
 class Acknowledgement(Statement):
+    """A party's word that it has acted on the request with this digest."""
+
     request: Digest
 
 
@@ -79,6 +81,8 @@ class Acknowledgement(Statement):
 
 
 class Introduction(Statement):
+    """A party's credentials, with which the two ends of a connection begin."""
+
     max_items: ClassVar[int] = 16  # it is parsed before it can be verified
 
     token: Annotated[str, Field(max_length=MAX_TOKEN_BYTES)]
@@ -88,15 +92,19 @@ class Introduction(Statement):
 
 
 class Hello(Introduction):
-    pass
+    """The coordinator's invitation to a run."""
 
 
 class Join(Introduction):
+    """A member's answer to `Hello`, with the key to which others seal things in this run."""
+
     sealing_key: Annotated[bytes, _exactly(sealing.PUBLIC_KEY_BYTES)]
     news: _Revocations = b""  # any organisation's, if the coordinator has shown only an older one
 
 
 class Roster(Request):
+    """Every member's `Join`, so that each can verify all the others."""
+
     version: Count
     joins: BySite[Signed]
     revocations: Annotated[dict[Name, _Revocations], Field(max_length=MAX_SITES + 2)]
@@ -120,15 +128,21 @@ class Half(Statement):
 
 
 class Halves(Dealing):
+    """A site's half of its pair secret with each peer."""
+
     halves: BySite[Signed]  # by recipient
 
 
 class Pair(Request):
+    """The halves that a site's peers have dealt to it."""
+
     roster: Digest
     halves: BySite[Signed]  # by sender
 
 
 class Leave(Request):
+    """The end of the run."""
+
     log: Digest  # the head of the audit log
     rounds: Count
     model: Digest  # the last one
@@ -139,14 +153,18 @@ class Leave(Request):
 
 
 class KeyRequest(Request):
-    pass
+    """Asks the referee for the round's CKKS key."""
 
 
 class RoundKey(Statement):
+    """The referee's public CKKS key for one round."""
+
     key: bytes
 
 
 class Train(Request):
+    """The start of a round: who is asked to train, and on which model."""
+
     roster: Digest
     cohort: Names
     model: Digest  # of the model and all that was sent along with it
@@ -169,6 +187,8 @@ class Train(Request):
 
 
 class Metric(Record):
+    """The shape and rough size of one of a site's training metrics."""
+
     size: Annotated[int, Field(ge=0, le=MAX_METRIC_VALUES)] | None  # None for a single number
     magnitude: Magnitude
 
@@ -178,6 +198,8 @@ class Metric(Record):
 
 
 class Announcement(Statement):
+    """A site's weight, the rough size of its update, and its policy's limits."""
+
     request: Digest
     settings: Digest
     weight: Weight
@@ -189,16 +211,22 @@ class Announcement(Statement):
 
 
 class Announcements(Request):
+    """The cohort's announcements, from which every party works out the same terms."""
+
     announcements: BySite[Signed]
     key: Signed | None = None  # the referee's, under CKKS
 
 
 class SealedShares(Record):
+    """The shares of one dealer's seeds that one holder gets, encrypted for it."""
+
     sealed: Annotated[bytes, Field(max_length=MAX_SITES * SHARE_BYTES + sealing.ENCRYPT_OVERHEAD)]
     digest: Digest  # of the hashes of the shares inside
 
 
 class Upload(Dealing):
+    """A site's commitment to its hidden update."""
+
     context: Digest
     hidden: Digest  # of the hidden update, which travels beside this statement
     commitments: BySite[Digest] = {}  # to each pair seed, and under its own name to its self seed
@@ -211,17 +239,21 @@ class Upload(Dealing):
 
 
 class Draw(Request):
+    """Reveals the nonce that, with the uploads' digests, fixes the sketch's map."""
+
     nonce: Seed
     uploads: BySite[Digest]
 
 
 class SketchReport(Statement):
+    """A site's sketch of its update."""
+
     context: Digest
     draw: Digest
     sketch: bytes  # sealed to the referee, if there is one
 
 
-class Hearing(Request):
+class VerdictRequest(Request):
     """All that the referee needs for a verdict. It holds the nonce's commitment, not the nonce."""
 
     train: Signed
@@ -232,35 +264,47 @@ class Hearing(Request):
     trend: Annotated[tuple[_TrendValue, ...], _exactly(sketch.SIZE)]  # its sketch
 
     @classmethod
+    def label(cls) -> str:
+        return "Hearing"
+
+    @classmethod
     def max_bytes(cls, sites: int) -> int:
         upload = Statement.max_packet_bytes(sites) + MAX_CHECKSUM_BYTES
         return 3 * Request.max_bytes(sites) + sites * upload
 
 
 class Verdict(Request):
-    """Signed by the referee if there is one, and otherwise by the coordinator."""
+    """Who is accepted, and why the others are not. The judge signs it."""
 
     context: Digest
     uploads: BySite[Digest]
     accepted: Names
-    rejected: BySite[Reason]
-    flagged: BySite[Reason]  # by the filter, whether or not the plan enforces its rule
+    rejected: BySite[ReasonText]
+    flagged: BySite[ReasonText]  # by the filter, whether or not the plan enforces its rule
     sketch_sum: Digest | None  # only if the set may be opened
 
 
 class Confirmation(Statement):
+    """A site's word that this is the only verdict that it will act on."""
+
     transcript: Digest
 
 
 class Quorum(Request):
+    """Enough confirmations of one verdict for sites to release their seeds."""
+
     confirmations: BySite[Signed]
 
 
 class Seeds(Statement):
+    """The seeds whose masks would not cancel in the accepted sum."""
+
     seeds: BySite[Seed]  # named as in the upload's commitments
 
 
 class Vanished(Request):
+    """Asks a site to open its shares of accepted sites that did not release their seeds."""
+
     shares: BySite[SealedShares]  # by dealer
 
 
@@ -273,22 +317,28 @@ class Shares(Dealing):
 
 
 class Open(Request):
+    """Asks the referee to decrypt the sum."""
+
     ciphertexts: Digest  # of the encrypted sum, which travels beside this statement
 
 
 class Opened(Statement):
+    """The referee's answer to `Open`."""
+
     sum: Digest | None  # likewise; None if the ciphertexts were not the accepted sites' sum
 
 
 class Close(Request):
-    notices: BySite[Reason] = {}  # why a site will be kept out of later rounds
+    """The end of a round, for those who still hold something of it."""
+
+    notices: BySite[ReasonText] = {}  # why a site will be kept out of later rounds
 
 
 # Blame
 
 
 class Blame(Request):
-    pass
+    """Asks an accepted site for its claims, after the check of the sum has failed."""
 
 
 class Claims(Dealing):
@@ -300,6 +350,8 @@ class Claims(Dealing):
 
 
 class EnclosingClaims(Request):
+    """A request that carries sites' signed claims."""
+
     claims: BySite[Signed]
 
     @classmethod
@@ -308,16 +360,22 @@ class EnclosingClaims(Request):
 
 
 class Arbitration(EnclosingClaims):
+    """Asks the referee whose claims do not add up to their sketches."""
+
     residuals: BySite[Annotated[bytes, _exactly(4 * sketch.SIZE)]]
 
 
 class Finding(Statement):
+    """The referee's answer to `Arbitration`."""
+
     liars: Names
 
 
 class Dispute(EnclosingClaims):
-    pass
+    """Shows a site the claims of neighbours that conflict with its own."""
 
 
 class Disclosure(Statement):
+    """A site's pair secrets that are in dispute."""
+
     halves: BySite[tuple[Seed, Seed]]  # the site's own, and that neighbour's

@@ -20,7 +20,7 @@ _Introduction = TypeVar("_Introduction", bound=Introduction)
 
 @dataclass(frozen=True)
 class Gatekeeper:
-    """Who is who, for a party or for an auditor, who has no policy."""
+    """Verifies tokens against a plan's roots, for a party or for an auditor."""
 
     plan: Plan
     plan_digest: bytes
@@ -52,6 +52,8 @@ class Gatekeeper:
 
 @dataclass(frozen=True)
 class Party:
+    """A site, the coordinator or the referee, with the credentials from its own folder."""
+
     name: str
     key: SigningKey
     token: str = field(repr=False)

@@ -11,6 +11,7 @@ from secagg.filters.plugins import Options
 from secagg.identity.evidence import EVERYONE, Requirements
 from secagg.identity.revocation import Fingerprint
 from secagg.identity.tokens import Subject
+from secagg.protocol.schemes.traits import TRAITS, SchemeName, Traits
 from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
 
 COORDINATOR = "coordinator"
@@ -20,19 +21,21 @@ WEIGHT_KEY = "num-examples"
 MIN_WEIGHT = 2.0**-64
 MAX_WEIGHT = 2.0**64
 _LONGEST = 1000
-_MOST_HALVED = 128
+_MOST_AT_16_BITS = 128
 
 _Rounds = Annotated[int, Field(ge=1, le=_LONGEST)]
 Weight = Annotated[float, Field(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
 
 
 class PlannedSite(Record):
+    """A site in the plan: its organisation, and its weight if that is declared."""
+
     organisation: Name
     weight: Weight | None = None
 
 
 class Quarantine(Record):
-    """All counted in rounds."""
+    """When a site that keeps being rejected is kept out, and for how long, all in rounds."""
 
     strikes: Annotated[int, Field(ge=0, le=_LONGEST)] = 3  # 0 turns quarantine off
     window: _Rounds = 5
@@ -47,6 +50,8 @@ class Quarantine(Record):
 
 
 class Filter(Record):
+    """The rule that judges updates, and what follows from its rejections."""
+
     rule: str = "auto"
     options: Options = {}
     enforce: bool = True
@@ -54,6 +59,8 @@ class Filter(Record):
 
 
 class Privacy(Record):
+    """The budget for differential privacy, and the clipping and noise that meet it."""
+
     epsilon: Annotated[float, Field(gt=0, le=1000)]
     delta: Annotated[float, Field(ge=1e-30, lt=1)]
     clip: Annotated[float, Field(ge=2.0**-40, le=2.0**40)]
@@ -61,12 +68,17 @@ class Privacy(Record):
 
 
 class Plan(Record):
+    """What every organisation signs: who takes part, how updates are hidden and how judged.
+
+    Each party has its own verified copy, so nothing that the coordinator sends can change it.
+    """
+
     format: Literal[1] = 1
     federation: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
     coordinator: Name  # its organisation
     referee: Name | None = None  # likewise
     sites: BySite[PlannedSite]
-    scheme: Literal["mask", "ckks"] = "mask"
+    scheme: SchemeName = "mask"
     bits: Literal[16, 32] = 32
     filter: Filter = Filter()
     colluders: Annotated[int, Field(ge=0, le=MAX_SITES)] = 1
@@ -93,8 +105,8 @@ class Plan(Record):
             )
         if self.sites.keys() & {COORDINATOR, REFEREE}:
             raise ValueError(f"sites: the names {COORDINATOR!r} and {REFEREE!r} are reserved")
-        if self.encrypted and not self.referee:
-            raise ValueError("referee: CKKS needs one, to hold the key")
+        if self.traits.key_holder and not self.referee:
+            raise ValueError(f"referee: {self.traits.title} needs one, to hold the key")
         if self.referee in (self.coordinator, *(site.organisation for site in self.sites.values())):
             raise ValueError("referee: its organisation may run neither a site nor the coordinator")
         if self.bits == 16 and (self.filtered or self.privacy):
@@ -102,9 +114,9 @@ class Plan(Record):
                 "bits: 16 cannot go with a filter or noise, which needs the headroom: use the rule "
                 '"none" and no privacy, or 32 bits'
             )
-        if self.bits == 16 and len(self.sites) > _MOST_HALVED:
+        if self.bits == 16 and len(self.sites) > _MOST_AT_16_BITS:
             raise ValueError(
-                f"bits: 16 leaves too few for each site unless there are at most {_MOST_HALVED}"
+                f"bits: 16 leaves too few for each site unless there are at most {_MOST_AT_16_BITS}"
             )
         if self.privacy and len({site.weight is None for site in self.sites.values()}) > 1:
             raise ValueError("privacy: declare the weight of every site, or of none")
@@ -121,8 +133,13 @@ class Plan(Record):
         return self.filter.rule != NO_FILTER
 
     @property
-    def encrypted(self) -> bool:
-        return self.scheme == "ckks"
+    def traits(self) -> Traits:
+        return TRAITS[self.scheme]
+
+    @property
+    def judge(self) -> str:
+        """The name of the judge, which decides whose updates are accepted."""
+        return REFEREE if self.referee else COORDINATOR
 
     @property
     def members(self) -> tuple[str, ...]:
@@ -135,7 +152,7 @@ class Plan(Record):
 
     def partners(self, name: str, roster: Container[str]) -> set[str]:
         """Those with whom `name` needs a pair secret."""
-        paired = name in self.sites and not self.encrypted
+        paired = name in self.sites and self.traits.pair_secrets
         return set(self.ordered(roster)) - {name} if paired else set()
 
     def subject(self, name: str) -> Subject:
@@ -146,6 +163,7 @@ class Plan(Record):
         return Subject(self.sites[name].organisation, "site", name)
 
     def for_round(self, tally: bool) -> Self:
+        """Return the plan as it holds for one round. A tally has no filter, and 32 bits."""
         return self.replace(filter=self.filter.replace(rule=NO_FILTER), bits=32) if tally else self
 
     def organisation_of(self, name: str) -> str | None:

@@ -8,11 +8,12 @@ from pydantic import Field
 from secagg.errors import Declined
 from secagg.identity.evidence import EVERYONE, Requirements, allowed_kinds
 from secagg.protocol.plan import Plan
+from secagg.protocol.schemes.traits import SchemeName
 from secagg.protocol.wire import MAX_SITES, Record
 
 
 class Limits(Record):
-    """On the accepted set. The site announces them, since its peers must enforce them too."""
+    """What a site requires of the accepted set. It announces this, so that peers enforce it."""
 
     min_sites: Annotated[int, Field(ge=0, le=MAX_SITES)] = 0
     max_share: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -39,9 +40,11 @@ class Reading(Record):
 
 
 class Policy(Limits):
+    """A party's own conditions for taking part, and where its files are: its policy.toml."""
+
     format: Literal[1] = 1
     organisations: list[str] | None = None
-    schemes: list[Literal["mask", "ckks"]] | None = None
+    schemes: list[SchemeName] | None = None
     require_referee: bool = False
     max_rounds: Annotated[int, Field(gt=0)] | None = None
     share_scores: bool = True
@@ -69,7 +72,7 @@ class Policy(Limits):
             raise Declined(f"its policy wants evidence of {unknown[0]!r}, who is not in the plan")
         if self.schemes is not None and plan.scheme not in self.schemes:
             raise Declined(f"its policy does not allow the scheme {plan.scheme!r}")
-        if self.max_epsilon and (plan.privacy is None or plan.filtered or plan.encrypted):
+        if self.max_epsilon and (plan.privacy is None or plan.filtered or plan.traits.key_holder):
             raise Declined(
                 "its policy requires differential privacy, under masks and with no filter"
             )
@@ -106,6 +109,6 @@ class Policy(Limits):
 
 
 def exposed_share(weights: Mapping[str, float], site: str, colluders: int) -> float:
-    """Its share of what is left when the coordinator takes away its heaviest accomplices."""
+    """Return a site's share of the weight, once the heaviest `colluders` are taken away."""
     others = sorted((weight for name, weight in weights.items() if name != site), reverse=True)
     return weights[site] / (weights[site] + sum(others[colluders:]))

@@ -25,7 +25,10 @@ def allowance(epsilon: float, delta: float) -> float:
 
 
 def noise_for(epsilon: float, delta: float, uploads: int) -> float:
-    """The coordinator picks the cohort, so nothing is claimed from sampling."""
+    """Return the noise that spreads a budget over that many uploads.
+
+    The coordinator picks the cohort, so nothing is claimed from sampling.
+    """
     return math.sqrt(uploads / allowance(epsilon, delta)) * _SLACK
 
 
@@ -40,7 +43,10 @@ def weight_of(plan: Plan, site: str) -> float:
 
 
 def deviation(plan: Plan, privacy: Privacy, site: str) -> float:
-    """Before weighting. The smallest sum, less its colluders' noise, still hides the heaviest."""
+    """Return the standard deviation of a site's noise, before its weight is applied.
+
+    The smallest sum, less its colluders' noise, must still hide the heaviest site.
+    """
     heaviest = max(weight_of(plan, each) for each in plan.sites)
     honest = plan.min_sites - plan.colluders
     return privacy.noise * privacy.clip * heaviest / math.sqrt(honest) / weight_of(plan, site)
@@ -55,7 +61,7 @@ def bounds(plan: Plan, privacy: Privacy, site: str, layout: Layout) -> tuple[int
 
 
 def charged(plan: Plan, policy: Policy, spent: Mapping[str, float]) -> dict[str, float]:
-    """Its spending by plan, after one more upload. Raises if a budget does not allow that."""
+    """Return a site's spending by plan after one more upload, or raise if no budget is left."""
     if (privacy := plan.privacy) is None:
         return dict(spent)
     after = {**spent, plan.federation: spent.get(plan.federation, 0.0) + privacy.noise**-2}

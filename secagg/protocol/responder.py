@@ -6,30 +6,22 @@ from typing import ClassVar
 
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import messages as say
+from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.pairing import deal_halves, pair_up
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.revocations import Revocations
-from secagg.protocol.session import Session, accept_roster, join
+from secagg.protocol.session import SESSION, Session, accept_roster, join
 from secagg.protocol.steps import ENROLMENT_STEPS, MOVES, Step
 from secagg.protocol.store import Store
-from secagg.protocol.wire import Packet, Record, Scope, Signed, Statement
-
-SESSION = "session"
-
-
-class Answer(Record):
-    request: bytes
-    reply: bytes
-
-    def repeat(self, request: bytes, step: Step) -> bytes:
-        if request != self.request:
-            raise PeerError(COORDINATOR, f"sent a second, different {step} request in one round")
-        return self.reply
+from secagg.protocol.wire import Packet, Scope, Signed, Statement
 
 
 class Responder(ABC):
-    """Holds nothing between messages, so any process with the same store can take the next one."""
+    """A party that answers the coordinator's requests: a site or the referee.
+
+    It holds nothing between messages, so any process with the same store can take the next one.
+    """
 
     STEPS: ClassVar[tuple[Step, ...]]
 
@@ -82,8 +74,8 @@ class Responder(ABC):
             Scope(session.run, 0 if step in ENROLMENT_STEPS else round_),
         )
         self._revocations().about(COORDINATOR).require_not_revoked(session.coordinator_key)
-        if kind is say.Verdict and self._party.plan.referee:
-            return session.verify_peer(self._party, kind, signed, REFEREE, scope)
+        if kind is say.Verdict and (signer := JUDGES[self._party.plan.judge].signer) != COORDINATOR:
+            return session.verify_peer(self._party, kind, signed, signer, scope)
         return session.verify_coordinator(self._party, kind, signed, scope)
 
     def _enrol(

@@ -16,11 +16,12 @@ from secagg.protocol.messages import Announcement, Hello, Join, Roster, Train
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.revocations import Revocations
-from secagg.protocol.terms import Announced, Opening, require_fitting
+from secagg.protocol.terms import Announced, RoundSetup, require_fitting
 from secagg.protocol.wire import Record, Scope, Signed, Statement
 
 _Statement = TypeVar("_Statement", bound=Statement)
 _DAY = 86_400
+SESSION = "session"
 
 
 class Link(Record):
@@ -36,6 +37,8 @@ class Link(Record):
 
 
 class Session(Record):
+    """A member's stored view of one run: the verified roster, its keys, and its pair secrets."""
+
     run: bytes
     plan: bytes
     coordinator_key: bytes
@@ -52,11 +55,11 @@ class Session(Record):
         return not self.sealing_key or self.plan != party.plan_digest
 
     def ended(self) -> "Session":
-        """Without its secrets, a folder stolen later opens nothing that was recorded in the run."""
+        """Return it without its secrets, so that a folder stolen later opens nothing of the run."""
         return self.replace(sealing_key=b"", half_seed=b"", members={}, links={})
 
     def disclosing(self, peers: Collection[str]) -> "Session":
-        """An opened secret hides nothing, so those pairs go without a mask from now on."""
+        """Return it without its secrets with those peers, which a dispute has opened."""
         opened = tuple(link.keys for peer, link in self.links.items() if peer in peers)
         links = {peer: link for peer, link in self.links.items() if peer not in peers}
         return self.replace(links=links, disclosed=self.disclosed + opened)
@@ -81,22 +84,22 @@ class Session(Record):
         return kind.verify(signed, key, COORDINATOR, scope, party.site_count)
 
     def settle(
-        self, party: Party, opening: Opening, announcements: Mapping[str, Signed]
-    ) -> Opening:
-        """Verify a cohort's announcements, and add them to the opening."""
+        self, party: Party, setup: RoundSetup, announcements: Mapping[str, Signed]
+    ) -> RoundSetup:
+        """Verify a cohort's announcements, and add them to the setup."""
         require_minimum(party.plan, len(announcements), "a cohort")
         announced = {}
         for site, signed in announcements.items():
-            said = self.verify_peer(party, Announcement, signed, site, opening.train.scope)
+            said = self.verify_peer(party, Announcement, signed, site, setup.train.scope)
             with _blaming_coordinator(f"relayed {site}'s announcement"):
-                require_fitting(party.plan, opening, said)
+                require_fitting(party.plan, setup, said)
             announced[site] = Announced(announcement=said, digest=signed.digest)
         if len({entry.announcement.settings for entry in announced.values()}) > 1:
             raise PeerError(COORDINATOR, "gave the sites of one cohort different run configs")
-        return opening.replace(announced=announced)
+        return setup.replace(announced=announced)
 
     def require_cohort(self, party: Party, train: Train, revocations: Revocations) -> None:
-        """A list that came by another road than the coordinator counts from the next round."""
+        """Raise unless a round's members are on this roster and unrevoked, by the newest lists."""
         if train.roster != self.roster:
             raise PeerError(COORDINATOR, "began a round on another roster")
         if REFEREE in train.cohort:
@@ -108,7 +111,7 @@ class Session(Record):
                 revocations.about(site).require_not_revoked(self.members[site].key)
 
     def require_current_cohort(self, party: Party, train: Train, revocations: Revocations) -> None:
-        """Only as a round begins: a token that runs out later must not void the round."""
+        """Also require unexpired tokens. Only a round's start does, so that none ends midway."""
         self.require_cohort(party, train, revocations)
         for name in self.members.keys() & {*train.cohort, REFEREE}:
             with _blaming_coordinator(f"put {name} in a round"):

@@ -1,13 +1,24 @@
-"""The steps of the protocol, in order, with what is said in each."""
+"""The steps of the protocol, and the one table of which may follow which.
 
+In each step the coordinator sends a signed request, and the sites or the referee sign a reply.
+`MOVES` has a row for each step. The coordinator goes on to the first step in a row's `then` that
+the round needs, and from any step to `close` once the round cannot go on. A site uses the same rows
+to refuse a request that is out of turn. The diagram in docs/protocol.md is drawn from them.
+"""
+
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import StrEnum
 
-from secagg.protocol import messages
+from secagg.errors import PeerError
+from secagg.protocol import messages as say
+from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.wire import Statement
 
 
 class Step(StrEnum):
+    """One request from the coordinator, and the replies to it."""
+
     HELLO = "hello"
     ROSTER = "roster"
     PAIR = "pair"
@@ -29,31 +40,56 @@ class Step(StrEnum):
 
 @dataclass(frozen=True)
 class Move:
+    """What is said in one step, and which steps may come next."""
+
     request: type[Statement]
     reply: type[Statement]
-    after: Step | None = None  # the step of the same round that a site must have answered
+    then: tuple[Step, ...] = ()
+    when: str = ""  # for people: when a round needs this step, if not always
 
 
+FIRST_STEPS = (Step.KEY, Step.TRAIN)
 MOVES = {
-    Step.HELLO: Move(messages.Hello, messages.Join),
-    Step.ROSTER: Move(messages.Roster, messages.Halves),
-    Step.PAIR: Move(messages.Pair, messages.Acknowledgement),
-    Step.LEAVE: Move(messages.Leave, messages.Acknowledgement),
-    Step.KEY: Move(messages.KeyRequest, messages.RoundKey),
-    Step.TRAIN: Move(messages.Train, messages.Announcement),
-    Step.UPLOAD: Move(messages.Announcements, messages.Upload, after=Step.TRAIN),
-    Step.SKETCH: Move(messages.Draw, messages.SketchReport, after=Step.UPLOAD),
-    Step.JUDGE: Move(messages.Hearing, messages.Verdict),
-    Step.CONFIRM: Move(messages.Verdict, messages.Confirmation, after=Step.UPLOAD),
-    Step.UNMASK: Move(messages.Quorum, messages.Seeds, after=Step.CONFIRM),
-    Step.RECOVER: Move(messages.Vanished, messages.Shares, after=Step.UNMASK),
-    Step.OPEN: Move(messages.Open, messages.Opened),
-    Step.BLAME: Move(messages.Blame, messages.Claims, after=Step.UNMASK),
-    Step.ARBITRATE: Move(messages.Arbitration, messages.Finding),
-    Step.DISPUTE: Move(messages.Dispute, messages.Disclosure, after=Step.BLAME),
-    Step.CLOSE: Move(messages.Close, messages.Acknowledgement),
+    Step.HELLO: Move(say.Hello, say.Join, (Step.ROSTER,)),
+    Step.ROSTER: Move(say.Roster, say.Halves, (Step.PAIR,)),
+    Step.PAIR: Move(say.Pair, say.Acknowledgement),
+    Step.LEAVE: Move(say.Leave, say.Acknowledgement),
+    Step.KEY: Move(say.KeyRequest, say.RoundKey, (Step.TRAIN,), "under CKKS"),
+    Step.TRAIN: Move(say.Train, say.Announcement, (Step.UPLOAD,)),
+    Step.UPLOAD: Move(say.Announcements, say.Upload, (Step.SKETCH, Step.JUDGE)),
+    Step.SKETCH: Move(say.Draw, say.SketchReport, (Step.JUDGE,), "with a filter"),
+    Step.JUDGE: Move(say.VerdictRequest, say.Verdict, (Step.CONFIRM, Step.OPEN)),
+    Step.CONFIRM: Move(say.Verdict, say.Confirmation, (Step.UNMASK,), "under masks"),
+    Step.UNMASK: Move(say.Quorum, say.Seeds, (Step.RECOVER, Step.BLAME, Step.CLOSE)),
+    Step.RECOVER: Move(say.Vanished, say.Shares, (Step.BLAME, Step.CLOSE), "a site vanished"),
+    Step.OPEN: Move(say.Open, say.Opened, (Step.CLOSE,), "under CKKS"),
+    Step.BLAME: Move(say.Blame, say.Claims, (Step.ARBITRATE,), "the check failed"),
+    Step.ARBITRATE: Move(say.Arbitration, say.Finding, (Step.DISPUTE, Step.CLOSE)),
+    Step.DISPUTE: Move(say.Dispute, say.Disclosure, (Step.CLOSE,), "two claims conflict"),
+    Step.CLOSE: Move(say.Close, say.Acknowledgement),
 }
-
 ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR, Step.LEAVE)
 REFEREE_STEPS = (Step.KEY, Step.JUDGE, Step.OPEN, Step.ARBITRATE)
 SITE_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS + REFEREE_STEPS)
+
+
+def require_turn(step: Step, answered: Container[str]) -> None:
+    """Raise unless a site that has answered those steps of a round may answer `step` next."""
+    latest = next((each for each in reversed(SITE_STEPS) if each in answered), None)
+    if step in _next_for_a_site(latest):
+        return
+    if latest and SITE_STEPS.index(latest) > SITE_STEPS.index(step):
+        raise PeerError(COORDINATOR, f"sent {step} after {latest}")
+    missed = next(each for each in SITE_STEPS if step in _next_for_a_site(each))
+    raise PeerError(COORDINATOR, f"sent {step} before {missed}")
+
+
+def following(step: Step | None) -> tuple[Step, ...]:
+    """Return the steps that may follow `step`, or with None those that may begin a round."""
+    return MOVES[step].then if step else FIRST_STEPS
+
+
+def _next_for_a_site(step: Step | None) -> set[Step]:
+    # A site does not see the referee's steps, so it looks past them.
+    unseen = (_next_for_a_site(each) for each in following(step) if each in REFEREE_STEPS)
+    return set(following(step)).union(*unseen)

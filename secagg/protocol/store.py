@@ -50,6 +50,8 @@ class Buffer:
 
 
 class MemoryStore:
+    """A store that lasts only as long as the process."""
+
     def __init__(self) -> None:
         self._values: dict[str, Bytes] = {}
         self._lock = threading.Lock()

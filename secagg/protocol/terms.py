@@ -6,8 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from secagg.crypto.checksum import PAD_SLOTS
-from secagg.crypto.ckks import SLOTS
 from secagg.errors import VerificationError
 from secagg.protocol import derivations, graph, privacy
 from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train, Verdict
@@ -27,12 +25,14 @@ _OWN_ROOM = 2.0**31 - MAX_SITES  # each site's rounding may add half a unit
 
 
 class Announced(Record):
+    """A verified announcement, with the digest of the bytes that its site signed."""
+
     announcement: Announcement
     digest: bytes
 
 
-class Opening(Record):
-    """What was said up to the end of `train`. The terms are a function of it and the plan."""
+class RoundSetup(Record):
+    """What was said up to the end of `train`. A round's terms follow from it and the plan."""
 
     train: Train
     train_digest: bytes
@@ -57,22 +57,22 @@ def own_scale_slots(plan: Plan, layout: Layout) -> tuple[Slot, ...]:
     return layout.integers if plan.filtered else layout.slots
 
 
-def require_fitting(plan: Plan, opening: Opening, announcement: Announcement) -> None:
+def require_fitting(plan: Plan, setup: RoundSetup, announcement: Announcement) -> None:
     """An announcement must answer this very request, and be about this model."""
-    if announcement.request != opening.train_digest:
+    if announcement.request != setup.train_digest:
         raise VerificationError("it answers another train request (another model, or cohort)")
-    if announcement.sender not in opening.train.cohort:
+    if announcement.sender not in setup.train.cohort:
         raise VerificationError("its sender is not in the cohort")
     if len(announcement.magnitudes) != len(
-        own_scale_slots(plan.for_round(opening.train.tally), opening.train.layout)
+        own_scale_slots(plan.for_round(setup.train.tally), setup.train.layout)
     ):
         raise VerificationError("it has the wrong number of magnitudes")
     if plan.privacy:
         _require_planned(
-            plan.for_round(opening.train.tally), plan.privacy, opening.train.layout, announcement
+            plan.for_round(setup.train.tally), plan.privacy, setup.train.layout, announcement
         )
-    if plan.encrypted and announcement.unpaired:
-        raise VerificationError("it lists missing pair secrets, which CKKS does not use")
+    if announcement.unpaired and not (scheme := plan.traits).pair_secrets:
+        raise VerificationError(f"it lists missing pair secrets, which {scheme.title} does not use")
     if sum(metric.count for metric in announcement.metrics.values()) > MAX_METRIC_VALUES:
         raise VerificationError(f"it has more than {MAX_METRIC_VALUES} metric values")
 
@@ -102,13 +102,19 @@ def require_fair_reasons(terms: "Terms", verdict: Verdict) -> None:
 
 
 class Terms:
-    def __init__(self, plan: Plan, plan_digest: bytes, opening: Opening) -> None:
-        self.plan = plan.for_round(opening.train.tally)
-        self.layout = opening.train.layout
-        self.cohort = plan.ordered(opening.announced)
-        self.announcements = {site: opening.announced[site].announcement for site in self.cohort}
-        digests = {site: entry.digest for site, entry in opening.announced.items()}
-        self.context = derivations.context(plan_digest, opening.train_digest, opening.key, digests)
+    """How each site's update becomes integers in one round, and who masks with whom.
+
+    Every party works these out for itself from the signed announcements. `context` is the hash of
+    all that they rest on, and goes into each later statement and seed.
+    """
+
+    def __init__(self, plan: Plan, plan_digest: bytes, setup: RoundSetup) -> None:
+        self.plan = plan.for_round(setup.train.tally)
+        self.layout = setup.train.layout
+        self.cohort = plan.ordered(setup.announced)
+        self.announcements = {site: setup.announced[site].announcement for site in self.cohort}
+        digests = {site: entry.digest for site, entry in setup.announced.items()}
+        self.context = derivations.context(plan_digest, setup.train_digest, setup.key, digests)
 
     @cached_property
     def weights(self) -> dict[str, float]:
@@ -137,13 +143,15 @@ class Terms:
         segments = [Segment(slot, lengths, _SHARED_ROOM) for slot in shared]
         for index, slot in enumerate(own_scale_slots(self.plan, self.layout)):
             bounds = {site: bound(a.magnitudes[index]) for site, a in self.announcements.items()}
-            halved = slot.start < self.halved  # each site may then round up by a whole unit
-            room = sixteen_bits.ROOM - len(self.cohort) if halved else _OWN_ROOM
-            segments.append(Segment(slot, bounds, room, 1.0 if halved else 0.5))
+            narrow = (
+                slot.start < self.sixteen_bit_values
+            )  # each site may then round up by a whole unit
+            room = sixteen_bits.ROOM - len(self.cohort) if narrow else _OWN_ROOM
+            segments.append(Segment(slot, bounds, room, 1.0 if narrow else 0.5))
         return tuple(segments)
 
     @property
-    def halved(self) -> int:
+    def sixteen_bit_values(self) -> int:
         """How many of the first values have 16 bits."""
         return self.layout.float_size if self.plan.bits == 16 else 0
 
@@ -164,11 +172,7 @@ class Terms:
     def size(self) -> int:
         """The number of words in a site's vector."""
         values = self.metrics[-1].slot.stop if self.metrics else self.layout.size
-        return values - self.halved // 2 + CANARY_WORDS
-
-    @property
-    def ciphertexts(self) -> int:
-        return math.ceil(self.size / (SLOTS - PAD_SLOTS))
+        return values - self.sixteen_bit_values // 2 + CANARY_WORDS
 
     def scale(self, segment: Segment) -> float:
         return fit_scale(segment.total(self.weights, self.cohort), segment.room)
@@ -185,11 +189,13 @@ class Terms:
     @cached_property
     def ring(self) -> Mapping[str, Collection[str]] | None:
         """Each site's neighbours in a large cohort. In a small one, every two sites are."""
-        places = None if self.plan.encrypted else graph.reach(len(self.cohort), self.plan.colluders)
-        return graph.harary(self.context, self.cohort, places) if places else None
+        places = graph.reach(len(self.cohort), self.plan.colluders)
+        if places and self.plan.traits.pair_secrets:
+            return graph.harary(self.context, self.cohort, places)
+        return None
 
     def neighbours(self, site: str) -> tuple[str, ...]:
-        """But for pairs that could not agree on a secret."""
+        """Return the sites with which this one shares a mask."""
         said = self.announcements
         near = sorted(self.ring[site], key=self._places.__getitem__) if self.ring else self.cohort
         own = {site, *said[site].unpaired}
@@ -202,7 +208,7 @@ class Terms:
         return {site: place for place, site in enumerate(self.cohort)}
 
     def seeds_of(self, site: str) -> tuple[str, ...]:
-        """A pair seed goes by the neighbour's name, and the self seed by the site's own."""
+        """Return the names of a site's seeds: its own for the self seed, then its neighbours'."""
         return (site, *self.neighbours(site))
 
     def releasable(self, site: str, accepted: Collection[str]) -> tuple[str, ...]:

@@ -11,7 +11,6 @@ from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey, VerifyingKey
 from secagg.errors import SecAggError, VerificationError, describe
 from secagg.protocol.store import Store
 
-VERSION = 1
 MAX_SITES = 1024
 MAX_ITEMS = 16_384  # in any one list or map
 MAX_MEMORY = 2**24  # entries in a filter's memory, which only its own judge ever reads
@@ -32,15 +31,23 @@ class Record(BaseModel):
     """An immutable value with a checked, versioned MessagePack form."""
 
     model_config = ConfigDict(
-        strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True
+        strict=True,
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        defer_build=True,
+        # A field's alias is the name under which it is stored.
+        serialize_by_alias=True,
+        validate_by_name=True,
     )
+    latest_format: ClassVar[int] = 1  # it is written in this one, and read in any up to it
     max_items: ClassVar[int] = MAX_ITEMS
 
     def __repr_args__(self) -> tuple[()]:
         return ()  # a record may hold secrets
 
     def pack(self) -> bytes:
-        packed: bytes = msgpack.packb((VERSION, self.model_dump()))
+        packed: bytes = msgpack.packb((self.latest_format, self.model_dump()))
         return packed
 
     @classmethod
@@ -51,8 +58,10 @@ class Record(BaseModel):
             )
         except (ValueError, TypeError, msgpack.UnpackException):
             raise VerificationError("it does not parse") from None
-        if version != VERSION:
-            raise VerificationError(f"it is not in format {VERSION}, which this release reads")
+        if version not in range(1, cls.latest_format + 1):
+            raise VerificationError(
+                f"it is not in format {cls.latest_format}, which this release reads"
+            )
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -104,7 +113,7 @@ class Scope:
 
 
 class Statement(Record):
-    """Something a party says. Its class name is the label under which it is signed."""
+    """Something that a party says and signs. `verify` is the only way to come to trust one."""
 
     run: Annotated[bytes, Field(min_length=RUN_BYTES, max_length=RUN_BYTES)]
     round: Count
@@ -120,6 +129,11 @@ class Statement(Record):
         return digest("statement", self.pack())
 
     @classmethod
+    def label(cls) -> str:
+        """Return the label under which it is signed. A class that is renamed must keep its own."""
+        return cls.__name__
+
+    @classmethod
     def max_bytes(cls, sites: int) -> int:
         return 96 * KIB + 256 * sites
 
@@ -133,7 +147,7 @@ class Statement(Record):
 
     def sign(self, key: SigningKey) -> Signed:
         body = self.pack()
-        return Signed(body=body, signature=key.sign(type(self).__name__, body))
+        return Signed(body=body, signature=key.sign(self.label(), body))
 
     @classmethod
     def peek(cls, signed: Signed, sites: int) -> Self:
@@ -146,7 +160,7 @@ class Statement(Record):
         cls, signed: Signed, key: VerifyingKey, sender: str, scope: Scope, sites: int
     ) -> Self:
         _require_size(signed.body, cls.max_bytes(sites))
-        key.verify(signed.signature, cls.__name__, signed.body)
+        key.verify(signed.signature, cls.label(), signed.body)
         statement = cls.unpack(signed.body)
         if statement.sender != sender:
             raise VerificationError(f"it is in the name of {statement.sender}")

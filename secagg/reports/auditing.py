@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from secagg.audit.receipts import RECEIPTS, Story
-from secagg.audit.records import AUDIT_LOG, Closing, Line, numbered_lines
+from secagg.audit.receipts import RECEIPTS, ReceiptCheck
+from secagg.audit.records import AUDIT_LOG, ClosingRecord, Line, numbered_lines
 from secagg.audit.verifier import VerifiedRound, Verifier
 from secagg.crypto.signing import fingerprint
 from secagg.enrolment.public_files import Bulletin
@@ -22,30 +22,30 @@ def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()
     roots, revoked = _pins(trust)
     trusted = roots or None
     kept = [file for path in receipts for file in _receipt_files(path)]
-    verifier, story, members = None, None, None
+    verifier, check, members = None, None, None
     with _open(folder / AUDIT_LOG) as log:
         for number, text in numbered_lines(log):
             try:
                 line = Line.split(text)
                 if verifier is None:
                     verifier = Verifier(line, trusted)
-                    story = Story(verifier)
+                    check = ReceiptCheck(verifier)
                     yield from _opening(verifier, trusted)
                 elif verified := verifier.take(line):
                     if verifier.members is not members:
                         members = verifier.members
                         yield from _roster(verifier, revoked)
                     yield from _round(verified)
-                    if kept and story:
-                        story.add(verified.record)
+                    if kept and check:
+                        check.add(verified.record)
             except VerificationError as error:
                 raise VerificationError(
                     f"record {number} of {folder / AUDIT_LOG}: {error}{_extent(verifier)}"
                 ) from None
-    if verifier is None or story is None:
+    if verifier is None or check is None:
         raise VerificationError(f"{folder / AUDIT_LOG} is empty")
     for path in kept:
-        yield _compared(story, path)
+        yield _compared(check, path)
     if verifier.closing is None:
         raise VerificationError(
             f"{folder / AUDIT_LOG} has no closing record after record {number}: the run is "
@@ -134,10 +134,10 @@ def _round(verified: VerifiedRound) -> Iterator[str]:
         yield f"  the evidence against {', '.join(record.liars)} has the hash {record.evidence}"
 
 
-def _compared(story: Story, path: Path) -> str:
+def _compared(check: ReceiptCheck, path: Path) -> str:
     try:
         with _open(path) as file:
-            agreeing, others, unreadable = story.compare(file)
+            agreeing, others, unreadable = check.compare(file)
     except VerificationError as error:
         raise VerificationError(f"{path} contradicts the log: {error}") from None
     if not agreeing:
@@ -147,14 +147,14 @@ def _compared(story: Story, path: Path) -> str:
     return "; ".join([f"{path}: {agreeing} receipts agree with the log", *notes])
 
 
-def _require_model(path: Path, closing: Closing, number: int) -> None:
+def _require_model(path: Path, closing: ClosingRecord, number: int) -> None:
     with _open(path) as file:
         data = file.read()
     if sha256(data) != closing.sha256 or not holds(data, bytes.fromhex(closing.model)):
         raise VerificationError(f"{path} is not the model that record {number} closes the log with")
 
 
-def _ending(verifier: Verifier, closing: Closing) -> str:
+def _ending(verifier: Verifier, closing: ClosingRecord) -> str:
     witnesses = verifier.plan.ordered(closing.acknowledgements)
     return (
         f"the log is whole: {verifier.rounds} rounds, ending with model {closing.model[:12]}, "

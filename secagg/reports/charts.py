@@ -31,6 +31,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class LineChart:
+    """One metric over the rounds, placed for the template to draw."""
+
     title: str
     width: int
     height: int
@@ -109,6 +111,8 @@ class MapRow:
 
 @dataclass(frozen=True)
 class SiteMap:
+    """A grid of sites by rounds, which shows how each site fared."""
+
     first: int
     last: int
     left: float

@@ -20,13 +20,14 @@ from secagg.transports.links import LinkReport
 
 Verdict = Literal["accepted", "excluded", "absent"]
 
-_ABSENCES = ("vanished", "late", "did not answer", "dropped out", "its token")
 _JUDGE_NOBODY = ("median", "trimmed-mean", "pooled", "alone")
 _OF_THE_TASK = {"data", "task", "model", "sites"}
 
 
 @dataclass(frozen=True)
 class Run:
+    """A finished or stopped run, read back from its folder of results."""
+
     folder: Path
     config: Config
     summary: Summary
@@ -34,7 +35,7 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """It imports no code and opens no file that the config names."""
+        """Read a run's folder, without importing code or opening files that its config names."""
         if not folder.is_dir():
             raise ConfigError(f"{folder}: there is no such folder")
         path = folder / RESOLVED
@@ -72,7 +73,7 @@ class Run:
 
     def verdict(self, report: RoundReport, site: str) -> Verdict:
         if site in report.excluded:
-            return "absent" if report.excluded[site].startswith(_ABSENCES) else "excluded"
+            return "absent" if report.cause(site).is_absence else "excluded"
         return "accepted" if site in report.accepted else "absent"
 
     def verdicts(self, sites: Iterable[str]) -> Counter[Verdict]:
@@ -110,6 +111,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Spread:
+    """The mean, lowest and highest of one figure over several runs."""
+
     mean: float
     low: float
     high: float
@@ -151,7 +154,7 @@ class _Sweep(BaseModel):
 
 
 def read_groups(folders: Sequence[Path]) -> list[Group]:
-    """Each folder is a run's or a sweep's. One that is named twice counts once."""
+    """Read the folders of runs and sweeps, and return their runs in groups of like ones."""
     groups: list[Group] = []
     for folder in {folder.resolve(): folder for folder in folders}.values():
         if (folder / SWEEP).exists():

@@ -4,7 +4,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from secagg.protocol.judging import SCORES
+from secagg.protocol.judges.verdict import SCORES
 from secagg.reports.comparison import Run
 from secagg.reports.pages import write_run_report
 from secagg.runs.results import ROUNDS, SUMMARY

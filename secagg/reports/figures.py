@@ -81,6 +81,8 @@ class Row:
 
 @dataclass(frozen=True)
 class ComparisonTable:
+    """Groups of runs side by side, for a page or a terminal."""
+
     scores: list[str]
     columns: list[str]
     rows: list[Row]

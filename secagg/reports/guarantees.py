@@ -5,11 +5,17 @@ from dataclasses import dataclass
 
 from secagg.config.schema import Config
 from secagg.filters.catalogue import NO_FILTER
+from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.judges.interface import Description
+from secagg.protocol.schemes.catalogue import SCHEMES
+from secagg.protocol.schemes.traits import TRAITS
 from secagg.reports.comparison import Run
 
 
 @dataclass(frozen=True)
 class Guarantee:
+    """One thing that a run did or did not protect."""
+
     held: bool
     title: str
     detail: str
@@ -19,12 +25,12 @@ def protection(config: Config) -> str:
     """The run's method, in a few words."""
     if config.baseline:
         return f"unprotected baseline: {config.baseline}"
-    parts = ["CKKS encryption" if _encrypted(config) else "masks"]
+    parts = [SCHEMES[config.aggregation.scheme].method]
     if not _filtered(config):
         parts.append("no filter")
     else:
         parts.append(f"filter {config.filter.rule}{'' if _enforced(config) else ' (not enforced)'}")
-    if _refereed(config):
+    if config.aggregation.has_referee:
         parts.append("a referee")
     if config.privacy.epsilon:
         parts.append(f"differential privacy at ε = {config.privacy.epsilon:g}")
@@ -39,14 +45,10 @@ def trusted(config: Config) -> str:
         return "whoever pools the data, with every record"
     if config.baseline:
         parts = ["coordinator, with every update"]
-    elif _encrypted(config):
+    elif _has_key_holder(config):
         parts = ["referee, with the sum and not to collude with the coordinator"]
-    elif not _filtered(config):
-        parts = []
-    elif _refereed(config):
-        parts = ["referee, to judge fairly and not to collude"]
     else:
-        parts = ["coordinator, with sketches and to judge fairly"]
+        parts = [_judge(config).trusted] if _filtered(config) else []
     if not config.baseline:
         parts.append(f"sites, that at most {config.aggregation.colluders} will collude")
     if config.baseline == "fedavg" or not (config.baseline or _enforced(config)):
@@ -83,31 +85,19 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
     allies = f"at most {colluders} {'site colludes' if colluders == 1 else 'sites collude'} with it"
     yield Guarantee(
         True,
-        f"Each site's update was {'encrypted' if _encrypted(config) else 'masked'}",
+        f"Each site's update was {SCHEMES[config.aggregation.scheme].participle}",
         f"The coordinator could open only sums over {colluders + 2} sites or more, provided that "
-        f"{allies}{' and the referee does not' if _encrypted(config) else ''}.",
+        f"{allies}{' and the referee does not' if _has_key_holder(config) else ''}.",
     )
-    if _encrypted(config):
+    if _has_key_holder(config):
         yield Guarantee(
             False,
             "The referee held the key",
             "It learned each sum, and was trusted to report it truly. Together with the "
             "coordinator it could have read every update.",
         )
-    if _filtered(config) and _refereed(config):
-        yield Guarantee(
-            False,
-            "The referee saw a sketch of each update",
-            "It learned the updates' lengths and the angles between them, and chose who was "
-            "accepted. With the coordinator or any site, it could learn about a site's records.",
-        )
-    elif _filtered(config):
-        yield Guarantee(
-            False,
-            "The coordinator saw a sketch of each update",
-            "These 512 measurements can show whether a record was used, and give away a small or "
-            "sparse update whole. A referee would keep them from the coordinator.",
-        )
+    if _filtered(config):
+        yield Guarantee(False, _judge(config).saw, _judge(config).caveat)
     sizes = "" if config.privacy.epsilon else " and the rough size of its update"
     yield Guarantee(
         False,
@@ -154,7 +144,7 @@ def _poison(config: Config) -> Iterator[Guarantee]:
             "The updates that its rule flagged still counted, and could spoil the model.",
         )
     else:
-        judges = "coordinator and referee" if _refereed(config) else "coordinator"
+        judges = _judge(config).must_be_honest
         yield Guarantee(
             True,
             "Updates were screened before they counted",
@@ -192,12 +182,12 @@ def _identity(run: Run) -> Iterator[Guarantee]:
         )
 
 
-def _encrypted(config: Config) -> bool:
-    return config.aggregation.scheme == "ckks"
+def _has_key_holder(config: Config) -> bool:
+    return TRAITS[config.aggregation.scheme].key_holder
 
 
-def _refereed(config: Config) -> bool:
-    return _encrypted(config) or bool(config.aggregation.referee)
+def _judge(config: Config) -> Description:
+    return JUDGES[config.aggregation.judge].description
 
 
 def _filtered(config: Config) -> bool:

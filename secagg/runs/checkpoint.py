@@ -43,6 +43,8 @@ class _Header(BaseModel):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that the round loop needs to go on: the model, the optimiser and the rounds done."""
+
     model: Tensors
     moments: Tensors = field(default_factory=dict)  # the strategy's
     rounds: list[RoundReport] = field(default_factory=list)

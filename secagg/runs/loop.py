@@ -1,5 +1,6 @@
 """The round loop that every engine runs."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,23 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord
+from flwr.app import ConfigRecord, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from secagg.config.schema import Config
 from secagg.errors import SecAggError
 from secagg.protocol.coordinator.round import Outcome
-from secagg.protocol.plan import WEIGHT_KEY
 from secagg.protocol.privacy import epsilon_of
 from secagg.runs.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.runs.results import LINKS, RoundReport, finite
 from secagg.runs.strategies import ServerStep
 from secagg.storage.disk import append
 from secagg.storage.model_file import model_bytes, sha256, write_model
-from secagg.tensors.layout import Tensors
+from secagg.tensors.change import apply_change
+from secagg.tensors.layout import Layout, Tensors, specs_of
 from secagg.training import scores
 from secagg.training.trainer import Trainer
-from secagg.transports.flower.grid import SecureGrid
+from secagg.transports.flower.coordinator import GridCoordinator
+from secagg.transports.flower.records import TALLY, array_record
 from secagg.transports.links import LinkReport, LinkWatch
 
 _CENSUS_ATTEMPTS = 3
@@ -31,6 +33,8 @@ _CENSUS_ATTEMPTS = 3
 
 @dataclass(frozen=True)
 class Job:
+    """All that the round loop needs from an engine, beside its Grid."""
+
     config: Config
     trainer: Trainer
     federation: Path
@@ -42,28 +46,27 @@ class Job:
 
 
 def run_rounds(job: Job, grid: Grid) -> None:
-    """Goes on from the checkpoint and the protocol's stored state, if there are any."""
+    """Train for all of the job's rounds, going on from its checkpoint if there is one."""
     state = job.out / STATE
     done = read_checkpoint(state) or Checkpoint(
         job.trainer.initial_model(), statistics=job.trainer.statistics
     )
     require_same_run(state, job.federation)
-    with SecureGrid(
-        grid,
-        job.federation,
-        WEIGHT_KEY,
-        job.referee,
-        audit=job.out,
-        resume_after=done.protocol_round,
-    ) as secure:
-        _Loop(job, secure, done).run()
+    with GridCoordinator(
+        grid, job.federation, job.referee, audit=job.out, resume_after=done.protocol_round
+    ) as coordinator:
+        coordinator.timeout = job.config.aggregation.timeout
+        _Loop(job, coordinator, done).run()
 
 
 class _Loop:
-    """It checkpoints after every sum that is opened, so that none is ever asked for twice."""
+    """Trains and scores round after round.
 
-    def __init__(self, job: Job, secure: SecureGrid, done: Checkpoint) -> None:
-        self._job, self._secure, self._done = job, secure, done
+    It writes a checkpoint after every sum that is opened, so that none is ever asked for twice.
+    """
+
+    def __init__(self, job: Job, coordinator: GridCoordinator, done: Checkpoint) -> None:
+        self._job, self._coordinator, self._done = job, coordinator, done
         self._config, self._trainer = job.config, job.trainer
         self._server = ServerStep(job.config.strategy, job.trainer.buffers, done.moments)
         self._watch = LinkWatch()
@@ -80,7 +83,7 @@ class _Loop:
         self._take_census()
         while len(self._done.rounds) < self._config.rounds:
             self._score(self._done.unscored or self._train(len(self._done.rounds) + 1))
-        self._secure.finish(self._done.model, self._file)
+        self._coordinator.finish(self._done.model, self._file)
 
     def _take_census(self) -> None:
         if (census := self._trainer.census) is None:
@@ -101,20 +104,25 @@ class _Loop:
 
     def _train(self, number: int) -> RoundReport:
         self._await_sites()
-        secure, model = self._secure, self._done.model
-        secure.label, secure.sample = f"training {number}", self._sampler(number)
-        messages = self._server.messages(number, model, self._settings(), secure)
-        replies = secure.send_and_receive(messages, timeout=self._config.aggregation.timeout)
-        if not replies or secure.last_outcome is None:
-            raise SecAggError(f"no site is connected in round {number}")
-        model = self._server.next_model(number, model, replies)
-        del messages, replies
-        secure.note_model(model)
-        self._done = replace(self._done, model=model, moments=self._server.state)
+        coordinator, model = self._coordinator, self._done.model
+        request = self._server.request(number, model, self._settings(), coordinator.grid)
+        tensors, label, sample = specs_of(model), f"training {number}", self._sampler(number)
+        outcome = coordinator.run_round(
+            MessageType.TRAIN, request.content, tensors, label, sample=sample
+        )
+        if outcome.average:
+            mean = apply_change(Layout(tensors), outcome.average.change, model)
+            model = self._server.next_model(number, model, mean, request)
+            del mean
+        del request
+        coordinator.note_model(model)
+        self._done = replace(
+            self._done, model=model, moments=self._server.state, protocol_round=outcome.round
+        )
         self._file = self._model_file()
-        report = _report(number, secure.last_outcome, sha256(self._file))
-        if privacy := secure.plan.privacy:
-            spent = epsilon_of(secure.last_outcome.uploads * privacy.noise**-2, privacy.delta)
+        report = _report(number, outcome, sha256(self._file))
+        if privacy := coordinator.plan.privacy:
+            spent = epsilon_of(outcome.uploads * privacy.noise**-2, privacy.delta)
             report.epsilon = min(spent, privacy.epsilon)  # beyond which every site declines
         return report
 
@@ -134,7 +142,7 @@ class _Loop:
             else:
                 report.warnings.append(f"round {number} has no scores: {outcome.failure}")
         report.metrics = finite(found) | report.metrics
-        links = self._watch.report(number, self._secure.take_trips())
+        links = self._watch.report(number, self._coordinator.take_trips())
         report.warnings += [f"{site}: {links.flags[site]}" for site in self._watch.newly_flagged]
         links.seconds, self._since = time.monotonic() - self._since, time.monotonic()
         line = f"{links.model_dump_json()}\n".encode()
@@ -145,15 +153,20 @@ class _Loop:
         self._job.report(report)
 
     def _tally(self, what: str, label: str, blank: Tensors) -> tuple[Tensors | None, Outcome]:
+        """Return the sum of what the sites count, shaped like `blank`, or None if that failed."""
         self._await_sites()
-        settings = self._settings()
-        settings["tally"], self._secure.label = what, label
-        return self._secure.tally(
-            self._done.model, settings, blank, self._config.aggregation.timeout
+        content = RecordDict(
+            {"arrays": array_record(self._done.model), "config": self._settings(tally=what)}
         )
+        outcome = self._coordinator.run_round(TALLY, content, specs_of(blank), label)
+        self._done = replace(self._done, protocol_round=outcome.round)
+        if outcome.average is None:
+            return None, outcome
+        sites = math.fsum(outcome.weights.values())
+        return {name: mean * sites for name, mean in outcome.average.change.items()}, outcome
 
-    def _settings(self) -> ConfigRecord:
-        return ConfigRecord({"statistics": self._done.statistics.model_dump_json()})
+    def _settings(self, **more: str) -> ConfigRecord:
+        return ConfigRecord({"statistics": self._done.statistics.model_dump_json(), **more})
 
     def _sampler(self, number: int) -> Callable[[list[str]], list[str]] | None:
         """By name, so that every engine asks the same sites."""
@@ -161,21 +174,19 @@ class _Loop:
         if fraction == 1:
             return None
         rng = np.random.default_rng([self._config.seed, number, 2**32 - 1])
-        size = max(round(fraction * self._config.sites), self._secure.plan.min_sites)
+        size = max(round(fraction * self._config.sites), self._coordinator.plan.min_sites)
         return lambda names: [str(name) for name in rng.permutation(sorted(names))[:size]]
 
     def _await_sites(self) -> None:
         if self._job.await_sites:
             self._job.await_sites(self._first)
         elif self._first:
-            self._secure.await_nodes()
+            self._coordinator.await_nodes()
         if self._first:
             self._first, self._since = False, time.monotonic()
 
     def _keep(self, **changes: Any) -> None:
-        outcome = self._secure.last_outcome
-        opened = outcome.round if outcome else self._done.protocol_round
-        self._done = replace(self._done, protocol_round=opened, **changes)
+        self._done = replace(self._done, **changes)
         self._done.write(self._job.out / STATE)
 
     def _model_file(self) -> bytes:
@@ -188,7 +199,8 @@ def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:
         status="completed" if outcome.average else "void",
         failure=outcome.failure,
         accepted=list(outcome.weights),
-        excluded=dict(outcome.excluded),
+        excluded=outcome.excluded_texts,
+        causes={site: reason.cause for site, reason in outcome.excluded.items()},
         flagged=dict(outcome.flagged),
         warnings=list(outcome.warnings),
         metrics=finite(outcome.average.metrics if outcome.average else {}),

@@ -10,12 +10,14 @@ from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError, describe
 from secagg.identity.evidence import allowed_kinds
+from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
+from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.training.catalogue import load_trainer, resolved
 
 
 def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
-    """Each enrolled party's."""
+    """Return each enrolled party's organisation."""
     homes: dict[str, str] = {}
     for organisation, bulletin in sorted(bulletins.items()):
         for name in bulletin.members:
@@ -89,21 +91,16 @@ def _parties(plan: Plan) -> Iterator[str]:
 
 
 def _promises(plan: Plan) -> Iterator[str]:
-    sites, fewest = len(plan.sites), plan.min_sites
+    sites, fewest, scheme = len(plan.sites), plan.min_sites, SCHEMES[plan.scheme]
     yield "What is protected:"
-    if plan.encrypted:
-        yield "  Updates are encrypted. The referee and the coordinator together could read them."
-    else:
-        yield "  Updates are masked, and only their sum is opened."
+    yield f"  {scheme.promise}"
     yield f"  A sum holds at least {fewest} of the {sites} sites."
     yield f"  This holds while at most {plan.colluders} of them collude with the coordinator."
     yield f"  Up to {sites - fewest} may be missing or rejected in a round; with more, it is void."
-    if not plan.encrypted and (quorum := plan.quorum(sites)) > fewest:
-        yield f"  If all begin a round, up to {sites - quorum} may drop out during it."
+    if (needed := scheme.must_remain(plan, sites)) > fewest:
+        yield f"  If all begin a round, up to {sites - needed} may drop out during it."
     if plan.filtered:
-        judge = (
-            "referee" if plan.referee else "coordinator, who can test guesses about it against them"
-        )
+        judge = JUDGES[plan.judge].description.in_plan
         effect = "can reject it" if plan.filter.enforce else "only reports"
         yield f"  512 measurements of each update go to the {judge}."
         yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"

@@ -12,6 +12,7 @@ from typing import Literal
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
+from secagg.protocol.reasons import Cause
 from secagg.storage.disk import write_public
 
 RESOLVED = "resolved.toml"
@@ -24,11 +25,14 @@ LOG = "engine.log"
 
 
 class RoundReport(BaseModel):
+    """One round of training, as summary.json holds it."""
+
     round: int
     status: Literal["completed", "void"]
     failure: str | None
     accepted: list[str]
     excluded: dict[str, str]
+    causes: dict[str, Cause] = {}  # of those exclusions
     flagged: dict[str, str]
     warnings: list[str]
     metrics: dict[str, float]
@@ -36,8 +40,14 @@ class RoundReport(BaseModel):
     scores: dict[str, dict[str, float]] = {}  # what the filter saw of each site, with no referee
     epsilon: float | None = None  # the most that any site has spent in this run
 
+    def cause(self, site: str) -> Cause:
+        """Return why an excluded site was. An older summary holds only the reason's text."""
+        return self.causes.get(site) or Cause.of_stored_text(self.excluded[site])
+
 
 class Summary(BaseModel):
+    """The content of summary.json: how the run stands, and each of its rounds."""
+
     format: Literal[1] = 1
     status: Literal["running", "completed", "failed", "interrupted"] = "running"
     deployed: bool = False  # or else one person held every key

@@ -1,21 +1,25 @@
 """Flower's strategies by name, with a state that a checkpoint can hold."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 
 from secagg.config.schema import Strategy
+from secagg.errors import SecAggError
+from secagg.protocol.plan import WEIGHT_KEY
 from secagg.tensors.layout import Array, Tensors
-from secagg.transports.flower.records import array_record, sole_tensors
+from secagg.transports.flower.records import array_record
 
 _MOMENTS = ("m_t", "v_t")
 
 
 class ServerStep:
+    """The coordinator's optimiser: it turns a round's mean into the next model."""
+
     def __init__(self, settings: Strategy, buffers: Collection[str], state: Tensors) -> None:
         # Flower would wait for ever for missing nodes. The plan says how many a round needs.
         anyone = {"min_train_nodes": 0, "min_available_nodes": 0}
@@ -39,18 +43,22 @@ class ServerStep:
             for name, values in tensors.items()
         }
 
-    def messages(
-        self, number: int, model: Tensors, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
+    def request(self, number: int, model: Tensors, config: ConfigRecord, grid: Grid) -> Message:
+        """Return the message by which the strategy asks for training. It is the same for all."""
         self._strategy.current_arrays = None  # or FedAvgM would step from its own, uncast copy
-        return list(self._strategy.configure_train(number, array_record(model), config, grid))
+        messages: Iterable[Message] = self._strategy.configure_train(
+            number, array_record(model), config, grid
+        )
+        if (first := next(iter(messages), None)) is None:
+            raise SecAggError(f"no site is connected in round {number}")
+        return first
 
-    def next_model(self, number: int, model: Tensors, replies: list[Message]) -> Tensors:
-        # Every reply holds the same mean, so one stands for all.
-        reply = next((reply for reply in replies if not reply.has_error()), None)
-        if reply is None:
-            return model
-        mean = sole_tensors(reply.content)
+    def next_model(self, number: int, model: Tensors, mean: Tensors, request: Message) -> Tensors:
+        """Return the model after the strategy's step. It takes the mean as its only reply."""
+        content = RecordDict(
+            {"arrays": array_record(mean), "metrics": MetricRecord({WEIGHT_KEY: 1})}
+        )
+        reply = Message(content, reply_to=request)
         stepped: ArrayRecord = self._strategy.aggregate_train(number, [reply])[0]
         # A step with momentum could make a running variance negative.
         return {

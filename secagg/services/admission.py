@@ -13,6 +13,8 @@ _log = logging.getLogger("flwr.secagg")
 
 
 class Admission:
+    """The node keys that the coordinator lets in."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / NODES
         self._lock = threading.Lock()

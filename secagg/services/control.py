@@ -30,6 +30,8 @@ _PATIENCE_SECONDS = 600
 
 
 class Connection(BaseModel):
+    """Whether a site's node is connected."""
+
     connected: bool
     second_at: float | None  # when its key was last seen on a second connection
 
@@ -38,11 +40,15 @@ CONNECTIONS = TypeAdapter(dict[str, Connection])
 
 
 class Control(JsonFile):
+    """The running coordinator's private port, and the secret that opens it."""
+
     port: int
     secret: str
 
 
 class RunStatus(JsonFile):
+    """How the latest run stands, for `secagg status` and the metrics."""
+
     out: Path
     rounds: int
     last: RoundReport | None = None

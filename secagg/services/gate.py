@@ -34,6 +34,8 @@ _GLANCE_SECONDS = 0.01
 
 @dataclass(frozen=True)
 class Gate:
+    """Checks each request to the coordinator's two ports before the SuperLink sees it."""
+
     folder: Path
     link: SuperLink
     admission: Admission

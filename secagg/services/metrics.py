@@ -15,6 +15,8 @@ from secagg.storage.party_folder import STATE, open_party
 
 @dataclass(eq=False)
 class Metrics(Collector):
+    """Collects the coordinator's gauges from its folder."""
+
     folder: Path
     connections: Callable[[], Mapping[str, Connection]]
 

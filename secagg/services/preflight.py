@@ -30,6 +30,8 @@ _PATIENCE_SECONDS = 10
 
 @dataclass(frozen=True)
 class Check:
+    """The result of one thing that `secagg site check` looks at."""
+
     name: str
     passed: bool
     finding: str

@@ -4,7 +4,7 @@ import logging
 from functools import lru_cache, partial
 from pathlib import Path
 
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from secagg.config.schema import Config
@@ -12,12 +12,13 @@ from secagg.enrolment import tls
 from secagg.enrolment.code_pins import require_pinned
 from secagg.errors import ConfigError, SecAggError
 from secagg.protocol.policy import Policy
+from secagg.protocol.reasons import Cause
 from secagg.services.control import SERVING, holding
 from secagg.services.flower_runtime.supernode import run_supernode
 from secagg.services.preflight import open_site, own_checks
 from secagg.storage.party_folder import STATE
 from secagg.transports.addresses import host_and_port
-from secagg.transports.flower.mod import REFUSED
+from secagg.transports.flower.failures import error_reply
 from secagg_clients.app import build as build_client
 
 _log = logging.getLogger("flwr.secagg")
@@ -44,7 +45,7 @@ def serve_site(folder: Path, coordinator: str) -> None:
             except Exception:  # the SuperNode takes no other message until this one is answered
                 _log.exception("secagg: no handler took this message")
             reason = "failed: it cannot run this plan; the site's own log has the details"
-            return Message(Error(REFUSED, reason), reply_to=message)
+            return error_reply(message, reason, Cause.FAILED)
 
         run_supernode(
             coordinator, partial(tls.pinning, folder), tls.read_key(folder / tls.NODE_KEY), handle

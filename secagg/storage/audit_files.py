@@ -39,13 +39,13 @@ def open_audit_log(log: AuditLog, coordinator: Path, run: bytes) -> None:
 
 
 def keep_receipt(site: Path, packet: Packet) -> None:
-    """For a request that the site has verified, before its answer leaves."""
+    """Store a request that the site has verified. Call this before its answer leaves."""
     if packet.step in receipts.STEPS:
         append(site / receipts.RECEIPTS, receipts.Receipt.line(packet))
 
 
 def keep_model(site: Path, packet: Packet) -> Path:
-    """The file beside a `leave` request that the site has verified."""
+    """Store the model that came with a verified `leave` request, and return its folder."""
     leave, data = Leave.unpack(Signed.unpack(packet.message).body), bytes(packet.bulk)
     if not holds(data, leave.model):
         raise PeerError(COORDINATOR, "sent a last model other than the one that ends its log")

@@ -11,13 +11,13 @@ from secagg.storage.disk import DiskStore
 MEMORY_BYTES = 2**27
 
 
-class FleetingStore:
-    """Keys below `fleeting` are held in memory while they fit, and then on disk with no flush."""
+class BufferedStore:
+    """Keys below `buffered` are held in memory while they fit, and then on disk with no flush."""
 
-    def __init__(self, lasting: DiskStore, fleeting: tuple[str, ...]) -> None:
+    def __init__(self, lasting: DiskStore, buffered: tuple[str, ...]) -> None:
         self._lasting = lasting
         self._unflushed = DiskStore(lasting.root, durable=False)
-        self._fleeting = fleeting
+        self._buffered = buffered
         self._held: dict[str, Bytes] = {}
         self._room = MEMORY_BYTES
 
@@ -54,7 +54,7 @@ class FleetingStore:
 
     def _disk_for(self, key: str, size: int) -> DiskStore | None:
         """Where a new value goes, unless it is held. One that is held hides any on disk."""
-        if not any(is_below(key, each) for each in self._fleeting):
+        if not any(is_below(key, each) for each in self._buffered):
             return self._lasting
         return self._unflushed if size > self._room else None
 

@@ -88,6 +88,8 @@ def _flush_folder(path: Path) -> None:
 
 
 class DiskStore:
+    """A store with a file for each key. Unless `durable` is off, a write survives a power cut."""
+
     def __init__(self, root: Path, *, durable: bool = True) -> None:
         self.root = root
         self._durable = durable

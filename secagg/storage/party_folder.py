@@ -39,6 +39,8 @@ _signing_key = lru_cache(maxsize=16)(SigningKey)  # a site reads its key for eve
 
 
 class JsonFile(BaseModel):
+    """The base of the versioned JSON files in a party's or a root's folder."""
+
     model_config = ConfigDict(extra="forbid", ser_json_bytes="base64", val_json_bytes="base64")
 
     format: Literal[1] = 1
@@ -62,6 +64,8 @@ class JsonFile(BaseModel):
 
 
 class KeyFile(JsonFile):
+    """A private signing key, and whose it is."""
+
     owner: str
     private_key: bytes
 
@@ -85,6 +89,8 @@ class KeyFile(JsonFile):
 
 
 class OwnRoot(JsonFile):
+    """The root of the party's own organisation, where its trust begins."""
+
     organisation: str
     root: bytes
 
@@ -104,7 +110,7 @@ def party_folder(federation: Path, name: str) -> Path:
 
 
 def site_folder(given: Path, index: object) -> Path:
-    """A site's own, given that or all that `provision` wrote and a node's partition-id."""
+    """Return a site's own folder, given that or all that `provision` wrote and its index."""
     if (given / KEY).exists():
         return given
     names = _site_names(given / PLAN, read_file(given / PLAN))

@@ -23,6 +23,11 @@ def kind_of(name: str, dtype: np.dtype[Any]) -> Kind:
     raise UpdateError(f"tensor {name!r} has type {dtype.name}, which cannot be averaged")
 
 
+def specs_of(tensors: Tensors) -> tuple[tuple[str, tuple[int, ...], Kind], ...]:
+    """Return each tensor's name, shape and kind, which is all that a Layout is made from."""
+    return tuple((name, each.shape, kind_of(name, each.dtype)) for name, each in tensors.items())
+
+
 @dataclass(frozen=True)
 class Slot:
     """One tensor's place in the vector."""

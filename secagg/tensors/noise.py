@@ -20,7 +20,7 @@ def gaussian(count: int) -> Array:
 def clipped_and_noised(
     layout: Layout, update: Tensors, model: Tensors | None, clip: float, deviation: float
 ) -> dict[str, Array]:
-    """Integer tensors, such as counters of steps, cannot be noised and so do not change."""
+    """Return the change, clipped and with noise. Integer tensors take no noise, and stay zero."""
 
     def change(name: str, span: slice) -> Array:
         new = update[name].reshape(-1)[span].astype(np.float64)

@@ -12,7 +12,7 @@ _MOST_THREADS = 8  # beyond which memory is the limit
 
 
 def in_parts(size: int, act: Callable[[slice], None]) -> None:
-    """Each part begins at a multiple of CHUNK."""
+    """Call `act` on parts of a range, in threads. Each part begins at a multiple of CHUNK."""
     cores = min(os.cpu_count() or 1, _MOST_THREADS)
     first, *others = spans(size, math.ceil(size / cores / CHUNK) * CHUNK)
     errors: list[Exception] = []

@@ -11,7 +11,7 @@ ROOM = 2.0**15 - 1
 
 
 def packed(pieces: Iterable[tuple[Array, float]], seed: bytes) -> Iterator[Words]:
-    """Each value times its factor rounds up with the chance of its fraction, so has no bias."""
+    """Yield the scaled values, two to a word. Each rounds up with the chance of its fraction."""
     dither, left = key_stream(seed), np.empty(0, WORD)
     for values, factor in pieces:
         for span in spans(len(values), CHUNK):
@@ -25,7 +25,7 @@ def packed(pieces: Iterable[tuple[Array, float]], seed: bytes) -> Iterator[Words
 
 
 def unpacked(total: Words, count: int) -> Words:
-    """The first `count` values are halves. Whole words follow them."""
+    """Return a word for each value, given that the first `count` lie two to a word."""
     used = (count + 1) // 2
     values = np.empty(len(total) - used + count, WORD)
     low = total[:used].astype(np.int16)

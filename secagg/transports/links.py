@@ -24,6 +24,8 @@ _MEASURES = (
 
 
 class Trip(BaseModel):
+    """One request and its reply: how long it took, and how many bytes went each way."""
+
     site: str
     step: str
     seconds: float
@@ -42,6 +44,8 @@ class Trip(BaseModel):
 
 
 class LinkReport(BaseModel):
+    """One round's trips and flags, as a line of links.jsonl."""
+
     format: Literal[1] = 1
     round: int
     seconds: float = 0.0  # of the whole round, with its training and scoring
@@ -50,6 +54,8 @@ class LinkReport(BaseModel):
 
 
 class LinkWatch:
+    """Remembers recent trips, and flags a site whose replies have become slower or larger."""
+
     def __init__(self) -> None:
         self._history: dict[tuple[str, str], deque[Trip]] = defaultdict(
             partial(deque, maxlen=_REMEMBERED)

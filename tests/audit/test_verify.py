@@ -60,7 +60,7 @@ class Run:
         """As its coordinator could, with a sound chain and sound signatures."""
         head, text = "0" * 64, b""
         for record in changed:
-            if isinstance(record, records.Closing) and not record.acknowledgements:
+            if isinstance(record, records.ClosingRecord) and not record.acknowledgements:
                 ending = {"log": bytes.fromhex(head), "model": bytes.fromhex(record.model)}
                 rounds = sum(each.kind == "round" for each in changed)
                 ending |= {"rounds": rounds, "file": bytes.fromhex(record.sha256)}

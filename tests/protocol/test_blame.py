@@ -10,10 +10,11 @@ from secagg.crypto.masks import Mask, Masker
 from secagg.crypto.sealing import SealingKey, decrypt, seal
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import PeerError, VerificationError
-from secagg.protocol import claims, derivations
+from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.evidence import Evidence
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.schemes.masks import claims
 from secagg.protocol.session import Session
 from secagg.protocol.site.machine import Site
 from secagg.protocol.wire import Signed
@@ -309,7 +310,7 @@ def test_blame_never_names_an_honest_site_and_names_a_liar_if_all_answer(lying, 
     outcome, accepted = run(federation), set(federation.ledger.accepted)
     assert liars(federation) <= set(names(*lying))
     if outcome.failure:
-        assert any(federation.ledger.standing(site).is_out(2) for site in accepted)
+        assert any(federation.ledger.penalties(site).is_out(2) for site in accepted)
         assert liars(federation) or accepted & set(names(*drops))
 
 

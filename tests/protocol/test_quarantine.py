@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from secagg import InMemoryFederation, Ruling
 from secagg.crypto import ckks
-from secagg.protocol.coordinator.bisection import Search
+from secagg.protocol.coordinator.bisection import Bisection
 from secagg.protocol.site.machine import Site
 from secagg.protocol.store import MemoryStore
 from secagg.storage.disk import DiskStore
@@ -111,7 +111,7 @@ def test_under_ckks_halving_finds_the_site_that_keeps_spoiling_rounds_and_the_ru
 def test_halving_suspends_only_spoilers_and_in_the_end_all_of_them(count, data):
     sites = {f"site-{index}" for index in range(count)}
     spoilers = data.draw(st.sets(st.sampled_from(sorted(sites)), min_size=1, max_size=count // 5))
-    search = Search()
+    search = Bisection()
     for _ in range(200 * len(spoilers)):
         cohort = search.choose(sites, fewest=3)
         assert len(cohort) >= 3
@@ -146,11 +146,11 @@ def test_a_suspect_that_stays_away_does_not_keep_the_others_benched():
 
 
 def test_a_search_gives_up_in_the_end():
-    search = Search(suspects=names(0, 1))
+    search = Bisection(suspects=names(0, 1))
     for _ in range(13):
         search = search.after_round(absent=(), sites=8)
-    assert search == Search()
-    assert Search(suspects=names(0)).after_round(absent=names(0), sites=8) == Search()
+    assert search == Bisection()
+    assert Bisection(suspects=names(0)).after_round(absent=names(0), sites=8) == Bisection()
 
 
 def test_a_rejected_site_that_forces_a_repeat_still_gets_its_strike():
@@ -159,4 +159,4 @@ def test_a_rejected_site_that_forces_a_repeat_still_gets_its_strike():
     federation = Simulator(4, FILTER)
     outcome = federation.begin(updates).finish()
     assert (outcome.average, outcome.repeat_with) == (None, names(0, 1, 2))
-    assert federation.ledger.standing("site-3").strikes == (1,)
+    assert federation.ledger.penalties("site-3").strikes == (1,)

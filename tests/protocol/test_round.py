@@ -12,7 +12,7 @@ from secagg.crypto.masks import Mask, Masker
 from secagg.errors import PeerError, SecAggError
 from secagg.protocol.coordinator.exchange import drive
 from secagg.protocol.coordinator.round import Round
-from secagg.protocol.coordinator.unmasking import recover_seeds
+from secagg.protocol.schemes.masks.unmasking import recover_seeds
 from secagg.protocol.wire import Packet
 from secagg.storage import disk as disk_store
 from secagg.storage.disk import DiskStore
@@ -38,9 +38,7 @@ def test_each_upload_still_looks_uniform_once_every_revealed_mask_is_removed():
     ledger = federation.ledger
     told = {site: said.seeds for site, said in federation.replies("unmask").items()}
     vanished = federation.replies("upload")["site-4"]
-    told["site-4"] = recover_seeds(
-        ledger.terms, ledger.accepted, vanished, federation.replies("recover")
-    )
+    told["site-4"] = recover_seeds(ledger, vanished, federation.replies("recover"))
     known = {frozenset((site, other)): seed for site in told for other, seed in told[site].items()}
     stripped = {}
     for site, reply in federation.received:

@@ -151,7 +151,7 @@ def test_a_node_that_goes_away_is_listed_and_the_run_goes_on(tmp_path, monkeypat
 
 def test_a_site_that_was_accepted_need_not_come_back_for_its_round_to_count(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        monkeypatch.setattr("secagg.transports.flower.grid._ARRIVAL_SECONDS", 0)
+        monkeypatch.setattr("secagg.transports.flower.coordinator._ARRIVAL_SECONDS", 0)
         patch.setattr(TorchTrainer, "evaluate", lambda *_: (_ for _ in ()).throw(Crash))
         with pytest.raises(Crash):
             run(config("rounds=1"), tmp_path)

@@ -2,15 +2,15 @@ import os
 
 import pytest
 
-from secagg.storage import buffered as fleeting_store
-from secagg.storage.buffered import FleetingStore
+from secagg.storage import buffered
+from secagg.storage.buffered import BufferedStore
 from secagg.storage.disk import DiskStore
 
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    monkeypatch.setattr(fleeting_store, "MEMORY_BYTES", 10)
-    return FleetingStore(DiskStore(tmp_path), ("round",))
+    monkeypatch.setattr(buffered, "MEMORY_BYTES", 10)
+    return BufferedStore(DiskStore(tmp_path), ("round",))
 
 
 def put_whole(store, key, value):

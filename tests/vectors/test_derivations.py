@@ -34,7 +34,7 @@ def settings(message_type, model, config, metrics):
         "config": ConfigRecord(config),
         "arrays": records.array_record(model),
     }
-    return records.brief_of(message_type, RecordDict(content)).settings
+    return records.instructions_of(message_type, RecordDict(content)).settings
 
 
 FUNCTIONS = {

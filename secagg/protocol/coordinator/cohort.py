@@ -6,30 +6,32 @@ from secagg.protocol import messages as say
 from secagg.protocol.admission import odd_settings, prune
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.ledger import Ledger, Reputation
-from secagg.protocol.judging import outsized
+from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.judges.verdict import outsized
 from secagg.protocol.party import Party
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Announced
-from secagg.tensors import sketch
-
-_FEW_PARAMETERS = 4 * sketch.SIZE
 
 
 def kept_out(
     party: Party, directory: Directory, reputation: Reputation, round_: int, wanted: Collection[str]
-) -> dict[str, str]:
+) -> dict[str, Reason]:
+    """Return the wanted sites that are not asked to train in this round, with the reasons."""
     reasons = {}
     for site in wanted:
-        if (standing := reputation.standings.get(site)) and standing.is_out(round_):
-            reasons[site] = standing.notice
+        if (penalties := reputation.penalties.get(site)) and penalties.is_out(round_):
+            reasons[site] = Reason(penalties.notice, Cause.KEPT_OUT)
         elif not directory.sites[site].member.lasts(party.clock()):
-            reasons[site] = "its token is about to expire"
+            reasons[site] = Reason("its token is about to expire", Cause.ABSENT)
     available = set(wanted) - reasons.keys()
     benched = available - reputation.search.choose(available, party.plan.min_sites)
-    return reasons | dict.fromkeys(benched, "left out, to find the site that spoiled a round")
+    searching = Reason("left out, to find the site that spoiled a round", Cause.KEPT_OUT)
+    return reasons | dict.fromkeys(benched, searching)
 
 
-def settle_cohort(ledger: Ledger) -> tuple[str, ...]:
+def settle_cohort(ledger: Ledger) -> None:
+    """Fix the round's terms, on the announcements of the sites that may go on to upload."""
     plan = ledger.party.plan
     announced = {
         site: Announced(announcement=said, digest=ledger.signed(Step.TRAIN, site).digest)
@@ -38,13 +40,13 @@ def settle_cohort(ledger: Ledger) -> tuple[str, ...]:
     # Leaving a site out moves the medians and shares, so look again until nobody else goes.
     while True:
         ledger.require_minimum(announced, "can take part")
-        ledger.change(opening=ledger.state.opening.replace(announced=announced))
+        ledger.change(setup=ledger.state.setup.replace(announced=announced))
         terms = ledger.terms
         too_large = outsized(terms) if plan.filtered else {}
         if not (left_out := odd_settings(terms) | too_large or prune(terms, announced)):
             break
         ledger.strike(too_large)
-        ledger.exclude(left_out)
+        ledger.exclude(left_out, Cause.REJECTED)
         announced = {site: entry for site, entry in announced.items() if site not in left_out}
     for site, weight in terms.weights.items():
         if weight != (claimed := terms.announcements[site].weight):
@@ -52,9 +54,5 @@ def settle_cohort(ledger: Ledger) -> tuple[str, ...]:
                 f"{site} claimed a weight of {claimed:g} and counts as {weight:g}; "
                 "only a weight that the plan declares counts in full"
             )
-    if plan.filtered and not plan.referee and terms.layout.float_size <= _FEW_PARAMETERS:
-        ledger.warn(
-            f"with only {terms.layout.float_size} parameters, a sketch shows the coordinator much "
-            "or all of a site's update: use a referee"
-        )
-    return terms.cohort
+    if plan.filtered:
+        ledger.warn(*JUDGES[plan.judge].warnings(terms.layout.float_size))

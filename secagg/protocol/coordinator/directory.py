@@ -1,10 +1,11 @@
 """What the coordinator has stored of its run: its id, and who is behind each address."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import ClassVar, Self
 
 from secagg.protocol.members import Member, new_run
 from secagg.protocol.party import Party
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Record
 
@@ -13,6 +14,8 @@ _DIRECTORY = f"{RUN}/directory"
 
 
 class Enrolled(Record):
+    """A verified member, its address, and how far it has come in enrolment."""
+
     member: Member
     address: str
     greeting: bytes  # the coordinator's credentials that it has seen
@@ -21,12 +24,16 @@ class Enrolled(Record):
 
 
 class Directory(Record):
+    """Who has enrolled in the run and at which address, and where enrolment stands."""
+
+    latest_format: ClassVar[int] = 2  # in format 1 a reason is its text alone
+
     run: bytes
     plan: bytes
     challenge: bytes = b""
     connected: tuple[str, ...] = ()
     sites: dict[str, Enrolled] = {}
-    refused: dict[str, str] = {}  # by address
+    refused: dict[str, Reason] = {}  # by address
     claims: dict[str, str] = {}  # the name that each gave, true or not
     roster_version: int = 0
     roster: bytes = b""  # its digest; empty while the roster is out of date
@@ -52,20 +59,27 @@ class Directory(Record):
             and entry.dealt == self.roster_version
         }
 
-    def claimant(self, address: str) -> str | None:
-        """The site that a refused node says it is, if nobody else is known as that site."""
-        site = self.claims.get(address)
-        return None if site in self.sites else site
+    def name_at(self, address: str) -> str:
+        """Return the member at an address, or else whom it claims to be, if nobody else is."""
+        claimed = self.claims.get(address)
+        unproven = None if claimed in self.sites else claimed
+        return self.site_at(address) or unproven or f"node {address}"
 
-    def absences(self, sites: Iterable[str]) -> dict[str, str]:
+    def absence_at(self, address: str) -> Reason | None:
+        """Return why whoever is at an address cannot take part, if it cannot."""
+        if address in self.ready:
+            return None
+        return self.refused.get(address, Reason("vanished", Cause.ABSENT))
+
+    def absences(self, sites: Iterable[str]) -> dict[str, Reason]:
         return {
-            site: "vanished: it is not connected"
+            site: Reason("vanished: it is not connected", Cause.ABSENT)
             for site in sites
             if site not in self.sites or self.sites[site].address not in self.connected
         }
 
     def to_greet_again(self, address: str) -> Self:
-        """A member that refuses may know of a revocation, or may have lost its state."""
+        """Have a member greeted anew: one that refuses may know of a revocation, or have reset."""
         if (site := self.site_at(address)) is None:
             return self
         return self.replace(sites={**self.sites, site: self.sites[site].replace(greeting=b"")})

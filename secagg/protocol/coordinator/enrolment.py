@@ -7,17 +7,18 @@ from typing import Self
 from secagg.crypto.hashing import SEED_BYTES, derive, digest
 from secagg.crypto.sealing import seal
 from secagg.crypto.signing import VerifyingKey
-from secagg.errors import VerificationError, printable
+from secagg.errors import VerificationError
 from secagg.identity.revocation import RevocationList
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import RUN, Directory, Enrolled
-from secagg.protocol.coordinator.exchange import Failure, Reply
+from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
 from secagg.protocol.members import Member
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.revocations import Revocations
-from secagg.protocol.steps import MOVES, Step
+from secagg.protocol.steps import MOVES, Step, following
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Record, Scope, Signed, Statement
 
@@ -42,7 +43,7 @@ def signed_half(store: Store, dealer: str, recipient: str) -> Signed:
 
 
 class Enrolment:
-    """Runs before every round, and does nothing if nobody has joined or been renewed."""
+    """The coordinator in enrolment, before every round. It asks nothing if nothing changed."""
 
     def __init__(self, party: Party, store: Store) -> None:
         self._party = party
@@ -98,13 +99,13 @@ class Enrolment:
         refused = dict(self.directory.refused)
         if isinstance(reply, Failure):
             refused[address] = reply.at(step)
-            if reply.is_refusal:
+            if reply.cause is Cause.REFUSED:
                 self.directory = self.directory.to_greet_again(address)
         else:
             try:
                 self._accept(step, address, reply.signed(MOVES[step].reply, self._party.site_count))
             except VerificationError as error:
-                refused[address] = printable(f"its reply to {step} was refused: {error}")
+                refused[address] = bad_reply(step, error)
         self._save(refused=refused, waiting=tuple(set(self.directory.waiting) - {address}))
 
     def advance(self) -> None:
@@ -112,42 +113,46 @@ class Enrolment:
         self._save()
 
     def _end_step(self) -> None:
-        late = dict.fromkeys(self.directory.waiting, f"did not answer (at {self.step})")
+        if (ended := self.step) is None:
+            return
+        late = dict.fromkeys(self.directory.waiting, NO_ANSWER.at(ended))
         self._change(refused={**self.directory.refused, **late})
-        if self.step is Step.HELLO:
+        if ended is Step.HELLO:
             # A member that has just joined may have brought a list that revokes another.
             self._change(refused=self.directory.refused | self._drop_lapsed())
             if not self.directory.roster:
                 self._make_roster()
+        step = next(iter(following(ended)), None)
+        self._change(step=step and step.value, waiting=self._whom_to_ask(step))
+
+    def _whom_to_ask(self, step: Step | None) -> tuple[str, ...]:
         directory = self.directory
-        if self.step is Step.HELLO:
-            waiting = tuple(
+        if step is Step.ROSTER:
+            return tuple(
                 entry.address
                 for entry in directory.sites.values()
                 if entry.address in directory.connected
                 and entry.address not in directory.refused
                 and entry.dealt != directory.roster_version
             )
-            self._change(step=Step.ROSTER.value, waiting=waiting)
-        elif self.step is Step.ROSTER:
-            waiting = tuple(
-                address
-                for address, site in directory.ready.items()
-                if directory.sites[site].paired != directory.halves_version
-                and self._party.plan.partners(site, directory.sites)
-            )
-            self._change(step=Step.PAIR.value, waiting=waiting)
-        else:
-            self._change(step=None, waiting=())
+        return tuple(
+            address
+            for address, site in directory.ready.items()
+            if step is Step.PAIR
+            and directory.sites[site].paired != directory.halves_version
+            and self._party.plan.partners(site, directory.sites)
+        )
 
-    def _drop_lapsed(self) -> dict[str, str]:
+    def _drop_lapsed(self) -> dict[str, Reason]:
         """Take out whoever is revoked or about to expire, and give the reasons by address."""
         kept, reasons = {}, {}
         for site, entry in self.directory.sites.items():
             try:
                 kept[site] = entry.replace(member=self._lasting(site, entry.member))
             except VerificationError as error:
-                reasons[entry.address] = f"it claims to be {site}, but {error}"
+                reasons[entry.address] = Reason(
+                    f"it claims to be {site}, but {error}", Cause.INVALID
+                )
         self._change(sites=kept, roster=b"" if reasons else self.directory.roster)
         return reasons
 

@@ -11,7 +11,7 @@ EVIDENCE = "evidence"
 
 
 class Evidence(Record):
-    """It holds only what the coordinator was told in the round. Keep it as private as the rest."""
+    """The signed statements that convict a liar. Keep it as private as the rest of the store."""
 
     liars: dict[str, str]
     nonce: bytes
@@ -43,7 +43,7 @@ def keep_evidence(ledger: Ledger) -> None:
 
 
 def evidence_digest(ledger: Ledger) -> bytes:
-    """Of the statements, which cover the uploads beside them."""
+    """Return the SHA-256 of the stored statements, which cover the uploads beside them."""
     return sha256(stored(ledger.store, f"{_place(ledger)}/statements"))
 
 

@@ -4,8 +4,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from secagg.errors import Declined, PeerError, SecAggError, printable
+from secagg.errors import (
+    Declined,
+    PeerError,
+    SecAggError,
+    UpdateError,
+    VerificationError,
+    printable,
+)
 from secagg.protocol.plan import REFEREE
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet
 
@@ -15,26 +23,34 @@ class Failure:
     """In place of a reply: the site vanished, was late, or refused. Nobody signed this."""
 
     reason: str
+    cause: Cause = Cause.ABSENT
 
     @classmethod
-    def refusal(cls, error: SecAggError) -> "Failure":
+    def of(cls, error: SecAggError) -> "Failure":
+        """Return what the coordinator is told when a party's machine raises that error."""
         if isinstance(error, Declined):
-            return cls(str(error))
-        return cls(f"{'refused' if isinstance(error, PeerError) else 'failed'}: {error}")
+            return cls(
+                str(error), Cause.UNFIT if isinstance(error, UpdateError) else Cause.DECLINED
+            )
+        cause = Cause.REFUSED if isinstance(error, PeerError) else Cause.FAILED
+        return cls(f"{cause}: {error}", cause)
 
-    @property
-    def is_refusal(self) -> bool:
-        return self.reason.startswith("refused")
+    def at(self, step: Step) -> Reason:
+        return Reason(printable(f"{self.reason} (at {step})"), self.cause)
 
-    def at(self, step: Step) -> str:
-        return printable(f"{self.reason} (at {step})")
+
+NO_ANSWER = Failure("did not answer")
+
+
+def bad_reply(step: Step, error: VerificationError) -> Reason:
+    return Reason(printable(f"its reply to {step} was refused: {error}"), Cause.INVALID)
 
 
 Reply = Packet | Failure
 
 
 class Transport(Protocol):
-    """An address is whatever the engine calls the far end of a connection."""
+    """Carries requests to the sites. An address is the engine's name for one's connection."""
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
         """Send the requests, then give exactly one reply for each address, one at a time."""
@@ -48,7 +64,7 @@ def calling(handle: Callable[[Packet], Packet], packet: Packet) -> Reply:
     try:
         return handle(packet)
     except SecAggError as error:
-        return Failure.refusal(error)
+        return Failure.of(error)
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,8 @@ class Routed:
 
 
 class Machine(Protocol):
+    """The coordinator in an enrolment or a round, as `drive` steps it along."""
+
     @property
     def step(self) -> Step | None:
         """None once the machine has finished."""

@@ -10,7 +10,7 @@ from secagg.protocol.wire import Signed
 
 
 @dataclass(frozen=True)
-class Brief:
+class Instructions:
     """What the sites are given to work on in a round."""
 
     model: bytes  # its digest
@@ -24,7 +24,10 @@ class Brief:
 
 
 class Journal:
-    """This one keeps nothing. A call that is repeated after a crash must change nothing."""
+    """The interface of the audit log, and a stand-in for it that keeps nothing.
+
+    A call that is repeated after a crash must change nothing.
+    """
 
     @property
     def head(self) -> bytes:
@@ -44,5 +47,5 @@ class Journal:
     def before_round(self, roster: Signed, model: bytes) -> None:
         pass
 
-    def after_round(self, ledger: Ledger, brief: Brief, outcome: Outcome) -> None:
+    def after_round(self, ledger: Ledger, instructions: Instructions, outcome: Outcome) -> None:
         pass

@@ -5,20 +5,21 @@ from functools import cached_property
 from typing import ClassVar, TypeVar
 
 import numpy as np
+from pydantic import Field
 
 from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Words
 from secagg.errors import RoundAborted, SecAggError
 from secagg.protocol import derivations
-from secagg.protocol import messages as say
-from secagg.protocol.coordinator.bisection import Search
+from secagg.protocol.coordinator.bisection import Bisection
 from secagg.protocol.coordinator.directory import RUN
-from secagg.protocol.coordinator.penalties import Standing
+from secagg.protocol.coordinator.penalties import Penalties
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
-from secagg.protocol.terms import Opening, Terms
+from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.wire import MAX_MEMORY, Record, Signed, Statement, stored
 from secagg.tensors.layout import raw
 
@@ -31,27 +32,30 @@ _STEP_OF = {move.reply: step for step, move in MOVES.items()}
 
 
 class Reputation(Record):
-    """What each round hands to the next. It goes by sites' names, not by their connections."""
+    """What each round hands to the next: the filter's memory, the trend and the penalties."""
 
     memory: dict[str, float] = {}  # the filter's, unless a referee keeps it
-    standings: dict[str, Standing] = {}
-    search: Search = Search()
+    penalties: dict[str, Penalties] = Field({}, alias="standings")
+    search: Bisection = Bisection()
     trend: str = ""  # the key under which it is stored
     rounds: int = 0  # of training: quarantine is counted in these, and not in tallies
     uploads: int = 0  # the rounds in which any site was asked for one
 
 
 class RoundState(Record):
+    """Where a round stands at the coordinator, and all that it has decided so far."""
+
     max_items: ClassVar[int] = MAX_MEMORY
+    latest_format: ClassVar[int] = 2  # in format 1 a reason is its text alone
 
     nonce: bytes
-    opening: Opening
+    setup: RoundSetup = Field(alias="opening")
     reputation: Reputation
     train: Signed
     step: str | None
     asked: tuple[str, ...]
-    lost: dict[str, str] = {}  # those asked in this step whose reply was missing or bad
-    excluded: dict[str, str] = {}
+    lost: dict[str, Reason] = {}  # those asked in this step whose reply was missing or bad
+    excluded: dict[str, Reason] = {}
     uploads: dict[str, bytes] = {}
     verdict: Signed | None = None
     accepted: tuple[str, ...] = ()
@@ -64,11 +68,16 @@ class RoundState(Record):
 
 
 class Ledger:
+    """The coordinator's store, seen as one round: its state, the verified replies and the uploads.
+
+    Only replies that have passed every check are kept, so whatever is read here can be trusted.
+    """
+
     def __init__(self, party: Party, store: Store, state: RoundState | None = None) -> None:
         self.store = store
         self.state = state or RoundState.load(store, _STATE)
-        self.party = party.in_round(self.state.opening.train)
-        self.scope = self.state.opening.train.scope
+        self.party = party.in_round(self.state.setup.train)
+        self.scope = self.state.setup.train.scope
 
     @staticmethod
     def last_state(store: Store) -> RoundState | None:
@@ -87,7 +96,7 @@ class Ledger:
 
     @cached_property
     def terms(self) -> Terms:
-        return Terms(self.party.plan, self.party.plan_digest, self.state.opening)
+        return Terms(self.party.plan, self.party.plan_digest, self.state.setup)
 
     @property
     def accepted(self) -> tuple[str, ...]:
@@ -106,12 +115,16 @@ class Ledger:
         return self.state.reputation.rounds
 
     def change(self, **changes: object) -> None:
-        """Changes last only once they are saved, so a step ends wholly or not at all."""
+        """Change the state in memory. Only `save` makes it last, so a step ends wholly or not."""
         self.state = self.state.replace(**changes)
-        if "opening" in changes:
+        if "setup" in changes:
             vars(self).pop("terms", None)
 
-    def exclude(self, reasons: dict[str, str]) -> None:
+    def say(self, kind: type[_Statement], **fields: object) -> _Statement:
+        return kind.said(self.scope, COORDINATOR, **fields)
+
+    def exclude(self, texts: Mapping[str, str], cause: Cause) -> None:
+        reasons = {site: Reason(text, cause) for site, text in texts.items()}
         self.change(excluded={**self.state.excluded, **reasons})
 
     def warn(self, *warnings: str) -> None:
@@ -120,36 +133,38 @@ class Ledger:
     def remember(self, **changes: object) -> None:
         self.change(reputation=self.state.reputation.replace(**changes))
 
-    def standing(self, site: str) -> Standing:
-        return self.state.reputation.standings.get(site, Standing())
+    def penalties(self, site: str) -> Penalties:
+        return self.state.reputation.penalties.get(site, Penalties())
 
-    def set_standing(self, site: str, standing: Standing) -> None:
-        self.remember(standings={**self.state.reputation.standings, site: standing})
+    def set_penalties(self, site: str, penalties: Penalties) -> None:
+        self.remember(penalties={**self.state.reputation.penalties, site: penalties})
 
     def strike(self, reasons: Mapping[str, str]) -> None:
         if not self.party.plan.filter.enforce:
             return
         terms, next_round = self.party.plan.filter.quarantine, self._clock + 1
         for site, reason in reasons.items():
-            standing = self.standing(site).struck(terms, self._clock, reason)
-            out = sum(each.is_out(next_round) for each in self.state.reputation.standings.values())
+            penalties = self.penalties(site).struck(terms, self._clock, reason)
+            out = sum(each.is_out(next_round) for each in self.state.reputation.penalties.values())
             # A rule sees only those present, so round by round it could shut out a majority.
-            if not standing.is_out(next_round) or 2 * (out + 1) < self.party.site_count:
-                self.set_standing(site, standing)
+            if not penalties.is_out(next_round) or 2 * (out + 1) < self.party.site_count:
+                self.set_penalties(site, penalties)
 
     def suspend(self, site: str, cause: str) -> None:
         terms = self.party.plan.filter.quarantine
-        self.set_standing(site, self.standing(site).suspended(terms, self._clock, cause))
-        self.exclude({site: self.standing(site).notice})
+        self.set_penalties(site, self.penalties(site).suspended(terms, self._clock, cause))
+        self.exclude({site: self.penalties(site).notice}, Cause.KEPT_OUT)
 
     def name_liar(self, site: str, lie: str) -> None:
         self.change(liars={**self.state.liars, site: lie})
-        self.set_standing(site, self.standing(site).expelled(self._clock, lie))
-        self.exclude({site: self.standing(site).notice})
+        self.set_penalties(site, self.penalties(site).expelled(self._clock, lie))
+        self.exclude({site: self.penalties(site).notice}, Cause.KEPT_OUT)
 
     def notices(self) -> dict[str, str]:
-        standings = self.state.reputation.standings
-        return {site: standing.notice for site, standing in standings.items() if not standing.told}
+        penalties = self.state.reputation.penalties
+        return {
+            site: penalties.notice for site, penalties in penalties.items() if not penalties.told
+        }
 
     def save(self) -> None:
         self.state.save(self.store, _STATE)
@@ -163,7 +178,7 @@ class Ledger:
         return self.store.get(f"{_ROUND}/{step}/{site}") is not None
 
     def answered(self, step: Step) -> tuple[str, ...]:
-        everyone = (*self.state.opening.train.cohort, REFEREE)
+        everyone = (*self.state.setup.train.cohort, REFEREE)
         return tuple(site for site in everyone if self.has_answered(step, site))
 
     def signed(self, step: Step, site: str) -> Signed:
@@ -173,18 +188,13 @@ class Ledger:
         return {site: self.signed(step, site) for site in sites}
 
     def present(self) -> tuple[str, ...]:
-        """The sites that did all that a verdict needs."""
+        """Return the sites that have done all that a verdict needs."""
         return self.answered(Step.SKETCH if self.party.plan.filtered else Step.UPLOAD)
 
     def signed_verdict(self) -> Signed:
         if self.state.verdict is None:
             raise SecAggError("the round has no verdict yet")
         return self.state.verdict
-
-    def vanished_uploads(self) -> dict[str, say.Upload]:
-        """The uploads of accepted sites that did not reveal their seeds."""
-        silent = (site for site in self.accepted if not self.has_answered(Step.UNMASK, site))
-        return {site: self.reply(say.Upload, site) for site in silent}
 
     def require_minimum(self, sites: Collection[str], what: str) -> None:
         if len(sites) < (fewest := self.party.plan.min_sites):
@@ -199,13 +209,10 @@ class Ledger:
     def hidden(self, site: str) -> Bytes:
         return stored(self.store, f"{_ROUND}/hidden/{site}")
 
-    def keep_encrypted_sum(self, ciphertexts: Iterable[bytes], size: int) -> None:
+    def keep_hidden_sum(self, ciphertexts: Iterable[bytes], size: int) -> None:
         with self.store.writer(f"{_ROUND}/hidden/{COORDINATOR}", size) as write:
             for ciphertext in ciphertexts:
                 write(ciphertext)
-
-    def encrypted_sum(self) -> Bytes:
-        return self.hidden(COORDINATOR)
 
     def erase_hidden(self) -> None:
         self.store.erase(f"{_ROUND}/hidden")

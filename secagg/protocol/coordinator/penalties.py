@@ -1,4 +1,4 @@
-"""Each site's standing, by name: its strikes, and whether it is kept out and why."""
+"""What follows from a site's conduct: strikes, quarantine, suspension and expulsion."""
 
 from typing import Self
 
@@ -9,7 +9,9 @@ from secagg.protocol.wire import Record
 _FOR_GOOD = 2**62
 
 
-class Standing(Record):
+class Penalties(Record):
+    """One site's strikes, and whether it is kept out, until when and why."""
+
     strikes: tuple[int, ...] = ()  # the rounds in which the filter rejected it
     returns: int = 0  # the first round in which it may take part again
     term: int = 0  # how many rounds it was last kept out for

@@ -7,46 +7,60 @@ from typing import Self
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.signing import VerifyingKey
-from secagg.errors import VerificationError, printable
+from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.average import Average, average
-from secagg.protocol.coordinator import conversation
 from secagg.protocol.coordinator.cohort import kept_out
+from secagg.protocol.coordinator.conversation import Conversation
 from secagg.protocol.coordinator.decisions import Decisions
 from secagg.protocol.coordinator.directory import Directory
-from secagg.protocol.coordinator.exchange import Failure, Reply
+from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
 from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
-from secagg.protocol.judging import Scores
+from secagg.protocol.judges.verdict import Scores
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
-from secagg.protocol.terms import Opening
+from secagg.protocol.terms import RoundSetup
 from secagg.protocol.wire import Packet, Scope
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a round ended: the mean or the failure, who was in the sum, and why others were not."""
+
     round: int
     average: Average | None  # None if the round is void
     failure: str | None
     weights: Mapping[str, float]  # of the accepted sites
-    excluded: Mapping[str, str]
+    excluded: Mapping[str, Reason]
     flagged: Mapping[str, str]  # by a rule that the plan does not enforce
     warnings: tuple[str, ...]
     repeat_with: tuple[str, ...] = ()  # a cohort with which a new round would succeed
     scores: Scores = field(default_factory=dict)  # unless a referee judged
     uploads: int = 0  # the most that a site can have made in this run
 
+    @property
+    def excluded_texts(self) -> dict[str, str]:
+        """The reasons as plain text, for files and for callers."""
+        return {site: str(reason) for site, reason in self.excluded.items()}
+
 
 class Round:
+    """The coordinator in one round. All that it knows is in the store, so it can stop anywhere.
+
+    An engine sends `requests`, hands each reply to `receive`, and calls `advance`, until `step`
+    is None. Then `outcome` has the result.
+    """
+
     def __init__(self, party: Party, store: Store) -> None:
         self._plan = party.plan
         self.ledger = Ledger(party, store)
         directory = Directory.read(store)
         # A round rests on its roster. If that changed while the run was down, nobody is asked.
-        same = directory.roster == self.ledger.state.opening.train.roster
+        same = directory.roster == self.ledger.state.setup.train.roster
         self._members = directory.sites if same else {}
         self._sites = {entry.address: site for site, entry in self._members.items()}
 
@@ -63,7 +77,7 @@ class Round:
         tally: bool = False,
     ) -> Self:
         directory, last = Directory.read(store), Ledger.last_state(store)
-        scope = Scope(directory.run, last.opening.train.round + 1 if last else 1)
+        scope = Scope(directory.run, last.setup.train.round + 1 if last else 1)
         reputation = last.reputation if last else Reputation()
         reputation = reputation.replace(rounds=reputation.rounds + (not tally))
         excluded = kept_out(party, directory, reputation, reputation.rounds, cohort)
@@ -81,7 +95,7 @@ class Round:
         )
         state = RoundState(
             nonce=nonce,
-            opening=Opening(train=train, train_digest=train.digest, announced={}),
+            setup=RoundSetup(train=train, train_digest=train.digest, announced={}),
             reputation=reputation,
             train=train.sign(party.key),
             step=None,
@@ -91,7 +105,11 @@ class Round:
         if repeats:
             warning = f"the round was repeated, because {repeats.failure}"
             state = state.replace(excluded={**repeats.excluded, **excluded}, warnings=(warning,))
-        Decisions(Ledger.new_round(party, store, state)).begin(directory)
+        lost = {}
+        if party.plan.referee and REFEREE not in directory.ready:
+            away = Reason("it is not connected", Cause.ABSENT)
+            lost[REFEREE] = directory.refused.get(REFEREE, away)
+        Decisions(Ledger.new_round(party, store, state)).after(None, lost)
         return cls(party, store)
 
     @property
@@ -103,7 +121,7 @@ class Round:
         waiting = [site for site in asked if self._awaits(site)]
         if self.step is None or not waiting:
             return {}
-        packets = conversation.requests(self.ledger, self.step, waiting)
+        packets = Conversation(self.ledger).requests(self.step, waiting)
         return {self._members[site].address: packet for site, packet in packets.items()}
 
     def receive(self, address: str, reply: Reply) -> None:
@@ -111,7 +129,7 @@ class Round:
         if step is None or not self._awaits(site):
             return
         if isinstance(reply, Failure):
-            if reply.is_refusal:
+            if reply.cause is Cause.REFUSED:
                 Directory.read(ledger.store).to_greet_again(address).write(ledger.store)
             self._lose(site, reply.at(step))
             return
@@ -119,18 +137,17 @@ class Round:
         try:
             signed = reply.signed(kind, sites)
             key = VerifyingKey(self._members[site].member.key)
-            conversation.check_reply(
-                ledger, kind.verify(signed, key, site, ledger.scope, sites), reply
-            )
+            said = kind.verify(signed, key, site, ledger.scope, sites)
+            Conversation(ledger).check_reply(said, reply)
         except VerificationError as error:
-            self._lose(site, printable(f"its reply to {step} was refused: {error}"))
+            self._lose(site, bad_reply(step, error))
         else:
             ledger.keep(step, site, signed, reply.bulk)
 
     def advance(self) -> None:
         if step := self.step:
             late = [site for site in self.ledger.state.asked if self._awaits(site)]
-            lost = dict.fromkeys(late, f"did not answer (at {step})") | self.ledger.state.lost
+            lost = dict.fromkeys(late, NO_ANSWER.at(step)) | self.ledger.state.lost
             Decisions(self.ledger).after(step, lost)
 
     def outcome(self) -> Outcome:
@@ -161,6 +178,6 @@ class Round:
             return False
         return not self.ledger.has_answered(step, site)
 
-    def _lose(self, site: str, reason: str) -> None:
+    def _lose(self, site: str, reason: Reason) -> None:
         self.ledger.change(lost={**self.ledger.state.lost, site: reason})
         self.ledger.save()

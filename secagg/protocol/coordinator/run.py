@@ -12,12 +12,14 @@ from secagg.errors import ConfigError, VerificationError, describe
 from secagg.protocol.coordinator.directory import Directory, start_run
 from secagg.protocol.coordinator.enrolment import Enrolment, signed_roster
 from secagg.protocol.coordinator.exchange import RefereeLink, Routed, Transport, drive
-from secagg.protocol.coordinator.journal import Brief, Journal
+from secagg.protocol.coordinator.journal import Instructions, Journal
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.round import Outcome, Round
-from secagg.protocol.messages import MAX_ENCRYPTED_VALUES, Acknowledgement, Leave, TensorSpecs
+from secagg.protocol.messages import Acknowledgement, Leave, TensorSpecs
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.reasons import Reason
+from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Scope, Signed
@@ -25,6 +27,8 @@ from secagg.tensors.layout import Layout
 
 
 class Run:
+    """The coordinator from a run's start to its end. This is all that an engine needs to call."""
+
     def __init__(
         self,
         party: Party,
@@ -69,7 +73,7 @@ class Run:
             Scope(directory.run),
             COORDINATOR,
             log=journal.head,
-            rounds=max(journal.rounds, last.opening.train.round if last else 0),
+            rounds=max(journal.rounds, last.setup.train.round if last else 0),
             model=journal.model,
             file=sha256(file),
         )
@@ -94,32 +98,33 @@ class Run:
         transport: Transport,
         cohort: Collection[str],
         tensors: TensorSpecs,
-        brief: Brief,
-        absent: Mapping[str, str] | None = None,
+        instructions: Instructions,
+        absent: Mapping[str, Reason] | None = None,
     ) -> Outcome:
-        """`absent` says why others are not in the cohort."""
-        if self._party.plan.encrypted and Layout(tensors).size > MAX_ENCRYPTED_VALUES:
-            raise ConfigError(f"CKKS takes at most {MAX_ENCRYPTED_VALUES:,} parameters: use masks")
-        round_ = self._resumed(brief.digest) or self._begin(cohort, tensors, brief)
+        """Run one round with the cohort, and return its outcome. `absent` lists the other sites."""
+        plan = self._party.plan
+        if (most := SCHEMES[plan.scheme].max_values) and Layout(tensors).size > most:
+            raise ConfigError(f"{plan.traits.title} takes at most {most:,} parameters: use masks")
+        round_ = self._resumed(instructions.digest) or self._begin(cohort, tensors, instructions)
         while True:
             drive(round_, Routed(transport, self._referee))
             outcome = round_.outcome()
             # A round that was resumed may have accepted a site that has not come back.
             unlisted = {n: why for n, why in (absent or {}).items() if n not in outcome.weights}
             outcome = replace(outcome, excluded=unlisted | dict(outcome.excluded))
-            self._journal.after_round(round_.ledger, brief, outcome)
+            self._journal.after_round(round_.ledger, instructions, outcome)
             if not outcome.repeat_with:
                 return outcome
             # Nothing was opened, and the cohort shrinks each time.
-            round_ = self._begin(outcome.repeat_with, tensors, brief, outcome)
+            round_ = self._begin(outcome.repeat_with, tensors, instructions, outcome)
 
     def _resumed(self, model: bytes) -> Round | None:
         """A new round for an earlier model could open a second sum of the same updates."""
         done, self._resume_after = self._resume_after, None
         last = None if done is None else Ledger.last_state(self._store)
-        if last is None or last.opening.train.round == done:
+        if last is None or last.setup.train.round == done:
             return None
-        if last.opening.train.model != model:
+        if last.setup.train.model != model:
             raise ConfigError(
                 "the checkpoint is missing or older than the rounds that the sites have done, so "
                 "this run cannot go on"
@@ -130,20 +135,20 @@ class Run:
         self,
         cohort: Collection[str],
         tensors: TensorSpecs,
-        brief: Brief,
+        instructions: Instructions,
         repeats: Outcome | None = None,
     ) -> Round:
-        self._journal.before_round(signed_roster(self._store), brief.model)
+        self._journal.before_round(signed_roster(self._store), instructions.model)
         try:
             return Round.begin(
                 self._party,
                 self._store,
                 cohort,
                 tensors,
-                brief.digest,
+                instructions.digest,
                 repeats,
                 self._journal.head,
-                brief.tally,
+                instructions.tally,
             )
         except ValidationError as error:
             raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None

@@ -125,7 +125,7 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     layout = terms.layout
     change = stored(store, f"{KEY}/change")
     if len(change) != _change_bytes(layout):
-        raise UpdateError("its stored update is damaged")
+        raise Declined("its stored update is damaged")
     pieces: list[Array] = []
     offset = 0
     for slot in layout.floats if floats_only else layout.slots:
@@ -136,7 +136,7 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     extras = _Extras.load(store, _EXTRAS)
     pieces += [np.array(extras.metrics[segment.slot.name]) for segment in terms.metrics]
     scaled = [*_with_factors(terms, site, pieces), (np.zeros(CANARY_WORDS), 1.0)]
-    if not terms.halved:
+    if not terms.sixteen_bit_values:
         return encode(scaled)
     floats = len(layout.floats)
     return itertools.chain(

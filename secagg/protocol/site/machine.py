@@ -7,13 +7,15 @@ from secagg.errors import PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import charged
-from secagg.protocol.responder import SESSION, Answer, Responder
+from secagg.protocol.responder import Responder
+from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.session import Session
-from secagg.protocol.site import contribution
+from secagg.protocol.site import answers, contribution
 from secagg.protocol.site.contribution import Assignment
-from secagg.protocol.site.round import Round, RoundState
-from secagg.protocol.steps import MOVES, SITE_STEPS, Step
+from secagg.protocol.site.round import SiteRound, SiteRoundState
+from secagg.protocol.steps import SITE_STEPS, Step, require_turn
 from secagg.protocol.store import Store
+from secagg.protocol.turn import Answer
 from secagg.protocol.wire import Packet, Record, Statement
 
 _PROGRESS = "progress"
@@ -27,7 +29,7 @@ class Progress(Record):
     round: int
     begun: int = 0  # rounds, over all of this folder's runs
     spent: dict[str, float] = {}  # of its privacy, by plan
-    state: RoundState | None = None
+    state: SiteRoundState | None = None
 
 
 def latest_progress(store: Store) -> Progress | None:
@@ -35,6 +37,11 @@ def latest_progress(store: Store) -> Progress | None:
 
 
 class Site(Responder):
+    """A site's side of the protocol: `handle` takes a request and returns the signed reply.
+
+    It gives one answer to each step of a round, and repeats that for an identical request.
+    """
+
     STEPS = SITE_STEPS
 
     def handle(self, packet: Packet, assignment: Assignment | None = None) -> Packet:
@@ -93,77 +100,41 @@ class Site(Responder):
             raise PeerError(
                 COORDINATOR, f"sent {step} for round {request.round}, which is not open"
             )
-        round_ = Round(self._party, self._store, session, state)
+        party = self._party.in_round(state.setup.train)
+        round_ = SiteRound(party, self._store, session, request.scope, state)
+        scheme, hidden = SCHEMES[party.plan.scheme].site(round_), None
         if step not in state.answers:
-            _require_turn(step, state)
-            if step is Step.CONFIRM and self._party.plan.encrypted:
-                raise PeerError(COORDINATOR, "sent confirm, which a round under CKKS does not have")
+            require_turn(step, state.answers)
             if step in (Step.TRAIN, Step.UPLOAD):  # it is checked early, and paid with the upload
-                spent = charged(self._party.plan, self._party.policy, progress.spent)
+                spent = charged(party.plan, party.policy, progress.spent)
                 progress = progress.replace(spent=spent) if step is Step.UPLOAD else progress
-            state = self._answer(step, round_, request, digest, assignment)
-            progress.replace(state=state).save(self._store, _PROGRESS)
-        reply = state.answers[step].repeat(digest, step)
-        if isinstance(request, say.Dispute):
-            session.disclosing(request.claims).save(self._store, SESSION)
-        if Step.CONFIRM in state.answers:
-            self._store.erase(contribution.KEY)
-            if step is Step.UPLOAD:
-                raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
-        bulk = round_.hidden_update() if step is Step.UPLOAD else b""
-        return Packet(step, request.round, reply, bulk)
+            said: Statement
+            match request:
+                case say.Train():
+                    said = answers.announce(round_, digest, assignment)
+                case say.Announcements():
+                    said, hidden = answers.upload(round_, scheme, request)
+                case say.Draw():
+                    said = answers.report_sketch(round_, request, digest)
+                case _:
+                    said = scheme.answer(step, request, digest)
+            answer = Answer(request=digest, reply=said.sign(party.key).pack())
+            round_.change(answers={**state.answers, step.value: answer})
+            progress.replace(state=round_.state).save(self._store, _PROGRESS)
+        reply = round_.state.answers[step].repeat(digest, step)
+        scheme.after_answer(request)
+        if step is Step.UPLOAD and hidden is None:
+            hidden = scheme.hidden_again()
+        return Packet(step, request.round, reply, hidden or b"")
 
     def _begin(self, session: Session, last: Progress, train: say.Train, digest: bytes) -> Progress:
         if self._party.name not in train.cohort:
             raise PeerError(COORDINATOR, "asked this site to train outside the cohort")
         session.require_current_cohort(self._party, train, self._revocations())
         self._party.policy.require_another_round(last.begun)
-        state = RoundState.begin(train, digest)
+        state = SiteRoundState.begin(train, digest)
         progress = last.replace(round=train.round, begun=last.begun + 1, state=state)
         progress.save(self._store, _PROGRESS)
         self._store.erase(contribution.KEY)
         self._store.erase(_NOTICE)
         return progress
-
-    def _answer(
-        self,
-        step: Step,
-        round_: Round,
-        request: Statement,
-        digest: bytes,
-        assignment: Assignment | None,
-    ) -> RoundState:
-        reply: Statement
-        match request:
-            case say.Announcements():
-                reply = round_.upload(request)
-            case say.Draw():
-                reply = round_.sketch(request, digest)
-            case say.Verdict():
-                reply = round_.confirm(request, digest)
-            case say.Quorum():
-                reply = round_.unmask(request)
-            case say.Vanished():
-                reply = round_.recover(request)
-            case say.Blame():
-                reply = round_.blame()
-            case say.Dispute():
-                reply = round_.dispute(request)
-            case _:
-                if digest != round_.state.opening.train_digest:
-                    raise PeerError(
-                        COORDINATOR, "sent a second, different train request in one round"
-                    )
-                reply = round_.train(assignment)
-        signed = reply.sign(self._party.key)
-        answers = {**round_.state.answers, step.value: Answer(request=digest, reply=signed.pack())}
-        state = round_.state.replace(answers=answers)
-        return state.replace(announcement=signed.digest) if step is Step.TRAIN else state
-
-
-def _require_turn(step: Step, state: RoundState) -> None:
-    if (after := MOVES[step].after) and after not in state.answers:
-        raise PeerError(COORDINATOR, f"sent {step} before {after}")
-    for later in SITE_STEPS[SITE_STEPS.index(step) + 1 :]:
-        if later in state.answers:
-            raise PeerError(COORDINATOR, f"sent {step} after {later}")

@@ -20,6 +20,8 @@ _MOST_PARTS = 2**16
 
 
 class Objects(InMemoryObjectStore):
+    """Flower's store of message parts."""
+
     def put(self, object_id: str, object_content: bytes) -> None:
         super().put(object_id, object_content)
         children = get_object_children_ids_from_object_content(object_content)

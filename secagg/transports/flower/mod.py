@@ -4,9 +4,8 @@ import logging
 import os
 from functools import partial
 
-from flwr.app import Context, Error, Message, MessageType, RecordDict
+from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
-from flwr.common.constant import ErrorCode
 
 from secagg.enrolment.planning import checked_path
 from secagg.errors import (
@@ -20,15 +19,15 @@ from secagg.errors import (
 )
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.reasons import Cause
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import Step
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import keep_model, keep_receipt
 from secagg.transports.flower import records
+from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.scalars import excess
-
-REFUSED = ErrorCode.MOD_FAILED_PRECONDITION
 
 _log = logging.getLogger("flwr.secagg")
 
@@ -50,7 +49,8 @@ class SecureMod:
             return Message(self._answer(message, context, call_next), reply_to=message)
         except (PeerError, Declined) as error:
             _log.warning("secagg: %s", error)
-            reason = Failure.refusal(error).reason
+            failure = Failure.of(error)
+            return error_reply(message, failure.reason, failure.cause)
         except DiskError as error:
             _log.error("secagg: %s", error)
             reason = "failed: it cannot write to its disk; the site's own log has the details"
@@ -62,7 +62,7 @@ class SecureMod:
         except Exception as error:
             _log.exception("secagg: this site failed")
             reason = f"failed with {type(error).__name__}; the site's own log has the details"
-        return Message(Error(REFUSED, reason), reply_to=message)
+        return error_reply(message, reason, Cause.FAILED)
 
     def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
         folder = files.site_folder(self._folder, context.node_config.get("partition-id"))
@@ -89,11 +89,13 @@ class SecureMod:
         if packet.step == Step.TRAIN:
             message.content = records.without_packet(message.content)
             try:
-                brief = records.brief_of(message.metadata.message_type, message.content)
+                instructions = records.instructions_of(
+                    message.metadata.message_type, message.content
+                )
             except VerificationError as error:
                 raise PeerError(COORDINATOR, f"sent a bad model: {error}") from None
             assignment = Assignment(
-                brief.digest,
+                instructions.digest,
                 partial(
                     _train_silently if party.plan.privacy else _train,
                     app,
@@ -102,7 +104,7 @@ class SecureMod:
                     party.plan.weight_key,
                 ),
                 records.settings_digest(context.run_config),
-                brief.tally,
+                instructions.tally,
             )
         site = Site(party, store)
         reply = site.handle(packet, assignment)
@@ -153,7 +155,5 @@ def _call(app: ClientAppCallable, message: Message, context: Context) -> RecordD
     reply = app(message, context)
     if reply.has_error():
         _log.error("secagg: the ClientApp answered with an error: %s", reply.error.reason)
-        raise UpdateError(
-            "its ClientApp answered with an error; the site's own log has the details"
-        )
+        raise Declined("its ClientApp answered with an error; the site's own log has the details")
     return reply.content

@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from secagg.crypto.hashing import Bytes, Part, digest
 from secagg.errors import VerificationError
-from secagg.protocol.coordinator.journal import Brief
+from secagg.protocol.coordinator.journal import Instructions
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.wire import Packet
 from secagg.tensors import layout
@@ -43,7 +43,7 @@ def packet_records(packet: Packet) -> RecordDict:
 
 
 def lent(content: RecordDict) -> RecordDict:
-    """For SecureMod's eyes only, which gives the app the bytes that it expects."""
+    """Return the content with arrays that Ray copies less. SecureMod turns them back to bytes."""
     return _with_arrays(content, lambda array: _lent(array, array.data))
 
 
@@ -95,16 +95,16 @@ def without_packet(content: RecordDict) -> RecordDict:
     return _with_arrays(rest, _owned)
 
 
-def brief_of(message_type: str, content: RecordDict) -> Brief:
-    """Covers the config too: a learning rate of zero at all sites but one would expose it."""
+def instructions_of(message_type: str, content: RecordDict) -> Instructions:
+    """Hash the model and its config: a learning rate of zero at all but one would expose it."""
     model = model_digest(sole_tensors(content))
-    return Brief(
+    return Instructions(
         model, digest("settings", message_type, *_parts(content)), tally=message_type == TALLY
     )
 
 
 def settings_digest(run_config: Mapping[str, object]) -> bytes:
-    """The server sets each node's run config as well, and apps read their learning rate from it."""
+    """Hash a node's run config, which the server sets too, and which may hold a learning rate."""
     return digest("run config", msgpack.packb(sorted(run_config.items())))
 
 

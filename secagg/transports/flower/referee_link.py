@@ -21,7 +21,7 @@ _log = logging.getLogger("flwr.secagg")
 def referee_link(
     plan: Plan, given: Path, own: Path, address: str | None, timeout: Callable[[], float | None]
 ) -> RefereeLink | None:
-    """`given` is the folder that the user named, and `own` the coordinator's."""
+    """Return how to call the referee. `given` is the user's folder, `own` the coordinator's."""
     if not plan.referee:
         if address:
             raise ConfigError("the plan has no referee: provision with referee=True")

@@ -8,8 +8,12 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from secagg.enrolment.planning import checked_path
+from secagg.errors import ConfigError
+from secagg.protocol.plan import COORDINATOR, Plan
+from secagg.storage import party_folder as files
 from secagg.storage.audit_files import require_no_audit_log
 from secagg.storage.model_file import model_bytes, write_model
+from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.grid import SecureGrid
 from secagg.transports.flower.vetting import layers, require_mean_only
 
@@ -45,13 +49,22 @@ class SecureStrategy:
         weight_key = getattr(layers(self._strategy)[-1], "weighted_by_key", "num-examples")
         if self._audit:
             require_no_audit_log(self._audit)
-        with SecureGrid(grid, self._folder, weight_key, self._referee, audit=self._audit) as secure:
-            secure.await_nodes()
-            result = self._strategy.start(secure, initial_arrays, *args, **kwargs)
+        _require_weight_key(files.open_role(self._folder, COORDINATOR)[1].plan, weight_key)
+        with GridCoordinator(grid, self._folder, self._referee, audit=self._audit) as coordinator:
+            coordinator.await_nodes()
+            result = self._strategy.start(SecureGrid(coordinator), initial_arrays, *args, **kwargs)
             if not result.arrays:  # as Flower leaves it when every round was void
                 result.arrays = initial_arrays
             if self._audit:
                 model = {name: array.numpy() for name, array in result.arrays.items()}
                 write_model(self._audit, data := model_bytes(model))
-                secure.finish(model, data)
+                coordinator.finish(model, data)
         return result
+
+
+def _require_weight_key(plan: Plan, weight_key: str) -> None:
+    if weight_key != plan.weight_key:
+        raise ConfigError(
+            f"the strategy weighs sites by {weight_key!r}, and the plan lets them reveal only "
+            f"{plan.weight_key!r}: provision with weight_key={weight_key!r}"
+        )

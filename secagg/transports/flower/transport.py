@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from flwr.app import Message, Metadata, RecordDict
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from google.protobuf.message import DecodeError
 
 from secagg.errors import VerificationError
 from secagg.protocol.coordinator.exchange import Failure, Reply
+from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import ENROLMENT_STEPS, Step
 from secagg.protocol.wire import Packet
 from secagg.transports.flower import records
-from secagg.transports.flower.mod import REFUSED
+from secagg.transports.flower.failures import failure_in
 from secagg.transports.links import Trip
 
 _PAUSE_PER_REPLY = 0.002  # a step ends with its last reply, so the fewer are due the sooner it asks
@@ -26,12 +26,15 @@ _FAREWELL_TIMEOUT = 5.0  # nothing depends on the answer, and a late site still 
 
 @dataclass(frozen=True)
 class GridTransport:
-    """An address is a node id. Flower routes by `message_type`, so it must be one the app has."""
+    """Sends each request to the node whose id is its address, and times the replies.
+
+    Flower routes by `message_type`, so it must be one that the ClientApp handles.
+    """
 
     grid: Grid
     message_type: str
     timeout: float | None
-    instructions: RecordDict
+    content: RecordDict  # what goes with a train request: the model and its config
     trips: list[Trip]  # by address, and added to as replies come
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
@@ -54,18 +57,18 @@ class GridTransport:
             trip.step = f"tally {trip.step}"
         if request.step == Step.TRAIN:
             trip.request_bytes += sum(
-                each.count_bytes() for each in self.instructions.array_records.values()
+                each.count_bytes() for each in self.content.array_records.values()
             )
         return trip
 
     @cached_property
-    def _lent_instructions(self) -> RecordDict:
-        return records.lent(self.instructions)
+    def _lent_content(self) -> RecordDict:
+        return records.lent(self.content)
 
     def _message(self, address: str, packet: Packet) -> Message:
         content = records.packet_records(packet)
         if packet.step == Step.TRAIN:
-            content.update(self._lent_instructions)
+            content.update(self._lent_content)
         return Message(content, int(address), self.message_type)
 
 
@@ -106,20 +109,14 @@ def _pull(grid: Grid, message_id: str) -> RecordDict | Failure | None:
     try:
         message = next(iter(grid.pull_messages([message_id])), None)
     except (ValueError, TypeError, LookupError, DecodeError):
-        return Failure("sent a reply that Flower could not unpack")
+        return Failure("sent a reply that Flower could not unpack", Cause.INVALID)
     if message is None:
         return None
-    if not message.has_error():
-        return message.content
-    if message.error.code == ErrorCode.NODE_UNAVAILABLE:
-        return Failure("vanished")
-    if message.error.code == REFUSED:
-        return Failure(str(message.error.reason))
-    return Failure(f"failed outside SecureMod, which must be its first mod: {message.error.reason}")
+    return failure_in(message.error) if message.has_error() else message.content
 
 
 def _packet(content: RecordDict) -> Reply:
     try:
         return records.read_packet(content)
     except VerificationError:
-        return Failure("answered outside the protocol: its ClientApp needs SecureMod")
+        return Failure("answered outside the protocol: its ClientApp needs SecureMod", Cause.FAILED)

@@ -8,6 +8,7 @@ from secagg.enrolment.tls import Credentials
 from secagg.errors import VerificationError
 from secagg.protocol.coordinator.exchange import Failure, Reply
 from secagg.protocol.plan import REFEREE
+from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.wire import Packet
 from secagg.transports.rpc.channels import pinned_channel
@@ -17,6 +18,8 @@ from secagg.transports.rpc.referee_pb2 import Frame
 
 @dataclass(frozen=True)
 class RefereeClient:
+    """Sends the coordinator's requests to the referee's service, over mutual TLS."""
+
     address: str
     credentials: Credentials
     sites: int
@@ -37,7 +40,7 @@ class RefereeClient:
                 frames = exchange(to_frames(request), timeout=timeout)
                 return from_frames(frames, lambda _: limit, len(request.bulk))
             except VerificationError as error:
-                return Failure(f"its reply was refused: {error}")
+                return Failure(f"its reply was refused: {error}", Cause.INVALID)
             except grpc.RpcError as error:
                 return self._failure(error, timeout)
 
@@ -46,4 +49,6 @@ class RefereeClient:
             return Failure(f"late: no reply from {self.address} within {timeout:g} s")
         if error.code() is grpc.StatusCode.UNAVAILABLE:
             return Failure(f"{self.address} is down, or is not this federation's referee")
-        return Failure(error.details() or error.code().name)
+        refused = error.code() is grpc.StatusCode.FAILED_PRECONDITION
+        cause = Cause.REFUSED if refused else Cause.FAILED
+        return Failure(error.details() or error.code().name, cause)

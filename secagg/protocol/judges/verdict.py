@@ -12,7 +12,6 @@ from secagg.protocol import derivations
 from secagg.protocol.admission import prune
 from secagg.protocol.average import is_imprecise
 from secagg.protocol.messages import Verdict
-from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Scope
 from secagg.tensors import sketch
@@ -67,14 +66,18 @@ class Submission:
 
 @dataclass(frozen=True)
 class Decision:
+    """A verdict, whether its sum may be opened, and what the rule saw and will remember."""
+
     verdict: Verdict
     can_open: bool
     memory: dict[str, float]
     scores: Scores
 
 
-def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, float]) -> Decision:
-    """The same for the coordinator and the referee. A set that stays shut leaves no memory."""
+def decide(
+    terms: Terms, scope: Scope, signer: str, given: Submission, memory: Mapping[str, float]
+) -> Decision:
+    """Return the verdict, which is the same whoever judges. A sum left shut leaves no memory."""
     plan = terms.plan
     too_long = {
         site: "its sketch is longer than the update that it announced"
@@ -97,7 +100,7 @@ def decide(terms: Terms, scope: Scope, given: Submission, memory: Mapping[str, f
         total = derivations.sketch_sum(terms.context, sketch.to_bytes(summed))
     verdict = Verdict.said(
         scope,
-        REFEREE if plan.referee else COORDINATOR,
+        signer,
         context=terms.context,
         uploads=given.uploads,
         accepted=accepted,

@@ -1,76 +1,76 @@
 """Blame, under masks with a filter: after a failed check, find a site whose own word is false."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from secagg.crypto.masks import WORD
-from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.errors import VerificationError
-from secagg.protocol import claims, derivations
+from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.enrolment import signed_half
 from secagg.protocol.coordinator.ledger import Ledger
-from secagg.protocol.coordinator.schemes import Masks, Next
-from secagg.protocol.coordinator.unmasking import remove_masks
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.schemes.masks import claims
+from secagg.protocol.schemes.masks.unmasking import all_seeds, remove_masks
 from secagg.protocol.steps import Step
+from secagg.protocol.wire import Statement
 from secagg.tensors import sketch
 
 BLAME_STEPS = (Step.BLAME, Step.ARBITRATE, Step.DISPUTE)
 
 
-class Inquiry:
+class Investigation:
+    """The coordinator's search for a liar, from the sites' claims about their masks."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+        self._judge = JUDGES[ledger.party.plan.judge]
 
-    def begin(self) -> Next:
+    def whom_to_ask(self, step: Step) -> Sequence[str] | None:
         ledger = self._ledger
-        return Step.BLAME, [s for s in ledger.accepted if ledger.has_answered(Step.UNMASK, s)]
-
-    def go_on(self, step: Step) -> Next | None:
-        """The step after `step`, or None once the liars are named or the silent suspended."""
-        ledger = self._ledger
-        if step is Step.BLAME and ledger.party.plan.referee:
-            return Step.ARBITRATE, [REFEREE]
+        if step is Step.ARBITRATE:
+            return self._judge.asked
         if step is Step.DISPUTE:
-            self._settle_disputes()
-        else:
-            for site in self._inconsistent():
+            return list(self._conflicts()) or None
+        unmasked = [site for site in ledger.accepted if ledger.has_answered(Step.UNMASK, site)]
+        return unmasked if ledger.state.failure else None
+
+    def requests(self, step: Step, parties: Sequence[str]) -> dict[str, Statement]:
+        ledger = self._ledger
+        if step is Step.BLAME:
+            return dict.fromkeys(parties, ledger.say(say.Blame))
+        if step is Step.DISPUTE:
+            conflicts = self._conflicts()
+            return {
+                site: ledger.say(say.Dispute, claims=ledger.all_signed(Step.BLAME, conflicts[site]))
+                for site in parties
+            }
+        said = ledger.all_signed(Step.BLAME, ledger.answered(Step.BLAME))
+        request = ledger.say(say.Arbitration, claims=said, residuals=self._residuals)
+        return dict.fromkeys(parties, request)
+
+    def end(self, step: Step) -> None:
+        """Name the liars that a step has shown. If blame ends with none, suspend the silent."""
+        ledger = self._ledger
+        if step is Step.ARBITRATE:
+            for site in self._judge.liars(ledger, self._adds_up):
                 ledger.name_liar(site, "its upload and its masks do not add up to its sketch")
-            if disputants := self._conflicts():
-                return Step.DISPUTE, list(disputants)
-        if not ledger.state.liars:
+        elif step is Step.DISPUTE:
+            self._settle_disputes()
+        is_over = step is Step.DISPUTE or (step is Step.ARBITRATE and not self._conflicts())
+        if is_over and not ledger.state.liars:
             silent = set(ledger.accepted) - set(ledger.answered(Step.BLAME))
             for site in silent | self._conflicts().keys() - set(ledger.answered(Step.DISPUTE)):
                 ledger.suspend(site, "it did not answer when a failed round was looked into")
-        return None
-
-    def arbitration(self) -> say.Arbitration:
-        ledger = self._ledger
-        sites = ledger.answered(Step.BLAME)
-        return say.Arbitration.said(
-            ledger.scope,
-            COORDINATOR,
-            claims=ledger.all_signed(Step.BLAME, sites),
-            residuals=self._residuals(sites),
-        )
-
-    def disputes(self, sites: Sequence[str]) -> dict[str, say.Dispute]:
-        ledger, conflicts = self._ledger, self._conflicts()
-        return {
-            site: say.Dispute.said(
-                ledger.scope, COORDINATOR, claims=ledger.all_signed(Step.BLAME, conflicts[site])
-            )
-            for site in sites
-        }
 
     def check_claims(self, said: say.Claims) -> None:
         ledger = self._ledger
         if said.transcript != ledger.transcript:
             raise VerificationError("it is about another verdict")
         others = claims.partners(ledger.terms, ledger.accepted, said.sender)
-        size = len(others) * claims.CLAIM_BYTES + SEAL_OVERHEAD * bool(ledger.party.plan.referee)
+        size = len(others) * claims.CLAIM_BYTES + self._judge.overhead
         if said.hashes.keys() != set(others) or len(said.claims) != size:
             raise VerificationError("it does not hold one claim for each accepted neighbour")
 
@@ -86,29 +86,16 @@ class Inquiry:
                         f"it holds a half other than the one that {dealer} dealt"
                     )
 
-    def _inconsistent(self) -> list[str]:
-        ledger = self._ledger
-        said = ledger.replies(say.Claims)
-        if ledger.party.plan.referee:
-            return [site for site in said if site in ledger.reply(say.Finding, REFEREE).liars]
-        residuals = self._residuals(list(said))
-        return [
-            site
-            for site, own in said.items()
-            if not claims.adds_up(
-                ledger.terms,
-                ledger.accepted,
-                own,
-                own.claims,
-                residuals[site],
-                ledger.reply(say.SketchReport, site).sketch,
-            )
-        ]
+    def _adds_up(self, said: say.Claims, reported: bytes) -> bool:
+        ledger, residual = self._ledger, self._residuals[said.sender]
+        return claims.adds_up(ledger.terms, ledger.accepted, said, said.claims, residual, reported)
 
-    def _residuals(self, sites: Sequence[str]) -> dict[str, bytes]:
+    @cached_property
+    def _residuals(self) -> dict[str, bytes]:
+        """The sketch of each upload, less the masks whose seeds were revealed."""
         ledger = self._ledger
-        seeds, residuals = Masks(ledger).seeds(), {}
-        for site in sites:
+        seeds, residuals = all_seeds(ledger), {}
+        for site in ledger.answered(Step.BLAME):
             words = np.frombuffer(ledger.hidden(site), WORD, ledger.terms.layout.float_size).copy()
             remove_masks(words, {site: seeds[site]})
             residuals[site] = claims.wrapped(

@@ -47,7 +47,10 @@ def adds_up(
     residual: bytes,
     reported: bytes,
 ) -> bool:
-    """`residual` is the sketch of the upload, less the masks whose seeds were revealed."""
+    """Return whether a site's reported sketch and its claims sum to its residual.
+
+    The residual is the sketch of its upload, less the masks whose seeds were revealed.
+    """
     site, others = said.sender, partners(terms, accepted, said.sender)
     if len(claims) != len(others) * CLAIM_BYTES:
         return False

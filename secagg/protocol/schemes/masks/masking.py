@@ -1,24 +1,25 @@
-"""A site's masks: it applies them, deals shares of their seeds, and releases what is allowed."""
+"""The seeds of a site's masks: it commits to them, deals shares, and releases what is allowed."""
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from secagg.crypto import shamir
-from secagg.crypto.masks import WORD, Mask, Masker, Words
+from secagg.crypto.masks import Mask, Masker
 from secagg.crypto.sealing import decrypt, encrypt
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol.messages import SealedShares
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.session import Link
-from secagg.protocol.store import Write
 from secagg.protocol.terms import Terms
-from secagg.tensors.layout import raw, spans
+from secagg.tensors.layout import spans
 
 
 @dataclass(frozen=True)
 class Masking:
+    """One site's seeds in one round: its self seed, and a pair seed for each neighbour."""
+
     terms: Terms
     site: str
     self_seed: bytes = field(repr=False)
@@ -29,26 +30,18 @@ class Masking:
             return self.self_seed
         return derivations.pair_seed(self.links[other].secret, self.terms.context)
 
-    @property
-    def size(self) -> int:
-        return self.terms.size * WORD.itemsize
-
-    def hide(self, chunks: Iterable[Words], write: Write) -> dict[str, object]:
+    def masker(self) -> Masker:
         others = self.terms.seeds_of(self.site)
-        masker = Masker(Mask(self.seed(other), subtract=other < self.site) for other in others)
-        for chunk in chunks:
-            masker.apply(chunk)
-            write(raw(chunk))
-        return {"commitments": self._commitments(), "shares": self._deal()}
+        return Masker(Mask(self.seed(other), subtract=other < self.site) for other in others)
 
-    def _commitments(self) -> dict[str, bytes]:
+    def commitments(self) -> dict[str, bytes]:
         context = self.terms.context
         return {
             other: derivations.seed_commitment(context, self.site, other, self.seed(other))
             for other in self.terms.seeds_of(self.site)
         }
 
-    def _deal(self) -> dict[str, SealedShares]:
+    def deal_shares(self) -> dict[str, SealedShares]:
         holders = self.terms.neighbours(self.site)
         threshold = self.terms.plan.colluders + 1
         by_seed = [

@@ -1,4 +1,4 @@
-"""The coordinator's side of masks: it checks what sites hand in, and unmasks the sum."""
+"""The coordinator's checks of seeds and shares, and the arithmetic of unmasking."""
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
@@ -11,21 +11,13 @@ from secagg.crypto.masks import WORD, Mask, Masker, Words
 from secagg.crypto.sealing import ENCRYPT_OVERHEAD
 from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import derivations
+from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.messages import Seeds, Shares, Upload
+from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms
 from secagg.tensors.parallel import in_parts
 
 SeedsBySite = Mapping[str, Mapping[str, bytes]]
-
-
-class BadDealer(RoundAborted):
-    """An accepted site's seeds could not be recovered, though enough holders answered."""
-
-    def __init__(self, site: str, fault: str, *, proven: bool) -> None:
-        super().__init__(f"{site} {fault}")
-        self.site = site
-        self.fault = fault
-        self.proven = proven  # by its own signature; otherwise the holders may be at fault
 
 
 def check_upload(terms: Terms, upload: Upload, hidden: Bytes) -> None:
@@ -51,7 +43,7 @@ def check_seeds(terms: Terms, accepted: Collection[str], upload: Upload, reply: 
 def check_shares(
     terms: Terms, accepted: Collection[str], vanished: Mapping[str, Upload], reply: Shares
 ) -> None:
-    """Dealers signed the hashes of their shares, so a share that fails here is the holder's lie."""
+    """Raise unless a holder's shares have the hashes that their dealers signed."""
     holder = reply.sender
     for dealer, entries in reply.shares.items():
         if dealer not in vanished or holder not in vanished[dealer].shares:
@@ -68,10 +60,26 @@ def check_shares(
             raise VerificationError(f"it altered the shares of {dealer}")
 
 
+def vanished_uploads(ledger: Ledger) -> dict[str, Upload]:
+    """Return the uploads of the accepted sites that did not reveal their seeds."""
+    silent = (site for site in ledger.accepted if not ledger.has_answered(Step.UNMASK, site))
+    return {site: ledger.reply(Upload, site) for site in silent}
+
+
+def all_seeds(ledger: Ledger) -> SeedsBySite:
+    """Return the seeds that each accepted site revealed, or would have."""
+    seeds = {site: reply.seeds for site, reply in ledger.replies(Seeds).items()}
+    shares = ledger.replies(Shares)
+    for site, upload in vanished_uploads(ledger).items():
+        seeds[site] = recover_seeds(ledger, upload, shares)
+    return seeds
+
+
 def recover_seeds(
-    terms: Terms, accepted: Collection[str], upload: Upload, replies: Mapping[str, Shares]
+    ledger: Ledger, upload: Upload, replies: Mapping[str, Shares]
 ) -> dict[str, bytes]:
-    dealer, needed = upload.sender, terms.plan.colluders + 1
+    """Rebuild a vanished site's seeds. If that fails, the round ends and the site may be blamed."""
+    terms, dealer, needed = ledger.terms, upload.sender, ledger.party.plan.colluders + 1
     held = {
         number: replies[holder].shares[dealer]
         for number, holder in enumerate(terms.neighbours(dealer))
@@ -82,22 +90,25 @@ def recover_seeds(
             f"vanished after it was accepted, and {len(held)} of the {needed} shares needed to "
             "recover its seeds came in"
         )
-        if len(replies.keys() & upload.shares.keys()) < needed:  # an outage, and nobody's fault
-            raise RoundAborted(f"{dealer} {fault}")
-        raise BadDealer(dealer, fault, proven=False)
-    chosen, wanted = sorted(held)[:needed], terms.releasable(dealer, accepted)
+        # With fewer answers it was an outage. With enough, the holders may still be at fault.
+        if len(replies.keys() & upload.shares.keys()) >= needed:
+            ledger.suspend(dealer, f"it {fault}")
+        raise RoundAborted(f"{dealer} {fault}")
+    chosen, wanted = sorted(held)[:needed], terms.releasable(dealer, ledger.accepted)
     seeds = {
         other: shamir.combine({number: held[number][index] for number in chosen})
         for index, other in enumerate(terms.seeds_of(dealer))
         if other in wanted
     }
     if not _as_committed(terms, upload, seeds):
-        raise BadDealer(dealer, "dealt shares that do not give its seeds", proven=True)
+        fault = "dealt shares that do not give its seeds"
+        ledger.name_liar(dealer, f"it {fault}")
+        raise RoundAborted(f"{dealer} {fault}")
     return seeds
 
 
 def open_sum(terms: Terms, uploads: Iterable[Bytes], seeds: SeedsBySite) -> Words:
-    """Every site waits for this, so it uses every core."""
+    """Return the sum of the uploads, less their masks. All wait for this, so it uses all cores."""
     total = np.zeros(terms.size, WORD)
     for hidden in uploads:
         in_parts(terms.size, partial(_add, total, np.frombuffer(hidden, WORD)))

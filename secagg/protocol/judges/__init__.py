@@ -1,0 +1,4 @@
+"""Who sees the sketches and decides whose updates are accepted.
+
+A new judge extends `interface.Judge`, and gets a line in `catalogue.py`.
+"""

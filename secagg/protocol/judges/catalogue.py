@@ -1,0 +1,8 @@
+"""Each judge, by the name that `Plan.judge` gives."""
+
+from secagg.protocol.judges.coordinator import CoordinatorJudge
+from secagg.protocol.judges.interface import Judge
+from secagg.protocol.judges.referee import RefereeJudge
+from secagg.protocol.plan import COORDINATOR, REFEREE
+
+JUDGES: dict[str, Judge] = {COORDINATOR: CoordinatorJudge(), REFEREE: RefereeJudge()}

@@ -1,0 +1,51 @@
+"""The coordinator as its own judge."""
+
+from secagg.protocol import messages as say
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.trend import trend_sketch
+from secagg.protocol.judges.interface import AddsUp, Description, Judge
+from secagg.protocol.judges.verdict import Submission, decide
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site.round import SiteRound
+from secagg.protocol.wire import Signed
+from secagg.tensors import sketch
+
+_FEW_PARAMETERS = 4 * sketch.SIZE
+
+
+class CoordinatorJudge(Judge):
+    """Sketches go to the coordinator in the clear, so it asks nobody and judges them itself."""
+
+    signer, asked, overhead = COORDINATOR, (), 0
+    description = Description(
+        in_plan="coordinator, who can test guesses about it against them",
+        trusted="coordinator, with sketches and to judge fairly",
+        must_be_honest="coordinator",
+        saw="The coordinator saw a sketch of each update",
+        caveat="These 512 measurements can show whether a record was used, and give away a small "
+        "or sparse update whole. A referee would keep them from the coordinator.",
+    )
+
+    def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
+        return data
+
+    def verdict(self, ledger: Ledger) -> Signed:
+        reports = ledger.replies(say.SketchReport)
+        sketches = {site: sketch.from_bytes(report.sketch) for site, report in reports.items()}
+        given = Submission(ledger.state.uploads, ledger.present(), sketches, trend_sketch(ledger))
+        memory = ledger.state.reputation.memory
+        decision = decide(ledger.terms, ledger.scope, self.signer, given, memory)
+        ledger.remember(memory=decision.memory)
+        ledger.change(scores=decision.scores)
+        return decision.verdict.sign(ledger.party.key)
+
+    def liars(self, ledger: Ledger, adds_up: AddsUp) -> list[str]:
+        said, reports = ledger.replies(say.Claims), ledger.replies(say.SketchReport)
+        return [site for site in said if not adds_up(said[site], reports[site].sketch)]
+
+    def warnings(self, parameters: int) -> list[str]:
+        warning = (
+            f"with only {parameters} parameters, a sketch shows the coordinator much "
+            "or all of a site's update: use a referee"
+        )
+        return [warning] if parameters <= _FEW_PARAMETERS else []

@@ -1,0 +1,47 @@
+"""The referee as judge, as the sites and the coordinator deal with it."""
+
+from secagg.crypto.sealing import SEAL_OVERHEAD
+from secagg.protocol import messages as say
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.trend import trend_sketch
+from secagg.protocol.judges.interface import AddsUp, Description, Judge
+from secagg.protocol.plan import REFEREE
+from secagg.protocol.site.round import SiteRound
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Signed, Statement
+
+
+class RefereeJudge(Judge):
+    """Sketches are sealed to the referee, which never learns the map that made them."""
+
+    signer, asked, overhead = REFEREE, (REFEREE,), SEAL_OVERHEAD
+    description = Description(
+        in_plan="referee",
+        trusted="referee, to judge fairly and not to collude",
+        must_be_honest="coordinator and referee",
+        saw="The referee saw a sketch of each update",
+        caveat="It learned the updates' lengths and the angles between them, and chose who was "
+        "accepted. With the coordinator or any site, it could learn about a site's records.",
+    )
+
+    def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
+        return round_.seal_to_referee(what, data)
+
+    def requests(self, ledger: Ledger, uploads: dict[str, Signed]) -> dict[str, Statement]:
+        request = ledger.say(
+            say.VerdictRequest,
+            train=ledger.state.train,
+            announcements=ledger.all_signed(Step.TRAIN, ledger.terms.cohort),
+            uploads=ledger.state.uploads,
+            statements=uploads,
+            reports=ledger.all_signed(Step.SKETCH, ledger.answered(Step.SKETCH)),
+            trend=trend_sketch(ledger),
+        )
+        return {REFEREE: request}
+
+    def verdict(self, ledger: Ledger) -> Signed:
+        return ledger.signed(Step.JUDGE, REFEREE)
+
+    def liars(self, ledger: Ledger, adds_up: AddsUp) -> list[str]:
+        found = ledger.reply(say.Finding, REFEREE).liars
+        return [site for site in ledger.answered(Step.BLAME) if site in found]

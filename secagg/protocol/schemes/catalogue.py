@@ -1,0 +1,7 @@
+"""Each scheme, by the name that a plan gives it."""
+
+from secagg.protocol.schemes.ckks import Ckks
+from secagg.protocol.schemes.interface import Scheme
+from secagg.protocol.schemes.masks.scheme import Masks
+
+SCHEMES: dict[str, Scheme] = {"mask": Masks(), "ckks": Ckks()}

@@ -1,0 +1,1 @@
+"""Masks: sites add random vectors that cancel in the sum of the accepted sites."""

@@ -1,0 +1,91 @@
+"""The coordinator's part under masks: it gathers a quorum, then the seeds, and unmasks the sum."""
+
+from collections.abc import Mapping, Sequence
+
+from secagg.crypto.masks import Words
+from secagg.errors import RoundAborted, VerificationError
+from secagg.protocol import messages as say
+from secagg.protocol.schemes.interface import CoordinatorPart
+from secagg.protocol.schemes.masks import unmasking
+from secagg.protocol.schemes.masks.blame import BLAME_STEPS, Investigation
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Packet, Signed, Statement
+
+
+class MasksAtCoordinator(CoordinatorPart):
+    """Runs `confirm`, `unmask` and `recover`, and hands the steps of blame to an Investigation."""
+
+    @property
+    def can_blame(self) -> bool:
+        return self.ledger.party.plan.filtered
+
+    @property
+    def _quorum(self) -> int:
+        return self.ledger.party.plan.quorum(len(self.ledger.terms.cohort))
+
+    def whom_to_ask(self, step: Step) -> Sequence[str] | None:
+        ledger = self.ledger
+        match step:
+            case Step.CONFIRM:
+                return ledger.present()
+            case Step.UNMASK:
+                return ledger.answered(Step.CONFIRM)
+            case Step.RECOVER if unmasking.vanished_uploads(ledger):
+                return ledger.answered(Step.UNMASK)
+        return Investigation(ledger).whom_to_ask(step) if step in BLAME_STEPS else None
+
+    def requests(self, step: Step, parties: Sequence[str]) -> Mapping[str, Statement | Signed]:
+        ledger = self.ledger
+        match step:
+            case Step.CONFIRM:
+                return dict.fromkeys(parties, ledger.signed_verdict())
+            case Step.UNMASK:
+                enough = ledger.all_signed(Step.CONFIRM, ledger.state.asked[: self._quorum])
+                return dict.fromkeys(parties, ledger.say(say.Quorum, confirmations=enough))
+            case Step.RECOVER:
+                vanished = unmasking.vanished_uploads(ledger)
+                return {site: self._recovery(site, vanished) for site in parties}
+        return Investigation(ledger).requests(step, parties)
+
+    def check_reply(self, reply: Statement, packet: Packet) -> None:
+        ledger = self.ledger
+        match reply:
+            case say.Upload():
+                unmasking.check_upload(ledger.terms, reply, packet.bulk)
+            case say.Confirmation() if reply.transcript != ledger.transcript:
+                raise VerificationError("it confirms another verdict")
+            case say.Seeds():
+                upload = ledger.reply(say.Upload, reply.sender)
+                unmasking.check_seeds(ledger.terms, ledger.accepted, upload, reply)
+            case say.Shares():
+                vanished = unmasking.vanished_uploads(ledger)
+                unmasking.check_shares(ledger.terms, ledger.accepted, vanished, reply)
+            case say.Claims():
+                Investigation(ledger).check_claims(reply)
+            case say.Disclosure():
+                Investigation(ledger).check_disclosure(reply)
+
+    def require_enough(self, step: Step) -> None:
+        answered, cohort = len(self.ledger.answered(step)), len(self.ledger.terms.cohort)
+        if answered < self._quorum:
+            raise RoundAborted(
+                f"too few sites are left: {answered} of {cohort} answered {step}, "
+                f"and it takes {self._quorum} to confirm a verdict"
+            )
+
+    def end(self, step: Step) -> Words | None:
+        ledger = self.ledger
+        if step is Step.CONFIRM:
+            self.require_enough(step)
+        elif step in BLAME_STEPS:
+            Investigation(ledger).end(step)
+        elif step is Step.RECOVER or not unmasking.vanished_uploads(ledger):
+            uploads = map(ledger.hidden, ledger.accepted)
+            return unmasking.open_sum(ledger.terms, uploads, unmasking.all_seeds(ledger))
+        return None
+
+    def _recovery(self, holder: str, vanished: Mapping[str, say.Upload]) -> say.Vanished:
+        held = {
+            site: said.shares[holder] for site, said in vanished.items() if holder in said.shares
+        }
+        return self.ledger.say(say.Vanished, shares=held)

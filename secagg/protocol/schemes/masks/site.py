@@ -1,0 +1,131 @@
+"""A site's part under masks: what it checks before it releases anything, and what it releases."""
+
+from secagg.crypto.hashing import Bytes
+from secagg.crypto.masks import WORD
+from secagg.errors import Declined, PeerError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.admission import objection
+from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.schemes.interface import SitePart
+from secagg.protocol.schemes.masks import claims
+from secagg.protocol.schemes.masks.masking import Masking
+from secagg.protocol.session import SESSION, require_minimum
+from secagg.protocol.site import contribution
+from secagg.protocol.site.round import HiddenUpdate
+from secagg.protocol.steps import Step
+from secagg.protocol.terms import require_fair_reasons
+from secagg.protocol.wire import Statement
+from secagg.tensors.layout import raw
+
+
+class MasksAtSite(SitePart):
+    """Masks the update, and answers `confirm`, `unmask`, `recover`, `blame` and `dispute`."""
+
+    @property
+    def _masking(self) -> Masking:
+        round_ = self.round
+        return Masking(round_.terms, round_.site, round_.state.self_seed, round_.session.links)
+
+    def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
+        masking = self._masking
+        return self._masked(), {
+            "commitments": masking.commitments(),
+            "shares": masking.deal_shares(),
+        }
+
+    def hidden_again(self) -> Bytes:
+        if Step.CONFIRM in self.round.state.answers:
+            raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
+        hidden = self._masked()
+        # Two different uploads under the same masks would give away their difference.
+        if hidden.digest != self.round.state.upload:
+            raise Declined("its stored update is damaged")
+        return hidden.value
+
+    def answer(self, step: Step, request: Statement, digest: bytes) -> Statement:
+        match request:
+            case say.Verdict():
+                return self._confirm(request, digest)
+            case say.Quorum():
+                return self._unmask(request)
+            case say.Vanished():
+                shares = self._masking.release_shares(request.shares, self.round.state.accepted)
+                return self.round.say(say.Shares, shares=shares)
+            case say.Blame():
+                return self._claim()
+            case say.Dispute():
+                return self._disclose(request)
+        return super().answer(step, request, digest)
+
+    def after_answer(self, request: Statement) -> None:
+        round_ = self.round
+        if isinstance(request, say.Dispute):
+            round_.session.disclosing(request.claims).save(round_.store, SESSION)
+        if Step.CONFIRM in round_.state.answers:
+            round_.store.erase(contribution.KEY)
+
+    def _masked(self) -> HiddenUpdate:
+        hidden = HiddenUpdate(self.round, self.round.terms.size * WORD.itemsize)
+        masker = self._masking.masker()
+        for chunk in self.round.encoded():
+            masker.apply(chunk)
+            hidden.write(raw(chunk))
+        return hidden
+
+    def _confirm(self, verdict: say.Verdict, digest: bytes) -> say.Confirmation:
+        round_, terms, accepted = self.round, self.round.terms, set(verdict.accepted)
+        if verdict.context != terms.context:
+            raise PeerError(COORDINATOR, "sent a verdict on another model or other scales")
+        if terms.plan.filtered and verdict.uploads != round_.state.drawn_uploads:
+            raise PeerError(COORDINATOR, "sent a verdict on uploads other than those sketched")
+        round_.require_own_upload(verdict.uploads)
+        if not accepted <= verdict.uploads.keys() <= set(terms.cohort):
+            raise PeerError(COORDINATOR, "accepted a site that has no upload in this cohort")
+        require_fair_reasons(terms, verdict)
+        require_minimum(terms.plan, len(accepted), "an accepted set")
+        # One site's refusal would not protect it: the others could recover its seeds without it.
+        if found := objection(terms, accepted):
+            raise PeerError(COORDINATOR, f"accepted {found[0]}, but {found[1]}")
+        transcript = derivations.transcript(terms.context, digest)
+        round_.change(accepted=verdict.accepted, transcript=transcript)
+        return round_.say(say.Confirmation, transcript=transcript)
+
+    def _unmask(self, quorum: say.Quorum) -> say.Seeds:
+        round_, terms = self.round, self.round.terms
+        for site, signed in quorum.confirmations.items():
+            said = round_.verify_peer(say.Confirmation, signed, site)
+            if site not in terms.cohort or said.transcript != round_.state.transcript:
+                raise PeerError(COORDINATOR, f"counted {site}, who did not confirm this verdict")
+        given, needed = len(quorum.confirmations), terms.plan.quorum(len(terms.cohort))
+        if given < needed:
+            raise PeerError(COORDINATOR, f"asked to unmask with {given} of {needed} confirmations")
+        return round_.say(say.Seeds, seeds=self._masking.release_seeds(round_.state.accepted))
+
+    def _claim(self) -> say.Claims:
+        round_, terms, state = self.round, self.round.terms, self.round.state
+        if not terms.plan.filtered or round_.site not in state.accepted:
+            raise PeerError(COORDINATOR, "asked for blame from a site with no accepted sketch")
+        own = {
+            peer: claims.mask_claim(terms, state.sketch_seed, self._masking.seed(peer))
+            for peer in claims.partners(terms, state.accepted, round_.site)
+        }
+        hashes = {peer: derivations.claim_hash(state.transcript, own[peer]) for peer in own}
+        round_.change(claim_hashes=hashes)
+        sent = JUDGES[terms.plan.judge].wrap(round_, "claims", b"".join(own.values()))
+        return round_.say(say.Claims, transcript=state.transcript, hashes=hashes, claims=sent)
+
+    def _disclose(self, request: say.Dispute) -> say.Disclosure:
+        round_, state, halves = self.round, self.round.state, {}
+        for peer, signed in request.claims.items():
+            said = round_.verify_peer(say.Claims, signed, peer)
+            ours, its = state.claim_hashes.get(peer), said.hashes.get(round_.site)
+            # Two honest sites claim the same for their mask, so a conflict proves the peer hostile.
+            if said.transcript != state.transcript or ours is None or its is None or ours == its:
+                raise PeerError(
+                    COORDINATOR, f"asked for the secret shared with {peer}, with no conflict"
+                )
+            link = round_.session.links[peer]
+            halves[peer] = link.halves[round_.site], link.halves[peer]
+        return round_.say(say.Disclosure, halves=halves)

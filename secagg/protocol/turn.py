@@ -1,0 +1,47 @@
+"""What a site and the referee each have at hand while they answer one request of a round."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from secagg.errors import PeerError
+from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.session import Session
+from secagg.protocol.steps import Step
+from secagg.protocol.store import Store
+from secagg.protocol.wire import Record, Scope, Signed, Statement
+
+_State = TypeVar("_State", bound=Record)
+_Statement = TypeVar("_Statement", bound=Statement)
+
+
+class Answer(Record):
+    """A stored reply, with the digest of the only request that it is given to."""
+
+    request: bytes
+    reply: bytes
+
+    def repeat(self, request: bytes, step: Step) -> bytes:
+        if request != self.request:
+            raise PeerError(COORDINATOR, f"sent a second, different {step} request in one round")
+        return self.reply
+
+
+@dataclass
+class Turn(Generic[_State]):
+    """A party in a round. Changes to `state` last only once its machine stores them."""
+
+    party: Party
+    store: Store
+    session: Session
+    scope: Scope
+    state: _State
+
+    def change(self, **changes: Any) -> None:
+        self.state = self.state.replace(**changes)
+
+    def say(self, kind: type[_Statement], **fields: Any) -> _Statement:
+        return kind.said(self.scope, self.party.name, **fields)
+
+    def verify_peer(self, kind: type[_Statement], signed: Signed, sender: str) -> _Statement:
+        return self.session.verify_peer(self.party, kind, signed, sender, self.scope)
