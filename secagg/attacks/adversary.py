@@ -14,6 +14,7 @@ from secagg.data.poisons import Poison
 from secagg.errors import ConfigError, UpdateError
 from secagg.filters.catalogue import load_rule
 from secagg.filters.plugins import load_plugin
+from secagg.protocol.schemes.traits import TRAITS
 from secagg.tensors.layout import Tensors
 from secagg.training.trainer import Trainer
 
@@ -61,7 +62,8 @@ def load_attack(config: Config) -> Callable[[Coalition], Vectors]:
             f"attack.name: {name} must see the honest sites' updates, so it needs "
             'engine = "inprocess" or --engine inprocess'
         )
-    if name in ("bad-seeds", "bad-shares") and config.aggregation.scheme != "mask":
+    has_seeds = TRAITS[config.aggregation.scheme].pair_secrets
+    if name in ("bad-seeds", "bad-shares") and not has_seeds:
         raise ConfigError(f'attack.name: {name} needs aggregation.scheme = "mask"')
     return attack
 

@@ -5,7 +5,6 @@ from typing import Any, BinaryIO
 
 from secagg.audit import records
 from secagg.audit.records import AnyRecord, Line
-from secagg.crypto.hashing import DIGEST_BYTES
 from secagg.errors import ConfigError, VerificationError
 from secagg.protocol.coordinator.evidence import evidence_digest
 from secagg.protocol.coordinator.journal import Instructions, Journal
@@ -26,26 +25,8 @@ class AuditLog(Journal):
         self._party = party
         self._append = append
         self._length = 0
-        self._head = self._model = bytes(DIGEST_BYTES)
         self._roster = b""
-        self._round = 0
-        self._closed = False
-
-    @property
-    def head(self) -> bytes:
-        return self._head
-
-    @property
-    def model(self) -> bytes:
-        return self._model
-
-    @property
-    def rounds(self) -> int:
-        return self._round
-
-    @property
-    def is_closed(self) -> bool:
-        return self._closed
+        self.is_closed = False
 
     def read(self, file: BinaryIO) -> None:
         """Pick up an existing log. A last line with no end was never whole, and is written over."""
@@ -55,7 +36,7 @@ class AuditLog(Journal):
             try:
                 line = Line.split(text.strip())
                 line.verify(self._party.key.public)
-                if (record := line.parse()).previous != self._head.hex():
+                if (record := line.parse()).previous != self.head.hex():
                     raise VerificationError("it does not follow the one before")
             except VerificationError as error:
                 raise _damaged(f"record {number}: {error}") from None
@@ -73,9 +54,9 @@ class AuditLog(Journal):
             )
 
     def require_covers(self, last: RoundState | None, done: int) -> None:
-        if self._round < done:
-            raise _damaged(f"it ends at round {self._round} of {done}")
-        if last and last.setup.train.round > self._round and last.setup.train.log != self._head:
+        if self.rounds < done:
+            raise _damaged(f"it ends at round {self.rounds} of {done}")
+        if last and last.setup.train.round > self.rounds and last.setup.train.log != self.head:
             raise _damaged("it is not the one that the round under way began with")
 
     def before_round(self, roster: Signed, model: bytes) -> None:
@@ -84,11 +65,11 @@ class AuditLog(Journal):
             self._add(records.RosterRecord, roster=roster.pack())
 
     def note_model(self, model: bytes) -> None:
-        if model != self._model:
+        if model != self.model:
             self._add(records.ModelRecord, model=model.hex())
 
     def after_round(self, ledger: Ledger, instructions: Instructions, outcome: Outcome) -> None:
-        if outcome.round <= self._round:
+        if outcome.round <= self.rounds:
             return
         state = ledger.state
 
@@ -120,28 +101,28 @@ class AuditLog(Journal):
     def close(self, sha256: str, leave: Signed, answers: Mapping[str, Signed]) -> None:
         self._add(
             records.ClosingRecord,
-            model=self._model.hex(),
+            model=self.model.hex(),
             sha256=sha256,
             leave=leave.pack(),
             acknowledgements={name: signed.pack() for name, signed in answers.items()},
         )
 
     def _add(self, kind: type[AnyRecord], **fields: Any) -> None:
-        record = kind(previous=self._head.hex(), time=int(self._party.clock()), **fields)
+        record = kind(previous=self.head.hex(), time=int(self._party.clock()), **fields)
         line = Line.sign(record, self._party.key)
         self._note(record, line, self._append(line.text, self._length))
 
     def _note(self, record: AnyRecord, line: Line, length: int) -> None:
-        self._head, self._length = line.digest, length
+        self.head, self._length = line.digest, length
         match record:
             case records.ModelRecord():
-                self._model = bytes.fromhex(record.model)
+                self.model = bytes.fromhex(record.model)
             case records.RosterRecord():
                 self._roster = record.roster
             case records.RoundRecord():
-                self._round = record.round
+                self.rounds = record.round
             case records.ClosingRecord():
-                self._closed = True
+                self.is_closed = True
 
 
 def _damaged(how: str) -> ConfigError:

@@ -37,7 +37,7 @@ class Responder(ABC):
         """A site's answer goes in the audit log, as its word that the run ended so."""
 
     def _respond(
-        self, packet: Packet, act: Callable[[Session, Statement, bytes], Packet]
+        self, packet: Packet, act: Callable[[Step, Session, Statement, bytes], Packet]
     ) -> Packet:
         """`act` is given each verified request of a round, and its digest."""
         if packet.step not in (*ENROLMENT_STEPS, *self.STEPS):
@@ -64,15 +64,13 @@ class Responder(ABC):
                     return self._enrolled(
                         step, session, *self._enrol(session, request, signed.digest)
                     )
-                return act(session, request, signed.digest)
+                return act(step, session, request, signed.digest)
             except VerificationError as error:
                 raise PeerError(COORDINATOR, f"sent a bad {step} request: {error}") from None
 
     def _verify(self, step: Step, session: Session, signed: Signed, round_: int) -> Statement:
-        kind, scope = (
-            MOVES[step].request,
-            Scope(session.run, 0 if step in ENROLMENT_STEPS else round_),
-        )
+        kind = MOVES[step].request
+        scope = Scope(session.run, 0 if step in ENROLMENT_STEPS else round_)
         self._revocations().about(COORDINATOR).require_not_revoked(session.coordinator_key)
         if kind is say.Verdict and (signer := JUDGES[self._party.plan.judge].signer) != COORDINATOR:
             return session.verify_peer(self._party, kind, signed, signer, scope)
@@ -89,7 +87,7 @@ class Responder(ABC):
                 session = pair_up(self._party, session, request)
             case _:
                 session = session.ended()
-        return session, say.Acknowledgement.said(request.scope, self._party.name, request=digest)
+        return session, self._acknowledgement(request, digest)
 
     def _enrolled(
         self, step: Step, before: Session | None, session: Session, reply: Statement
@@ -100,6 +98,9 @@ class Responder(ABC):
                 self._end_round(before)
             session.save(self._store, SESSION)
         return self._packet(step, reply)
+
+    def _acknowledgement(self, request: Statement, digest: bytes) -> Statement:
+        return say.Acknowledgement.said(request.scope, self._party.name, request=digest)
 
     def _revocations(self) -> Revocations:
         return Revocations(self._party, self._store)

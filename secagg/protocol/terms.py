@@ -9,7 +9,7 @@ from functools import cached_property
 from secagg.errors import VerificationError
 from secagg.protocol import derivations, graph, privacy
 from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train, Verdict
-from secagg.protocol.plan import Plan, Privacy
+from secagg.protocol.plan import Plan
 from secagg.protocol.wire import MAX_SITES, Record
 from secagg.tensors import sixteen_bits
 from secagg.tensors.change import bound
@@ -63,37 +63,30 @@ def require_fitting(plan: Plan, setup: RoundSetup, announcement: Announcement) -
         raise VerificationError("it answers another train request (another model, or cohort)")
     if announcement.sender not in setup.train.cohort:
         raise VerificationError("its sender is not in the cohort")
-    if len(announcement.magnitudes) != len(
-        own_scale_slots(plan.for_round(setup.train.tally), setup.train.layout)
-    ):
+    plan, layout = plan.for_round(setup.train.tally), setup.train.layout
+    if len(announcement.magnitudes) != len(own_scale_slots(plan, layout)):
         raise VerificationError("it has the wrong number of magnitudes")
-    if plan.privacy:
-        _require_planned(
-            plan.for_round(setup.train.tally), plan.privacy, setup.train.layout, announcement
-        )
+    planned = planned_sizes(plan, announcement.sender, layout)
+    # A colluder's huge bound would coarsen the scale, until rounding undid the others' noise.
+    if any(getattr(announcement, field) != value for field, value in planned.items()):
+        raise VerificationError("its weight or sizes are not those that the plan's privacy fixes")
     if announcement.unpaired and not (scheme := plan.traits).pair_secrets:
         raise VerificationError(f"it lists missing pair secrets, which {scheme.title} does not use")
     if sum(metric.count for metric in announcement.metrics.values()) > MAX_METRIC_VALUES:
         raise VerificationError(f"it has more than {MAX_METRIC_VALUES} metric values")
 
 
-def planned_sizes(plan: Plan, noised: Privacy, site: str, layout: Layout) -> dict[str, object]:
-    """Under privacy, these fields of an announcement say nothing of the site's data."""
-    length, peaks = privacy.bounds(plan, noised, site, layout)
+def planned_sizes(plan: Plan, site: str, layout: Layout) -> dict[str, object]:
+    """Return the fields of an announcement that privacy fixes, so they say nothing of the data."""
+    if plan.privacy is None:
+        return {}
+    length, peaks = privacy.bounds(plan, plan.privacy, site, layout)
     return {
         "weight": privacy.weight_of(plan, site),
         "length": length,
         "magnitudes": tuple(peaks[len(peaks) - len(own_scale_slots(plan, layout)) :]),
         "metrics": {},
     }
-
-
-def _require_planned(plan: Plan, noised: Privacy, layout: Layout, said: Announcement) -> None:
-    # A colluder's huge bound would coarsen the scale, until rounding undid the others' noise.
-    if any(
-        getattr(said, k) != v for k, v in planned_sizes(plan, noised, said.sender, layout).items()
-    ):
-        raise VerificationError("its weight or sizes are not those that the plan's privacy fixes")
 
 
 def require_fair_reasons(terms: "Terms", verdict: Verdict) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from secagg.config.schema import Config
 from secagg.filters.catalogue import NO_FILTER
 from secagg.protocol.judges.catalogue import JUDGES
-from secagg.protocol.judges.interface import Description
+from secagg.protocol.judges.interface import Judge
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.schemes.traits import TRAITS
 from secagg.reports.comparison import Run
@@ -97,7 +97,8 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
             "coordinator it could have read every update.",
         )
     if _filtered(config):
-        yield Guarantee(False, _judge(config).saw, _judge(config).caveat)
+        saw = f"The {config.aggregation.judge} saw a sketch of each update"
+        yield Guarantee(False, saw, _judge(config).caveat)
     sizes = "" if config.privacy.epsilon else " and the rough size of its update"
     yield Guarantee(
         False,
@@ -186,8 +187,8 @@ def _has_key_holder(config: Config) -> bool:
     return TRAITS[config.aggregation.scheme].key_holder
 
 
-def _judge(config: Config) -> Description:
-    return JUDGES[config.aggregation.judge].description
+def _judge(config: Config) -> Judge:
+    return JUDGES[config.aggregation.judge]
 
 
 def _filtered(config: Config) -> bool:

@@ -100,7 +100,7 @@ def _promises(plan: Plan) -> Iterator[str]:
     if (needed := scheme.must_remain(plan, sites)) > fewest:
         yield f"  If all begin a round, up to {sites - needed} may drop out during it."
     if plan.filtered:
-        judge = JUDGES[plan.judge].description.in_plan
+        judge = JUDGES[plan.judge].in_plan
         effect = "can reject it" if plan.filter.enforce else "only reports"
         yield f"  512 measurements of each update go to the {judge}."
         yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"

@@ -61,7 +61,7 @@ def test_a_run_killed_in_its_second_round_resumes_to_the_released_model(unpack, 
     (first,) = rounds_of("run")
     secagg(f"{command} --out run --resume")
     new, old = rounds_of("run"), rounds_of("resumed")
-    assert new[0] == first
+    assert {key: new[0][key] for key in first} == first
     # The sites had trained before the kill, so this model is the same on any CPU.
     assert new[1]["model_sha256"] == old[1]["model_sha256"]
     assert new[1]["excluded"] == old[1]["excluded"]

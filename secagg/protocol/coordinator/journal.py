@@ -29,17 +29,9 @@ class Journal:
     A call that is repeated after a crash must change nothing.
     """
 
-    @property
-    def head(self) -> bytes:
-        return bytes(DIGEST_BYTES)
-
-    @property
-    def model(self) -> bytes:
-        return bytes(DIGEST_BYTES)
-
-    @property
-    def rounds(self) -> int:
-        return 0
+    head = bytes(DIGEST_BYTES)  # the digest of the last record
+    model = bytes(DIGEST_BYTES)  # of the latest model
+    rounds = 0
 
     def require_covers(self, last: RoundState | None, done: int) -> None:
         """Before a run is resumed: the log must hold all that came before it stopped."""

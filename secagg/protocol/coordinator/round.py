@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Self
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
@@ -11,9 +11,8 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.average import Average, average
-from secagg.protocol.coordinator.cohort import kept_out
 from secagg.protocol.coordinator.conversation import Conversation
-from secagg.protocol.coordinator.decisions import Decisions
+from secagg.protocol.coordinator.decisions import Decisions, kept_out
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
 from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
@@ -154,23 +153,19 @@ class Round:
         ledger, state = self.ledger, self.ledger.state
         excluded = {site: state.excluded[site] for site in self._plan.ordered(state.excluded)}
         flagged = {site: why for site, why in state.flagged.items() if site not in excluded}
-        void = Outcome(
-            ledger.scope.round,
-            None,
-            state.failure,
-            {},
-            excluded,
-            flagged,
-            state.warnings,
-            state.repeat_with,
-            state.scores,
-            state.reputation.uploads,
+        mean = None if state.failure else average(ledger.terms, state.accepted, ledger.opened_sum())
+        return Outcome(
+            round=ledger.scope.round,
+            average=mean,
+            failure=state.failure,
+            weights={site: ledger.terms.weights[site] for site in state.accepted if mean},
+            excluded=excluded,
+            flagged=flagged,
+            warnings=state.warnings + (mean.warnings if mean else ()),
+            repeat_with=state.repeat_with,
+            scores=state.scores,
+            uploads=state.reputation.uploads,
         )
-        if state.failure:
-            return void
-        mean = average(ledger.terms, ledger.accepted, ledger.opened_sum())
-        weights = {site: ledger.terms.weights[site] for site in ledger.accepted}
-        return replace(void, average=mean, weights=weights, warnings=state.warnings + mean.warnings)
 
     def _awaits(self, site: str) -> bool:
         state, step = self.ledger.state, self.step

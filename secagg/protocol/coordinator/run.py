@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from pydantic import ValidationError
 
@@ -105,7 +106,8 @@ class Run:
         plan = self._party.plan
         if (most := SCHEMES[plan.scheme].max_values) and Layout(tensors).size > most:
             raise ConfigError(f"{plan.traits.title} takes at most {most:,} parameters: use masks")
-        round_ = self._resumed(instructions.digest) or self._begin(cohort, tensors, instructions)
+        begin = partial(self._begin, tensors, instructions)
+        round_ = self._resumed(instructions.digest) or begin(cohort)
         while True:
             drive(round_, Routed(transport, self._referee))
             outcome = round_.outcome()
@@ -116,7 +118,7 @@ class Run:
             if not outcome.repeat_with:
                 return outcome
             # Nothing was opened, and the cohort shrinks each time.
-            round_ = self._begin(outcome.repeat_with, tensors, instructions, outcome)
+            round_ = begin(outcome.repeat_with, outcome)
 
     def _resumed(self, model: bytes) -> Round | None:
         """A new round for an earlier model could open a second sum of the same updates."""
@@ -133,22 +135,16 @@ class Run:
 
     def _begin(
         self,
-        cohort: Collection[str],
         tensors: TensorSpecs,
-        instructions: Instructions,
+        given: Instructions,
+        cohort: Collection[str],
         repeats: Outcome | None = None,
     ) -> Round:
-        self._journal.before_round(signed_roster(self._store), instructions.model)
+        self._journal.before_round(signed_roster(self._store), given.model)
+        party, store, log = self._party, self._store, self._journal.head
         try:
             return Round.begin(
-                self._party,
-                self._store,
-                cohort,
-                tensors,
-                instructions.digest,
-                repeats,
-                self._journal.head,
-                instructions.tally,
+                party, store, cohort, tensors, given.digest, repeats, log, given.tally
             )
         except ValidationError as error:
             raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None

@@ -3,7 +3,7 @@
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import trend_sketch
-from secagg.protocol.judges.interface import AddsUp, Description, Judge
+from secagg.protocol.judges.interface import AddsUp, Judge
 from secagg.protocol.judges.verdict import Submission, decide
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.round import SiteRound
@@ -17,13 +17,12 @@ class CoordinatorJudge(Judge):
     """Sketches go to the coordinator in the clear, so it asks nobody and judges them itself."""
 
     signer, asked, overhead = COORDINATOR, (), 0
-    description = Description(
-        in_plan="coordinator, who can test guesses about it against them",
-        trusted="coordinator, with sketches and to judge fairly",
-        must_be_honest="coordinator",
-        saw="The coordinator saw a sketch of each update",
-        caveat="These 512 measurements can show whether a record was used, and give away a small "
-        "or sparse update whole. A referee would keep them from the coordinator.",
+    in_plan = "coordinator, who can test guesses about it against them"
+    trusted = "coordinator, with sketches and to judge fairly"
+    must_be_honest = "coordinator"
+    caveat = (
+        "These 512 measurements can show whether a record was used, and give away a small "
+        "or sparse update whole. A referee would keep them from the coordinator."
     )
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:

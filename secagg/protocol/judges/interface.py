@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar
 
 from secagg.protocol import messages as say
@@ -13,24 +12,17 @@ from secagg.protocol.wire import Signed, Statement
 AddsUp = Callable[[say.Claims, bytes], bool]  # of a site's claims and its sketch, both in the clear
 
 
-@dataclass(frozen=True)
-class Description:
-    """What people are told of a judge."""
-
-    in_plan: str  # it completes "512 measurements of each update go to the ..."
-    trusted: str  # who is trusted, and with what
-    must_be_honest: str  # for the check of the sum to mean anything
-    saw: str  # the heading of a report's caveat
-    caveat: str
-
-
 class Judge(ABC):
     """Takes the sites' sketches, and gives the verdict. All judges use `verdict.decide`."""
 
     signer: ClassVar[str]  # of the verdict
     asked: ClassVar[tuple[str, ...]]  # in the steps `judge` and `arbitrate`
     overhead: ClassVar[int]  # the bytes that `wrap` adds
-    description: ClassVar[Description]
+    # What people are told of it:
+    in_plan: ClassVar[str]  # it completes "512 measurements of each update go to the ..."
+    trusted: ClassVar[str]  # who is trusted, and with what
+    must_be_honest: ClassVar[str]  # for the check of the sum to mean anything
+    caveat: ClassVar[str]  # in a report, under "The ... saw a sketch of each update"
 
     @abstractmethod
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:

@@ -4,7 +4,7 @@ from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import trend_sketch
-from secagg.protocol.judges.interface import AddsUp, Description, Judge
+from secagg.protocol.judges.interface import AddsUp, Judge
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step
@@ -15,13 +15,12 @@ class RefereeJudge(Judge):
     """Sketches are sealed to the referee, which never learns the map that made them."""
 
     signer, asked, overhead = REFEREE, (REFEREE,), SEAL_OVERHEAD
-    description = Description(
-        in_plan="referee",
-        trusted="referee, to judge fairly and not to collude",
-        must_be_honest="coordinator and referee",
-        saw="The referee saw a sketch of each update",
-        caveat="It learned the updates' lengths and the angles between them, and chose who was "
-        "accepted. With the coordinator or any site, it could learn about a site's records.",
+    in_plan = "referee"
+    trusted = "referee, to judge fairly and not to collude"
+    must_be_honest = "coordinator and referee"
+    caveat = (
+        "It learned the updates' lengths and the angles between them, and chose who was "
+        "accepted. With the coordinator or any site, it could learn about a site's records."
     )
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:

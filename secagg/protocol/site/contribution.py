@@ -113,11 +113,7 @@ def announce(
         limits=party.policy.limits,
         unpaired=tuple(unpaired),
     )
-    return (
-        said.replace(**planned_sizes(plan, plan.privacy, party.name, layout))
-        if plan.privacy
-        else said
-    )
+    return said.replace(**planned_sizes(plan, party.name, layout))
 
 
 def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False) -> Iterator[Words]:

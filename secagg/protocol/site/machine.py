@@ -2,21 +2,26 @@
 
 from functools import partial
 
-from secagg.crypto.hashing import sha256
+from secagg.crypto.hashing import Bytes, sha256
 from secagg.errors import PeerError
+from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.admission import objection
+from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import charged
 from secagg.protocol.responder import Responder
 from secagg.protocol.schemes.catalogue import SCHEMES
+from secagg.protocol.schemes.interface import SitePart
 from secagg.protocol.session import Session
-from secagg.protocol.site import answers, contribution
+from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.round import SiteRound, SiteRoundState
 from secagg.protocol.steps import SITE_STEPS, Step, require_turn
 from secagg.protocol.store import Store
 from secagg.protocol.turn import Answer
 from secagg.protocol.wire import Packet, Record, Statement
+from secagg.tensors import sketch
 
 _PROGRESS = "progress"
 _NOTICE = "notice"
@@ -47,7 +52,7 @@ class Site(Responder):
     def handle(self, packet: Packet, assignment: Assignment | None = None) -> Packet:
         if packet.step not in (Step.CLOSE, Step.LEAVE):  # which only erase
             self._party.policy.require_allows(self._party.plan, self._party.name)
-        return self._respond(packet, partial(self._take_part, packet.step, assignment))
+        return self._respond(packet, partial(self._act, assignment))
 
     def notice(self) -> str:
         """Why the coordinator keeps this site out, from when it says so until it asks it again."""
@@ -73,15 +78,14 @@ class Site(Responder):
         progress.replace(state=None).save(self._store, _PROGRESS)
         self._store.erase(contribution.KEY)
 
-    def _take_part(
+    def _act(
         self,
-        step_name: str,
         assignment: Assignment | None,
+        step: Step,
         session: Session,
         request: Statement,
         digest: bytes,
     ) -> Packet:
-        step = Step(step_name)
         progress = self._progress(session)
         if request.round < progress.round:
             raise PeerError(
@@ -91,8 +95,7 @@ class Site(Responder):
             if notice := request.notices.get(self._party.name):
                 self._store.put(_NOTICE, notice.encode())
             self._close(progress.replace(round=request.round))
-            done = say.Acknowledgement.said(request.scope, self._party.name, request=digest)
-            return self._packet(step, done)
+            return self._packet(step, self._acknowledgement(request, digest))
         if isinstance(request, say.Train) and request.round > progress.round:
             progress = self._begin(session, progress, request, digest)
         state = progress.state
@@ -111,11 +114,11 @@ class Site(Responder):
             said: Statement
             match request:
                 case say.Train():
-                    said = answers.announce(round_, digest, assignment)
+                    said = _announce(round_, digest, assignment)
                 case say.Announcements():
-                    said, hidden = answers.upload(round_, scheme, request)
+                    said, hidden = _upload(round_, scheme, request)
                 case say.Draw():
-                    said = answers.report_sketch(round_, request, digest)
+                    said = _report_sketch(round_, request, digest)
                 case _:
                     said = scheme.answer(step, request, digest)
             answer = Answer(request=digest, reply=said.sign(party.key).pack())
@@ -138,3 +141,53 @@ class Site(Responder):
         self._store.erase(contribution.KEY)
         self._store.erase(_NOTICE)
         return progress
+
+
+def _announce(round_: SiteRound, digest: bytes, assignment: Assignment | None) -> say.Announcement:
+    """Train, store the update, and return what the site says of its weight and size."""
+    party, train = round_.party, round_.state.setup.train
+    if digest != round_.state.setup.train_digest:
+        raise PeerError(COORDINATOR, "sent a second, different train request in one round")
+    if assignment is None or assignment.digest != train.model:
+        raise PeerError(COORDINATOR, "sent a model other than the one that it signed")
+    if assignment.tally != train.tally:
+        raise PeerError(COORDINATOR, "called an update a tally, or a tally an update")
+    unpaired = sorted(party.plan.partners(party.name, train.cohort) - round_.session.links.keys())
+    said = contribution.announce(party, round_.store, train, digest, assignment, unpaired)
+    round_.change(announcement=said.digest)
+    return said
+
+
+def _upload(
+    round_: SiteRound, scheme: SitePart, request: say.Announcements
+) -> tuple[say.Upload, Bytes]:
+    """Verify the cohort's announcements. Return the upload statement and the hidden update."""
+    own = request.announcements.get(round_.site)
+    if own is None or own.digest != round_.state.announcement:
+        raise PeerError(COORDINATOR, "left this site's announcement out of the cohort")
+    setup = round_.session.settle(round_.party, round_.state.setup, request.announcements)
+    round_.change(setup=setup)
+    scheme.take_key(request.key)
+    # The limits are checked again on the accepted set, but the sketch leaves before that.
+    if found := objection(round_.terms, round_.terms.cohort):
+        raise PeerError(COORDINATOR, f"put {found[0]} in the cohort, but {found[1]}")
+    hidden, fields = scheme.hide()
+    round_.change(upload=hidden.digest)
+    said = round_.say(say.Upload, context=round_.terms.context, hidden=hidden.digest, **fields)
+    return said, hidden.value
+
+
+def _report_sketch(round_: SiteRound, draw: say.Draw, digest: bytes) -> say.SketchReport:
+    """Return the sketch of the update, under the map that the nonce and all uploads fix."""
+    plan, context = round_.party.plan, round_.terms.context
+    if not plan.filtered:
+        raise PeerError(COORDINATOR, "asked for a sketch, but the plan has no filter")
+    commitment = derivations.nonce_commitment(round_.scope, draw.nonce)
+    if commitment != round_.state.setup.train.commitment:
+        raise PeerError(COORDINATOR, "sent a nonce other than the one that it committed to")
+    round_.require_own_upload(draw.uploads)
+    seed = derivations.sketch_seed(context, draw.nonce, draw.uploads)
+    values = sketch.to_bytes(sketch.sketch(seed, round_.encoded(floats_only=True)))
+    round_.change(drawn_uploads=draw.uploads, sketch_seed=seed)
+    sent = JUDGES[plan.judge].wrap(round_, "sketch", values)
+    return round_.say(say.SketchReport, context=context, draw=digest, sketch=sent)

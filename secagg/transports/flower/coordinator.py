@@ -11,16 +11,18 @@ from typing import Self
 from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from secagg.errors import SecAggError
+from secagg.enrolment.tls import Credentials
+from secagg.errors import ConfigError, SecAggError
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.enrolment import signed_roster
-from secagg.protocol.coordinator.exchange import RefereeLink, Reply
+from secagg.protocol.coordinator.exchange import RefereeLink, Reply, calling
 from secagg.protocol.coordinator.ledger import OF_A_ROUND
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.messages import TensorSpecs
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.referee.machine import Referee
 from secagg.protocol.wire import Packet
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import open_audit_log, read_audit_log
@@ -28,12 +30,13 @@ from secagg.storage.buffered import BufferedStore
 from secagg.storage.model_file import sha256
 from secagg.tensors.layout import Tensors
 from secagg.transports.flower import records
-from secagg.transports.flower.referee_link import referee_link
 from secagg.transports.flower.transport import GridTransport
 from secagg.transports.links import Trip
+from secagg.transports.rpc.referee_client import RefereeClient
 
 _ARRIVAL_SECONDS = 10
 _PATIENCE_SECONDS = 600
+_LONGEST_WAIT = 3600.0  # for the referee, if the strategy gives no timeout
 _KEPT_TRIPS = 2**16
 _log = logging.getLogger("flwr.secagg")
 
@@ -64,7 +67,7 @@ class GridCoordinator:
         self._ends_on_error = resume_after is None  # resuming needs the sites' secrets
         self._trips: list[Trip] = []
         self._message_type: str | None = None  # one that the nodes handle, while the run lasts
-        link = referee_link(self.plan, folder, self._folder, referee, lambda: self.timeout)
+        link = _referee_link(self.plan, folder, self._folder, referee, lambda: self.timeout)
         timed = partial(self._timed, link) if link else None
         # After a crash, one that cannot resume begins a new run, which erases these.
         store = self._store = BufferedStore(disk, OF_A_ROUND) if resume_after is None else disk
@@ -177,3 +180,25 @@ def _log_outcome(outcome: Outcome) -> None:
         _log.warning("secagg: %s", warning)
     if outcome.failure:
         _log.warning("secagg: the round is void: %s", outcome.failure)
+
+
+def _referee_link(
+    plan: Plan, given: Path, own: Path, address: str | None, timeout: Callable[[], float | None]
+) -> RefereeLink | None:
+    """Return how to call the referee. `given` is the user's folder, `own` the coordinator's."""
+    if not plan.referee:
+        if address:
+            raise ConfigError("the plan has no referee: provision with referee=True")
+        return None
+    if address:
+        client = RefereeClient(address, Credentials.read(own), len(plan.sites))
+        return lambda request: client.call(request, timeout() or _LONGEST_WAIT)
+    if given == own:
+        raise ConfigError('the plan has a referee: pass its address, as referee="HOST:PORT"')
+    # Whoever names the whole federation's folder already holds every party's key.
+    _log.warning(
+        "secagg: the referee runs inside the server, which is fit for a simulation only: "
+        'start `secagg referee serve` elsewhere, and pass referee="HOST:PORT"'
+    )
+    _, party, store = files.open_role(given, REFEREE)
+    return partial(calling, Referee(party, store).handle)

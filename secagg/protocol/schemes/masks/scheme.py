@@ -1,13 +1,51 @@
-"""The scheme of masks, put together from each party's part."""
+"""The scheme of masks, put together from each party's part. The referee's is only in blame."""
 
-from secagg.errors import VerificationError
+from secagg.crypto.hashing import Bytes
+from secagg.errors import PeerError, VerificationError
+from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.plan import Plan
-from secagg.protocol.schemes.interface import Logged, Scheme
+from secagg.protocol.plan import COORDINATOR, Plan
+from secagg.protocol.referee.state import BlameInputs, Unsealed
+from secagg.protocol.schemes.interface import Logged, RefereePart, Scheme
+from secagg.protocol.schemes.masks import claims
 from secagg.protocol.schemes.masks.coordinator import MasksAtCoordinator
-from secagg.protocol.schemes.masks.referee import MasksAtReferee
 from secagg.protocol.schemes.masks.site import MasksAtSite
-from secagg.protocol.terms import Terms
+from secagg.protocol.steps import Step
+from secagg.protocol.terms import RoundSetup, Terms
+from secagg.protocol.wire import Statement
+
+
+class MasksAtReferee(RefereePart):
+    """Keeps the accepted sketches, since it alone could check the sites' claims against them."""
+
+    def allow(self, setup: RoundSetup, terms: Terms, verdict: say.Verdict, plain: Unsealed) -> None:
+        if terms.plan.filtered:
+            transcript = derivations.transcript(terms.context, verdict.digest)
+            sketches = {site: plain["sketch", site] for site in verdict.accepted}
+            self.round.change(
+                blame=BlameInputs(setup=setup, transcript=transcript, sketches=sketches)
+            )
+
+    def answer(self, step: Step, request: Statement, digest: bytes, bulk: Bytes) -> Statement:
+        if not isinstance(request, say.Arbitration):
+            return super().answer(step, request, digest, bulk)
+        round_, party, liars = self.round, self.round.party, []
+        if (kept := round_.state.blame) is None:
+            raise PeerError(COORDINATOR, "asked for blame in a round with no sketches to check")
+        terms = Terms(party.plan, party.plan_digest, kept.setup)
+        for site, signed in request.claims.items():
+            said = round_.verify_peer(say.Claims, signed, site)
+            known = kept.sketches.keys() & request.residuals.keys()
+            if said.transcript != kept.transcript or site not in known:
+                raise PeerError(
+                    COORDINATOR, f"relayed claims of {site} that are not part of this case"
+                )
+            plain = round_.unseal("claims", terms.context, site, said.claims)
+            if plain is None or not claims.adds_up(
+                terms, kept.sketches, said, plain, request.residuals[site], kept.sketches[site]
+            ):
+                liars.append(site)
+        return round_.say(say.Finding, liars=tuple(liars))
 
 
 class Masks(Scheme):
