@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint bench proto
+.PHONY: install run test lint bench proto docs
 
 install: .venv/installed
 
@@ -28,3 +28,6 @@ bench: install
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. secagg/transports/rpc/*.proto
+
+docs: install
+	$(BIN)/python docs/steps_diagram.py
