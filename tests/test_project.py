@@ -7,8 +7,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from secagg.engines.environment import quiet_environment
 from secagg.reports.auditing import audit
+from secagg.runs.results import Summary
+from tests.commands import secagg
 
 ROOT = Path(__file__).parent.parent
 
@@ -45,10 +49,17 @@ def test_the_tutorial_runs(tmp_path):
     assert len((tmp_path / "second.csv").read_text().splitlines()) == 70
 
 
-def test_a_test_runs_every_shipped_config():
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
-    named = {path.stem for path in ROOT.glob("configs/*.toml")} - {"starter"}  # `secagg init`'s
-    assert [name for name in named if not re.search(f"['\"]{name}['\"]", tests)] == []
+@pytest.mark.parametrize("config", sorted(path.stem for path in ROOT.glob("configs/*.toml")))
+def test_a_shipped_config_trains_a_round(config, tmp_path, request):
+    if "fashion-mnist" in (text := (ROOT / f"configs/{config}.toml").read_text()):
+        request.getfixturevalue("fashion_mnist")
+    if "tpm-emulated" in text and not shutil.which("swtpm"):
+        pytest.skip("needs the system packages swtpm and tpm2-tools")
+    one_seed = "--set sweep.seeds=[0]" if "[sweep]" in text else ""
+    secagg(f"run {config} --engine inprocess --set rounds=1 {one_seed} --out {tmp_path}")
+    summaries = [Summary.find(path.parent) for path in tmp_path.rglob("summary.json")]
+    assert {(each.status, each.rounds[0].status) for each in summaries} == {("completed",) * 2}
+    assert all(len(each.rounds[0].accepted) >= 3 for each in summaries)
 
 
 def test_a_wheel_holds_every_module_and_config(tmp_path):

@@ -16,7 +16,10 @@ class Cause(StrEnum):
     UNFIT = "unfit"  # its update cannot be summed, as when it holds NaN
     INVALID = "invalid"  # its credentials or its reply did not verify
     REJECTED = "rejected"  # by the filter, or by the limits on who may be summed together
-    KEPT_OUT = "kept out"  # for what happened in this or an earlier round
+    QUARANTINED = "in quarantine"  # it was rejected too often
+    SUSPENDED = "suspended"  # it held rounds up, and may still be honest
+    EXPELLED = "expelled"  # its own signature proves a lie
+    BENCHED = "left out"  # while the coordinator looks for the site that spoiled a round
 
     @property
     def is_absence(self) -> bool:
@@ -27,7 +30,7 @@ class Cause(StrEnum):
         """Return the likely cause of a reason in a file that holds only its text."""
         if text.startswith(("vanished", "late", "did not answer", "dropped out", "its token")):
             return cls.ABSENT
-        return next((c for c in (cls.FAILED, cls.REFUSED) if text.startswith(c)), cls.REJECTED)
+        return next((cause for cause in cls if text.startswith(cause)), cls.REJECTED)
 
 
 class Reason(str):

@@ -10,6 +10,7 @@ from secagg.attacks.adversary import ATTACKS
 from secagg.config.loading import find_config, load_config
 from secagg.errors import ConfigError
 from secagg.experiments.runner import run_config
+from secagg.protocol.reasons import Cause
 from secagg.training.catalogue import load_trainer
 from secagg_clients.app import build
 
@@ -65,7 +66,7 @@ def test_a_site_that_lies_about_its_sketch_is_named_and_costs_one_round(run):
     assert spoiled.status == "void"
     assert list(spoiled.excluded) == ["site-4"]
     assert following.accepted == HONEST
-    assert following.excluded["site-4"].startswith("expelled for a lie in round 1")
+    assert following.cause("site-4") is Cause.EXPELLED
 
 
 def test_bad_seeds_are_refused_and_the_shares_stand_in(run):
@@ -78,7 +79,7 @@ def test_a_dealer_of_bad_shares_is_kept_out_and_costs_one_round(run):
     spoiled, following = run("bad-shares", rounds=2)
     assert spoiled.status == "void"
     assert following.accepted == HONEST
-    assert following.excluded["site-4"].startswith("suspended")
+    assert following.cause("site-4") is Cause.SUSPENDED
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,7 @@ def test_an_own_attack_that_returns_no_update_is_told_so(run, tmp_path, monkeypa
     assert "must return numbers of shape (1, 4810)" in report.excluded["site-4"]
 
 
-def test_the_shipped_config_is_valid_and_the_manual_lists_every_attack():
-    assert load_config(find_config("poisoning")).attack.name in ATTACKS
+def test_the_manual_lists_every_attack():
     assert [name for name in ATTACKS if f"| `{name}` |" not in MANUAL.read_text()] == []
 
 

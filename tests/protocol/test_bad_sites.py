@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.policy import Limits
+from secagg.protocol.reasons import Cause
 from secagg.protocol.wire import Signed
 from tests.simulator import Simulator, names, read
 
@@ -152,7 +153,7 @@ def test_a_dealer_whose_shares_give_another_seed_is_named():
     outcome = Simulator().lie(4, "upload", commit_to_another).begin().finish()
     assert outcome.average is None
     assert outcome.failure.startswith("site-4 dealt shares that do not give")
-    assert outcome.excluded["site-4"].startswith("expelled")
+    assert outcome.excluded["site-4"].cause is Cause.EXPELLED
 
 
 def test_a_dealer_that_signs_other_shares_than_it_sealed_cannot_frame_the_holders():
@@ -164,7 +165,7 @@ def test_a_dealer_that_signs_other_shares_than_it_sealed_cannot_frame_the_holder
     outcome = Simulator().lie(4, "upload", sign_others).begin().drop(4, "unmask").finish()
     assert outcome.failure.startswith("site-4 vanished after it was accepted, and 0 of the 2")
     assert all(warning.startswith("site-4") for warning in outcome.warnings)
-    assert outcome.excluded["site-4"].startswith("suspended")
+    assert outcome.excluded["site-4"].cause is Cause.SUSPENDED
 
 
 def test_a_site_that_hides_poison_behind_an_honest_sites_sketch_never_changes_the_model():

@@ -14,6 +14,7 @@ from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.evidence import Evidence
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.reasons import Cause
 from secagg.protocol.schemes.masks import claims
 from secagg.protocol.session import Session
 from secagg.protocol.site.machine import Site
@@ -181,7 +182,7 @@ def test_a_liar_cannot_frame_its_neighbour_with_a_false_half():
     )
     outcome = run(federation)
     assert liars(federation) == set()
-    assert {site for site, why in outcome.excluded.items() if "suspended" in why} == set(
+    assert {site for site, why in outcome.excluded.items() if why.cause is Cause.SUSPENDED} == set(
         names(0, 4)
     )
 

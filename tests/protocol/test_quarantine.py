@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from secagg import InMemoryFederation, Ruling
 from secagg.crypto import ckks
 from secagg.protocol.coordinator.bisection import Bisection
+from secagg.protocol.reasons import Cause
 from secagg.protocol.site.machine import Site
 from secagg.protocol.store import MemoryStore
 from secagg.storage.disk import DiskStore
@@ -25,7 +26,9 @@ def history(attacks, **settings):
     reasons = [
         federation.aggregate(ATTACK if a == "x" else HONEST).excluded.get(3) for a in attacks
     ]
-    return "".join("." if not why else "q" if "quarantine" in why else "r" for why in reasons)
+    return "".join(
+        "." if not why else "q" if why.cause is Cause.QUARANTINED else "r" for why in reasons
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,9 +104,11 @@ def test_under_ckks_halving_finds_the_site_that_keeps_spoiling_rounds_and_the_ru
     federation = Simulator(8, scheme="ckks").replace_upload(5, lambda bulk: foreign)
     for _ in range(40):
         outcome = federation.begin().finish()
-        if outcome.excluded.get("site-5", "").startswith("suspended"):
+        if any(why.cause is Cause.SUSPENDED for why in outcome.excluded.values()):
             break
-    assert [site for site, why in outcome.excluded.items() if "suspended" in why] == ["site-5"]
+    assert [site for site, why in outcome.excluded.items() if why.cause is Cause.SUSPENDED] == [
+        "site-5"
+    ]
     assert tuple(federation.begin().finish().weights) == names(0, 1, 2, 3, 4, 6, 7)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from secagg.protocol.reasons import Cause
 from tests.services.hosts import HUB_ADDRESS, Host, eventually, kill
 
 MANUAL = Path(__file__).parents[2] / "docs/deployment.md"
@@ -88,7 +89,7 @@ def test_four_hospitals_train_a_model_through_an_outage_and_a_crash(federation):
     assert federation.rounds()[0]["accepted"] == sorted(HOSPITALS)
 
     hub.run("ip link set south down")
-    assert "vanished" in federation.round_without("south")["excluded"]["south"]
+    assert federation.round_without("south")["causes"]["south"] == Cause.ABSENT
     os.killpg(run.pid, signal.SIGSTOP)  # or the rounds would be over before the link is back
     hub.run("ip link set south up")
     eventually(lambda: 'secagg_site_connected{site="south"} 1.0' in federation.metrics())
@@ -98,7 +99,7 @@ def test_four_hospitals_train_a_model_through_an_outage_and_a_crash(federation):
 
     kill(federation.services["west"])
     west.start("secagg site start site --coordinator $HUB")
-    assert "vanished" in federation.round_without("west")["excluded"]["west"]
+    assert federation.round_without("west")["causes"]["west"] == Cause.ABSENT
     os.killpg(run.pid, signal.SIGSTOP)
     eventually(lambda: 'secagg_site_connected{site="west"} 1.0' in federation.metrics())
     os.killpg(run.pid, signal.SIGCONT)

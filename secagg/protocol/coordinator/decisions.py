@@ -187,12 +187,12 @@ def kept_out(
     reasons = {}
     for site in wanted:
         if (penalties := reputation.penalties.get(site)) and penalties.is_out(round_):
-            reasons[site] = Reason(penalties.notice, Cause.KEPT_OUT)
+            reasons[site] = penalties.notice
         elif not directory.sites[site].member.lasts(party.clock()):
             reasons[site] = Reason("its token is about to expire", Cause.ABSENT)
     available = set(wanted) - reasons.keys()
     benched = available - reputation.search.choose(available, party.plan.min_sites)
-    searching = Reason("left out, to find the site that spoiled a round", Cause.KEPT_OUT)
+    searching = Reason("left out, to find the site that spoiled a round", Cause.BENCHED)
     return reasons | dict.fromkeys(benched, searching)
 
 

@@ -150,21 +150,20 @@ class Ledger:
             if not penalties.is_out(next_round) or 2 * (out + 1) < self.party.site_count:
                 self.set_penalties(site, penalties)
 
-    def suspend(self, site: str, cause: str) -> None:
+    def suspend(self, site: str, why: str) -> None:
         terms = self.party.plan.filter.quarantine
-        self.set_penalties(site, self.penalties(site).suspended(terms, self._clock, cause))
-        self.exclude({site: self.penalties(site).notice}, Cause.KEPT_OUT)
+        self.set_penalties(site, self.penalties(site).suspended(terms, self._clock, why))
+        self.exclude({site: self.penalties(site).notice}, Cause.SUSPENDED)
 
     def name_liar(self, site: str, lie: str) -> None:
         self.change(liars={**self.state.liars, site: lie})
         self.set_penalties(site, self.penalties(site).expelled(self._clock, lie))
-        self.exclude({site: self.penalties(site).notice}, Cause.KEPT_OUT)
+        self.exclude({site: self.penalties(site).notice}, Cause.EXPELLED)
 
     def notices(self) -> dict[str, str]:
+        """Return why each site is kept out, for those that have not been told."""
         penalties = self.state.reputation.penalties
-        return {
-            site: penalties.notice for site, penalties in penalties.items() if not penalties.told
-        }
+        return {site: str(own.notice) for site, own in penalties.items() if not own.told}
 
     def save(self) -> None:
         self.state.save(self.store, _STATE)

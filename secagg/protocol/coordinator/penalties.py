@@ -4,6 +4,7 @@ from typing import Self
 
 from secagg.errors import printable
 from secagg.protocol.plan import Quarantine
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.wire import Record
 
 _FOR_GOOD = 2**62
@@ -15,7 +16,7 @@ class Penalties(Record):
     strikes: tuple[int, ...] = ()  # the rounds in which the filter rejected it
     returns: int = 0  # the first round in which it may take part again
     term: int = 0  # how many rounds it was last kept out for
-    notice: str = ""
+    notice: Reason = Reason("", Cause.REJECTED)
     told: bool = True
 
     def is_out(self, round_: int) -> bool:
@@ -26,25 +27,25 @@ class Penalties(Record):
             return self
         strikes = (*(each for each in self.strikes if each > round_ - terms.window), round_)
         if self._on_probation(terms, round_):
-            return self._out("in quarantine", terms, round_, f"rejected on probation ({reason})")
+            return self._out(Cause.QUARANTINED, terms, round_, f"rejected on probation ({reason})")
         if len(strikes) >= terms.strikes:
-            cause = f"rejected {len(strikes)} times ({reason})"
-            return self._out("in quarantine", terms, round_, cause)
+            why = f"rejected {len(strikes)} times ({reason})"
+            return self._out(Cause.QUARANTINED, terms, round_, why)
         return self.replace(strikes=strikes)
 
-    def suspended(self, terms: Quarantine, round_: int, cause: str) -> Self:
+    def suspended(self, terms: Quarantine, round_: int, why: str) -> Self:
         """For a site that holds rounds up, and may still be honest."""
-        return self._out("suspended", terms, round_, cause)
+        return self._out(Cause.SUSPENDED, terms, round_, why)
 
     def expelled(self, round_: int, lie: str) -> Self:
-        notice = f"expelled for a lie in round {round_}: {lie}"
-        return self.replace(returns=_FOR_GOOD, notice=printable(notice), told=False)
+        notice = Reason(printable(f"expelled for a lie in round {round_}: {lie}"), Cause.EXPELLED)
+        return self.replace(returns=_FOR_GOOD, notice=notice, told=False)
 
     def _on_probation(self, terms: Quarantine, round_: int) -> bool:
         return self.term > 0 and round_ < self.returns + terms.probation
 
-    def _out(self, state: str, terms: Quarantine, round_: int, cause: str) -> Self:
+    def _out(self, cause: Cause, terms: Quarantine, round_: int, why: str) -> Self:
         term = 2 * self.term if self._on_probation(terms, round_) else terms.rounds
         returns = round_ + term + 1
-        notice = printable(f"{state} until round {returns}: {cause}")
+        notice = Reason(printable(f"{cause} until round {returns}: {why}"), cause)
         return self.replace(strikes=(), returns=returns, term=term, notice=notice, told=False)
