@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import Step
 
 ROOT = Path(__file__).parent.parent
@@ -54,6 +55,19 @@ def test_the_diagram_of_steps_is_the_one_that_the_table_gives():
 def test_the_protocol_has_a_row_for_every_step():
     page = text_of(ROOT / "docs/protocol.md")
     assert [step for step in Step if f"| `{step}` |" not in page] == []
+
+
+def test_the_reference_has_a_row_for_every_cause():
+    page = text_of(ROOT / "docs/config.md")
+    assert [cause for cause in Cause if f"| `{cause}` |" not in page] == []
+
+
+def test_the_architecture_names_only_modules_and_definitions_that_exist():
+    modules = list(ROOT.glob("secagg/**/*.py"))
+    words = set(re.findall(r"\w+", "\n".join(map(text_of, modules))))
+    known = words | {module.name for module in modules} | {"pyproject.toml", "secagg_configs"}
+    named = re.findall(r"`([\w.]+)`", prose(ROOT / "docs/architecture.md"))
+    assert [name for name in named if name not in known and set(name.split(".")) - known] == []
 
 
 @each_page
