@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from secagg.config.data import Data
+from secagg.data.tables import files as table_files
 from secagg.data.tables import text as table_text
 from secagg.data.tables.reader import infer_schema, load_table
 from secagg.errors import ConfigError
@@ -71,6 +72,9 @@ SAVED = {
     "not-available": CLEAN.replace("008,", "008,N/A"),
     "full-width": CLEAN.replace("70.5", "\uff17\uff10\uff0e\uff15"),
     "invisible": CLEAN.replace("age", "\u200bage").replace("61", "\u200e61"),
+    "spaced-quotes": CLEAN.replace(",", ", ").replace("1234.25", '"1,234.25"'),
+    "spaced-thousands": GERMAN.replace("1234", "1\u202f234"),
+    "trailing-header": CLEAN.replace("outcome", "outcome,,"),
     "minus-sign": CLEAN.replace("-", "−"),
 }
 
@@ -121,6 +125,14 @@ REFUSED = {
     "long-row": (CLEAN.replace("70.5", "70,5"), "line 2 has 6 cells"),
     "unnamed": (CLEAN.replace("ward", ""), "no name"),
     "open-quote": (CLEAN.replace("south,", 'south,"'), "line 3 has a quote"),
+    "stray-quotes": (CLEAN.replace("North", '"North').replace("NA", '"NA'), "line 2 has a quote"),
+    "after-two-lines": (CLEAN.replace("North", '"a\nb"').replace("45,", ""), "line 5 has 4 cells"),
+    "past-the-header": (
+        each_line(lambda line: line + ",").replace("no,", "no,1"),
+        r"line 3.*no name.*data\.reading\.separator",
+    ),
+    "infinity-among-commas": (column(["1,5", "-Infinity"]), "line 3.*infinite"),
+    "utf-16": (CLEAN.encode("utf-16-le"), r"data\.reading\.encoding"),
     "header-again": (CLEAN + CLEAN, "line 6 repeats the header"),
     "two-headers": ("a,b,c,d,e\n" + CLEAN, r"data\.reading\.header"),
     "totals": (CLEAN + "Total,156,1385.6,,\n", "line 6.*totals"),
@@ -164,6 +176,27 @@ def test_the_reading_keys_settle_what_the_file_leaves_open(save):
 def test_a_later_chunk_settles_the_decimal_mark(save, monkeypatch, last, values):
     monkeypatch.setattr(table_text, "CHUNK_CELLS", 1)
     assert read(save(column(["7", "1.001", last])))[1].numbers.ravel().tolist() == values
+
+
+def test_a_column_that_shows_no_decimal_mark_takes_the_labels(save):
+    _, table = read(save(column(["1.234", "7", "8"], ["0,5", "1,5", "2"])))
+    assert (table.numbers.ravel().tolist(), table.labels.tolist()) == ([1234, 7, 8], [0.5, 1.5, 2])
+
+
+def test_total_is_a_category_unless_only_the_last_row_has_it(save, monkeypatch):
+    monkeypatch.setattr(table_text, "CHUNK_CELLS", 1)
+    schema, _ = read(save("x,outcome\ntotal,a\npartial,b\ntotal,a\n"), drop=[])
+    assert schema.columns == {"x": ["partial", "total"]}
+
+
+@pytest.mark.parametrize("name", ["site.parquet", "site.npz"])
+def test_rows_are_counted_across_chunks(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(table_files, "CHUNK_ROWS", 2)
+    columns = {"x": [1, 2, 3, np.inf], "outcome": list("abab")}
+    pd.DataFrame(columns).to_parquet(tmp_path / "site.parquet")
+    np.savez(tmp_path / "site.npz", **columns)
+    with pytest.raises(ConfigError, match=r'row 4, column "x".*infinite'):
+        read(tmp_path / name, drop=[])
 
 
 def test_a_numeric_label_is_classes_or_a_number(save):

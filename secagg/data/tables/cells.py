@@ -1,8 +1,12 @@
-"""What a table's cells mean: a name, a category, a number or nothing."""
+"""Says what a table's cells mean: a name, a category, a number or nothing.
+
+Arrow converts numbers, but a pattern checks how they are written. Told that a comma groups
+thousands, pandas.read_csv would read 1,5 as 15 without a word.
+"""
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import TypeAlias
 
@@ -24,31 +28,33 @@ NOT_AVAILABLE = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"})
 MAX_QUOTED = 40
 MAX_LISTED = 30
 
+_CORRECT = "Correct it, or add it to data.reading.missing"
 _SPACERS = " '\u2019\u00a0\u2009\u202f"
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 # The minus sign, and the full-width forms that East Asian keyboards type.
 _NARROW = {ord("−"): "-"} | {0xFEE0 + code: chr(code) for code in range(33, 127)} | _INVISIBLE
 _OTHER = {".": ",", ",": "."}
 _WRITTEN_WITH = {
-    mark: rf"[+-]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_SPACERS}][0-9]{{3}})+)"
-    rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
+    mark: rf"[+-]?(?:(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{_SPACERS}][0-9]{{3}})+)"
+    rf"(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:inf|infinity))"
     for mark, other in _OTHER.items()
 }
-NUMBER = re.compile(rf"(?:{_WRITTEN_WITH['.']}|{_WRITTEN_WITH[',']}|[+-]?(?i:inf|infinity))")
+NUMBER = re.compile("|".join(_WRITTEN_WITH.values()))
 _DECIMAL = re.compile(r"(-?[0-9]+)(?:\.|,(?![0-9]{3}$))([0-9]+)")
 
 
 class CellError(ConfigError):
-    """A fault in a table. Whoever knows the file puts its name in front."""
+    """A table has a fault. `open_sheet` puts the file's name in front of the message."""
 
 
 def normalise(text: str) -> str:
+    """Return a name without the differences of letter case, spacing and Unicode form."""
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
     return " ".join(folded.translate(_INVISIBLE).split())
 
 
 def category(text: str) -> str:
-    """One spelling for a category or a class. A program that saves 1 as 1.0 means the same."""
+    """Return the one spelling of a category or a class, in which 1.0 is the same as 1."""
     text = normalise(text).replace("−", "-")
     if parts := _DECIMAL.fullmatch(text):
         return f"{parts[1]}.{parts[2]}" if parts[2].strip("0") else parts[1]
@@ -56,6 +62,7 @@ def category(text: str) -> str:
 
 
 def in_order(categories: Iterable[str]) -> list[str]:
+    """Return the categories sorted: by value if all are numbers, and otherwise as text."""
     ordered = sorted(categories)
     if all(re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", each) for each in ordered):
         ordered.sort(key=float)
@@ -73,10 +80,16 @@ def listed(names: Iterable[str]) -> str:
 
 
 def locate(cells: Cells, where: Mask) -> str:
-    """Point to the first of these cells."""
+    """Return the line, the column and the text of the first cell that the mask selects."""
     first = int(where.argmax())
     place = f"{cells.index.name} {cells.index[first]}, column {quoted(cells.name)}"
     return f"{place}: {quoted(as_text(cells).iloc[first])}"
+
+
+def refuse(cells: Cells, wrong: Mask, fault: str) -> None:
+    """Raise an error that points to the first wrong cell, if there is one."""
+    if wrong.any():
+        raise CellError(f"{locate(cells, wrong)} {fault}")
 
 
 def as_text(cells: Cells) -> Cells:
@@ -84,15 +97,19 @@ def as_text(cells: Cells) -> Cells:
 
 
 def as_categories(cells: Cells, reading: Reading) -> Cells:
-    """Each cell in its one spelling, which is "" for an empty one."""
-    missing = {category(each) for each in reading.missing}
-    codes, spellings = pd.factorize(as_text(cells))
-    distinct = ["" if each in missing else each for each in map(category, spellings.tolist())]
-    return pd.Series(pd.array(distinct, TEXT).take(codes), cells.index, name=cells.name)
+    """Return each cell in its one spelling, which is "" for a cell that has no value."""
+    spelt = _respell(as_text(cells), category)
+    return spelt.mask(spelt.isin([category(each) for each in reading.missing]), "")
 
 
-def kinds(cells: Cells, reading: Reading) -> tuple[Mask, Mask]:
-    """Which cells are numbers, and which are text. The rest would be empty among numbers."""
+def _respell(text: Cells, change: Callable[[str], str]) -> Cells:
+    """Return what `text.map(change)` would, with one call for each distinct spelling."""
+    codes, spellings = pd.factorize(text)
+    return pd.Series(pd.array(list(map(change, spellings.tolist())), TEXT).take(codes), text.index)
+
+
+def numbers_and_texts(cells: Cells, reading: Reading) -> tuple[Mask, Mask]:
+    """Return which cells are numbers, and which are text. Among numbers, the rest are empty."""
     if _is_typed(cells):
         return ~np.isnan(_typed(cells, reading)), np.zeros(len(cells), bool)
     text, filled = _trimmed(cells, reading)
@@ -101,24 +118,25 @@ def kinds(cells: Cells, reading: Reading) -> tuple[Mask, Mask]:
 
 
 class NumberReader:
-    """Reads one column. What 1,234 means may only be settled by a later cell or another column."""
+    """A number reader turns one column into floats, a chunk at a time.
 
-    def __init__(self, reading: Reading, otherwise: str) -> None:
+    What 1,234 means may only be shown by a later cell or by another column. Such a cell is read as
+    a fraction, and `settle` corrects it at the end.
+    """
+
+    def __init__(self, reading: Reading, advice: str) -> None:
         self.mark: str | None = reading.decimal
         self._reading = reading
-        self._otherwise = otherwise  # what to do if the column does not hold numbers
+        self._advice = advice  # what to do if the column holds text
         self._because = "data.reading.decimal"
         self._rows = 0
         self._open: list[tuple[int, str, Mask]] = []  # first row, mark, cells read as fractions
         self._first_open = ""
 
     def read(self, cells: Cells) -> NDArray[np.float64]:
+        """Return the next chunk's cells as floats, with NaN for an empty one."""
         values = _typed(cells, self._reading) if _is_typed(cells) else self._parse(cells)
-        if (infinite := np.isinf(values)).any():
-            raise CellError(
-                f"{locate(cells, infinite)} is infinite. Correct it, or add it to "
-                "data.reading.missing"
-            )
+        refuse(cells, np.isinf(values), f"is infinite. {_CORRECT}")
         self._rows += len(cells)
         return values
 
@@ -143,29 +161,27 @@ class NumberReader:
             return values
         fits = {mark: filled & _match(text, form) for mark, form in _WRITTEN_WITH.items()}
         numbers = fits["."] | fits[","]
-        if (odd := _unexplained(text, filled & ~numbers, self._reading)).any():
-            infinite = NUMBER.fullmatch(text.iloc[int(odd.argmax())])
-            raise CellError(
-                f"{locate(cells, odd)} is {'infinite' if infinite else 'not a number'}. Correct "
-                f"it, or add it to data.reading.missing if it means no value{self._otherwise}"
-            )
+        texts = _unexplained(text, filled & ~numbers, self._reading)
+        refuse(cells, texts, f"is not a number. {_CORRECT} if it means no value. {self._advice}")
         if self.mark is None and (telling := fits["."] != fits[","]).any():
             self.mark = "." if fits["."][telling.argmax()] else ","
             self._because = locate(cells, telling)
         if self.mark is None:
             self._leave_open(cells, text, numbers)
-            text = text.str.replace(",", ".", regex=False)
-        elif (wrong := numbers & ~fits[self.mark]).any():
-            raise CellError(
-                f'{locate(cells, wrong)} does not fit the decimal mark "{self.mark}" (from '
-                f"{self._because}). Write the column one way, as data.reading.decimal says if set"
-            )
         else:
-            text = text.str.replace(_OTHER[self.mark], "", regex=False)
-            text = text.str.replace(",", ".", regex=False)
-        return _floats(text.str.replace(f"[{_SPACERS}]", "", regex=True), numbers)
+            refuse(
+                cells,
+                numbers & ~fits[self.mark],
+                f'does not fit the decimal mark "{self.mark}" (from {self._because}). Write the '
+                "column one way, as data.reading.decimal says if set",
+            )
+            text = text.str.replace(_OTHER[self.mark], "")
+        return _floats(
+            text.str.replace(",", ".").str.replace(f"[{_SPACERS}]", "", regex=True), numbers
+        )
 
     def _leave_open(self, cells: Cells, text: Cells, numbers: Mask) -> None:
+        """Note the cells that may have a decimal mark or a thousands mark, for `settle`."""
         for mark in _OTHER:
             if (where := numbers & text.str.contains(mark, regex=False).to_numpy(bool)).any():
                 self._open.append((self._rows, mark, where))
@@ -184,23 +200,21 @@ def _typed(cells: Cells, reading: Reading) -> NDArray[np.float64]:
 
 
 def _trimmed(cells: Cells, reading: Reading) -> tuple[Cells, Mask]:
-    """Numbers are not normalised in full, which would turn 10² into 102."""
+    """Return the cells as plain text, and which are not blank or a number listed as missing."""
     text = as_text(cells).str.strip()
+    # Numbers are not normalised in full, which would turn 10² into 102.
     if not pc.all(pc.string_is_ascii(pa.array(text))).as_py():
-        codes, spellings = pd.factorize(text)
-        narrow = pd.array([each.translate(_NARROW) for each in spellings.tolist()], TEXT)
-        text = pd.Series(narrow.take(codes), text.index, name=text.name)
+        text = _respell(text, lambda each: each.translate(_NARROW))
     filled = (text != "").to_numpy(bool)
-    for spelling in map(category, reading.missing):
-        if NUMBER.fullmatch(spelling):
-            zeros = r"(?:\.0+|,00?)?" if spelling.lstrip("-").isdigit() else ""
-            form = re.escape(spelling).replace(r"\.", "[.,]")
-            filled = filled & ~_match(text, f"(?i:{form}){zeros}")
+    for spelling in filter(NUMBER.fullmatch, map(category, reading.missing)):
+        zeros = r"(?:\.0+|,00?)?" if spelling.lstrip("-").isdigit() else ""
+        form = re.escape(spelling).replace(r"\.", "[.,]")
+        filled = filled & ~_match(text, f"(?i:{form}){zeros}")
     return text, filled
 
 
 def _unexplained(text: Cells, others: Mask, reading: Reading) -> Mask:
-    """Those of the cells that are no spelling of an empty one."""
+    """Return those of the `others` that are no spelling of an empty cell."""
     odd = others.copy()
     if odd.any():
         spelt = as_categories(text[others], reading)
@@ -213,7 +227,7 @@ def _match(text: Cells, pattern: str) -> Mask:
 
 
 def _plain(text: Cells, filled: Mask) -> NDArray[np.float64] | None:
-    """The quick way, for cells that are all written as a program writes numbers."""
+    """Return the floats quickly if all are written as a program writes them, or else None."""
     try:
         _floats(text.iloc[:16], filled[:16])  # Arrow is slow to fail on a whole column of text
         values = _floats(text, filled)

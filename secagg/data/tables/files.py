@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence, Set
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
 import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
-from numpy.typing import NDArray
 
-from secagg.data.tables.cells import CellError, as_text, listed, locate, normalise, quoted
+from secagg.data.images import sklearn_file
+from secagg.data.tables.cells import CellError, as_text, listed, normalise, quoted, refuse
 from secagg.data.tables.text import open_text, read_text
 from secagg.errors import ConfigError, printable
 from secagg.protocol.policy import Reading
@@ -36,20 +36,11 @@ Parts = tuple[list[str], Iterable[pd.DataFrame]]  # the header, and the rows und
 
 @dataclass(frozen=True)
 class Sheet:
+    """A sheet gives a file's rows as they were saved, before any cell is given a meaning."""
+
     names: dict[str, str]  # from each column's normalised name to the one in the file
     chunks: Iterator[pd.DataFrame]  # by normalised name, and indexed by line or row
     separator: str | None
-
-    def require(self, name: str, role: str) -> None:
-        if name not in self.names:
-            near = get_close_matches(name, self.names, 1, 0.8)
-            meant = f"Did you mean {quoted(self.names[near[0]])}? " if near else ""
-            advice = ". If those are not its columns, set data.reading.separator or "
-            raise CellError(
-                f"it has no column {quoted(name)} ({role}). {meant}"
-                f"It has {listed(self.names.values())}"
-                + (f"{advice}data.reading.header" if self.separator else "")
-            )
 
 
 def file_name(path: Path | None) -> str:
@@ -57,27 +48,26 @@ def file_name(path: Path | None) -> str:
 
 
 @contextmanager
-def open_sheet(path: Path | None, reading: Reading, expected: Set[str]) -> Iterator[Sheet]:
-    """Any fault that is found while the sheet is open gets the file's name."""
+def open_sheet(
+    path: Path | None, reading: Reading, needed: dict[str, str], optional: Iterable[str] = ()
+) -> Iterator[Sheet]:
+    """Open a file, and put its name in front of any fault that is found inside the `with` block.
+
+    `needed` gives the columns that it must have, each with the reason to show if it does not.
+    Those and the `optional` names tell which row of a text file is the header.
+    """
     try:
-        with ExitStack() as stack:
-            separator = None
-            chunks: Iterable[pd.DataFrame]
-            if path is None:
-                header, chunks = _breast_cancer()
-            elif (suffix := path.suffix.lower()) in _WORKBOOKS:
-                raise CellError('it is a workbook. Save its sheet as "CSV UTF-8"')
-            elif suffix in {".parquet", ".pq"}:
-                header, chunks = _parquet(stack.enter_context(path.open("rb")))
-            elif suffix == ".npz":
-                header, chunks = _npz(stack.enter_context(path.open("rb")))
-            else:
-                file = stack.enter_context(open_text(path, reading))
-                layout, chunks = read_text(file, reading, expected)
-                header, separator = layout.header, layout.separator
-            places = _places(header)
-            names = {name: header[place].strip() for name, place in places.items()}
-            yield Sheet(names, _named(chunks, header, places), separator)
+        if path is None:
+            yield _sheet(*_breast_cancer(), None, needed)
+        elif (suffix := path.suffix.lower()) in _WORKBOOKS:
+            raise CellError('it is a workbook. Save its sheet as "CSV UTF-8"')
+        elif read := {".parquet": _parquet, ".pq": _parquet, ".npz": _npz}.get(suffix):
+            with path.open("rb") as binary:
+                yield _sheet(*read(binary), None, needed)
+        else:
+            with open_text(path, reading) as text:
+                layout, chunks = read_text(text, reading, {*needed, *optional})
+                yield _sheet(layout.header, chunks, layout.separator, needed)
     except CellError as error:
         raise ConfigError(f"{file_name(path)}: {error}") from None
     except UnicodeError:
@@ -90,7 +80,10 @@ def open_sheet(path: Path | None, reading: Reading, expected: Set[str]) -> Itera
         raise ConfigError(f"{file_name(path)}: it cannot be read: {cause}") from None
 
 
-def _places(header: Sequence[str]) -> dict[str, int]:
+def _sheet(
+    header: list[str], chunks: Iterable[pd.DataFrame], separator: str | None, needed: dict[str, str]
+) -> Sheet:
+    """Return the sheet, once its header is known to name each needed column and none twice."""
     places: dict[str, int] = {}
     for place, name in enumerate(map(normalise, header)):
         if name in places:
@@ -100,47 +93,47 @@ def _places(header: Sequence[str]) -> dict[str, int]:
             )
         if name and not _INDEX.fullmatch(name):
             places[name] = place
-    return places
+    names = {name: header[place].strip() for name, place in places.items()}
+    advice = ". If those are not its columns, set data.reading.separator or data.reading.header"
+    for name, reason in needed.items():
+        if name not in names:
+            near = get_close_matches(name, names, 1, 0.8)
+            meant = f"Did you mean {quoted(names[near[0]])}? " if near else ""
+            has = f"It has {listed(names.values())}{advice if separator else ''}"
+            raise CellError(f"it has no column {quoted(name)} ({reason}). {meant}{has}")
+    return Sheet(names, _named(chunks, header, places, separator), separator)
 
 
 def _named(
-    chunks: Iterable[pd.DataFrame], header: Sequence[str], places: dict[str, int]
+    chunks: Iterable[pd.DataFrame], header: list[str], places: dict[str, int], separator: str | None
 ) -> Iterator[pd.DataFrame]:
+    """Yield the chunks with just their named columns. The others must be empty."""
+    fault = "is in a column with no name. Name it"
+    fault += ", or check the row and data.reading.separator" if separator else ""
     rows = 0
-    for chunk in chunks:
+    for chunk in filter(len, chunks):
+        if not separator:  # only text has lines
+            chunk.index = pd.RangeIndex(rows + 1, rows + len(chunk) + 1, name="row")
+        rows += len(chunk)
         # A first column without a name is the row index that pandas and R write.
         for place in range(1, chunk.shape[1]):
-            if not header[place].strip():
+            if place >= len(header) or not header[place].strip():
                 cells = as_text(chunk.iloc[:, place]).rename(place + 1)
-                if (filled := (cells.str.strip() != "").to_numpy(bool)).any():
-                    raise CellError(f"{locate(cells, filled)} is in a column with no name. Name it")
-        rows += len(chunk)
-        if len(chunk):
-            yield chunk.iloc[:, list(places.values())].set_axis(list(places), axis=1)
+                refuse(cells, (cells.str.strip() != "").to_numpy(bool), fault)
+        yield chunk.iloc[:, list(places.values())].set_axis(list(places), axis=1)
     if not rows:
         raise CellError("it has a header but no rows")
 
 
-def _numbered(frame: pd.DataFrame, before: int) -> pd.DataFrame:
-    return frame.set_axis(pd.RangeIndex(before + 1, before + len(frame) + 1, name="row"))
-
-
 def _parquet(file: BinaryIO) -> Parts:
     parquet = pq.ParquetFile(file)
-
-    def chunks() -> Iterator[pd.DataFrame]:
-        before = 0
-        for batch in parquet.iter_batches(CHUNK_ROWS):
-            columns = {place: _series(column) for place, column in enumerate(batch.columns)}
-            yield _numbered(pd.DataFrame(columns), before)
-            before += len(batch)
-
-    return parquet.schema_arrow.names, chunks()
+    return parquet.schema_arrow.names, (
+        pd.DataFrame(dict(enumerate(map(_series, batch.columns))))
+        for batch in parquet.iter_batches(CHUNK_ROWS)
+    )
 
 
 def _series(column: Any) -> Any:
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.string()).cast(pa.float64())
     # NumPy's integers have no empty value, and as floats long identifiers would lose digits.
@@ -159,7 +152,7 @@ def _npz(file: BinaryIO) -> Parts:
             "numpy.savez"
         ) from None
     header: list[str] = []
-    columns: list[NDArray[Any]] = []
+    columns: list[Any] = []
     for name, array in arrays.items():
         if array.ndim not in (1, 2) or array.dtype.kind not in "biufUSM":
             raise CellError(f"{quoted(name)} is not a 1-D or 2-D array of numbers or strings")
@@ -175,21 +168,14 @@ def _npz(file: BinaryIO) -> Parts:
         columns += [array] if array.ndim == 1 else list(array.T)
     if not columns:
         raise CellError("it is empty")
-    return header, (
-        _numbered(pd.DataFrame(dict(enumerate(c[at : at + CHUNK_ROWS] for c in columns))), at)
-        for at in range(0, len(columns[0]), CHUNK_ROWS)
-    )
+    frame = pd.DataFrame(dict(enumerate(columns)), copy=False)
+    return header, (frame[at : at + CHUNK_ROWS] for at in range(0, len(frame), CHUNK_ROWS))
 
 
 def _breast_cancer() -> Parts:
-    from secagg.data.images import (
-        sklearn_file,  # here, so that the data sets' module may import this one
-    )
-
     # The file's first line has its size and its classes, and no names.
-    path = sklearn_file("breast_cancer.csv")
-    frame = pd.read_csv(path, header=None, skiprows=1)
+    frame = pd.read_csv(sklearn_file("breast_cancer.csv"), header=None, skiprows=1)
     forms = ("mean {}", "{} error", "worst {}")
     header = [form.format(measure) for form in forms for measure in _MEASURES]
     frame[len(header)] = frame[len(header)].map({0: "malignant", 1: "benign"})
-    return [*header, SAMPLE_LABEL], [_numbered(frame, 0)]
+    return [*header, SAMPLE_LABEL], [frame]

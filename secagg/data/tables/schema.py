@@ -15,10 +15,10 @@ from secagg.data.tables.cells import (
     as_categories,
     category,
     in_order,
-    kinds,
     listed,
     locate,
     normalise,
+    numbers_and_texts,
     quoted,
 )
 from secagg.data.tables.files import SAMPLE_LABEL, file_name, open_sheet
@@ -35,7 +35,7 @@ _AMOUNT = re.compile(r"[-+]?[$€£¥] ?[-+]?[0-9][0-9., ]*|[-+]?[0-9][0-9., ]*[
 
 @dataclass
 class _Survey:
-    """What one column holds, over all the files."""
+    """A survey counts the numbers and the text in one column, over all the files."""
 
     is_label: bool = False
     numbers: int = 0
@@ -45,7 +45,7 @@ class _Survey:
     first_text: str = ""
 
     def add(self, cells: Cells, data: Data, file: str) -> None:
-        numbers, texts = kinds(cells, data.reading)
+        numbers, texts = numbers_and_texts(cells, data.reading)
         if numbers.any() and not self.numbers:
             self.first_number = f"{file}: {locate(cells, numbers)}"
         if texts.any() and not self.texts:
@@ -86,7 +86,7 @@ class _Survey:
 
 
 def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
-    """Read every file, and give the one schema that they all fit."""
+    """Read every file, and return the one schema that they all fit."""
     label = _label(data, paths)
     roles = _roles(data, label)
     declared = _declared(data, roles)
@@ -97,11 +97,9 @@ def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
     if classes is None and data.predict != "number":
         surveys[label] = _Survey(is_label=True)
     found: dict[str, set[str]] = {}
+    needed = {label: "data.label"} | dict.fromkeys(declared, "data.columns")
     for path in paths:
-        with open_sheet(path, data.reading, {*roles, *declared}) as sheet:
-            sheet.require(label, "data.label")
-            for name in declared:
-                sheet.require(name, "data.columns")
+        with open_sheet(path, data.reading, needed, roles) as sheet:
             found[file := file_name(path)] = set(sheet.names)
             for name in sheet.names:
                 if name not in roles and name not in declared:
@@ -133,7 +131,7 @@ def _label(data: Data, paths: Sequence[Path | None]) -> str:
 
 
 def _roles(data: Data, label: str) -> dict[str, str]:
-    """The key that names each column that is not a feature."""
+    """Return the config key that names each column that is not a feature."""
     named = [("data.drop", name) for name in data.drop]
     named += [("data.group", data.group or ""), ("data.by", data.by or "")]
     roles = {normalise(name): key for key, name in named if name}
@@ -143,6 +141,7 @@ def _roles(data: Data, label: str) -> dict[str, str]:
 
 
 def _declared(data: Data, roles: dict[str, str]) -> Columns:
+    """Return data.columns with its names and categories in their one spelling."""
     declared: Columns = {}
     for written, kind in data.columns.items():
         name = normalise(written)
@@ -188,6 +187,7 @@ def _require_same_columns(
 
 
 def _feature(name: str, survey: _Survey, files: str) -> Literal["number"] | list[str]:
+    """Return "number" or the categories of a feature, or refuse a column that is neither."""
     if survey.texts:
         survey.require_categories("data.columns", "Change the column, or add it to data.drop")
         return in_order(survey.values)
@@ -200,6 +200,7 @@ def _feature(name: str, survey: _Survey, files: str) -> Literal["number"] | list
 
 
 def _classes(survey: _Survey, data: Data, label: str) -> list[str] | None:
+    """Return the label's classes, or None if it is a number."""
     values = in_order(survey.values)
     if unclear := sorted(survey.values & NOT_AVAILABLE):
         raise ConfigError(

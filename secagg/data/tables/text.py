@@ -1,17 +1,18 @@
 """Finds the table in a CSV or TSV file, and hands over its rows as text.
 
-The csv module splits the rows. pandas.read_csv would fill up a short row without a word, and it
-does not say on which line a row was.
+The csv module splits the rows. pandas.read_csv would fill up a short row without a word. Both it
+and pyarrow.csv would join the rows between two stray quotes, and neither gives a row's line.
 """
 
 import codecs
 import csv
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import pandas as pd
 import pyarrow as pa  # type: ignore[import-untyped, unused-ignore]
@@ -25,15 +26,20 @@ CHUNK_CELLS = 400_000
 
 _TOTALS = r"(?:grand )?(?:totals?|sum|average|mean):?"
 
+Row = tuple[int, list[str]]  # its first line, and its cells
+
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout says how a file's rows are split, and which line is its header."""
+
     separator: str
     line: int
     header: list[str]
 
 
 def open_text(path: Path, reading: Reading) -> TextIO:
+    """Open a file in the encoding that the config names, skipping UTF-8's byte-order mark."""
     try:
         name = codecs.lookup(reading.encoding).name
         return path.open(encoding="utf-8-sig" if name == "utf-8" else name, newline="")
@@ -44,7 +50,7 @@ def open_text(path: Path, reading: Reading) -> TextIO:
 def read_text(
     file: TextIO, reading: Reading, expected: Set[str]
 ) -> tuple[Layout, Iterator[pd.DataFrame]]:
-    """The header is the row that has most of the expected names."""
+    """Return the file's layout, and the rows under its header, some thousand at a time."""
     head = list(islice(file, HEAD_LINES + (reading.header or 0)))
     if any("\0" in line for line in head):
         raise CellError(
@@ -52,22 +58,32 @@ def read_text(
             "data.reading.encoding"
         )
     layout = _find_layout(head, reading, expected)
-    rows = _rows(chain(head[layout.line - 1 :], file), layout)
-    return layout, _chunks(rows, layout)
+    lines = chain(head[layout.line - 1 :], file)
+    spaced = f"{layout.separator} " in head[layout.line - 1]
+    rows = _split(
+        lines, layout.line, delimiter=layout.separator, skipinitialspace=spaced, strict=True
+    )
+    return layout, _chunks(_checked(rows, layout), layout)
 
 
 def _find_layout(head: list[str], reading: Reading, expected: Set[str]) -> Layout:
+    """Try each separator on each of the first lines, and return the likeliest header.
+
+    That is the row with the most of the expected names. csv.Sniffer cannot skip a title.
+    """
     hint = re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', head[0], re.IGNORECASE) if head else None
     separators = reading.separator or (hint[1] if hint else SEPARATORS)
     if set(separators) & set('"\r\n'):
         raise CellError("data.reading.separator cannot be a quote or a line break")
     skip = reading.header - 1 if reading.header else int(bool(hint))
-    rows = [
-        row
-        for separator in separators
-        for row in islice(_head_rows(head, skip, separator), 1 if reading.header else None)
-        if _filled(row.header)
-    ]
+    rows = []
+    for separator in separators:
+        split = _split(head[skip:], skip + 1, delimiter=separator, skipinitialspace=True)
+        # A wrong separator can cause an error, and a real fault is met again in the full read.
+        with suppress(CellError):
+            for line, cells in islice(split, 1 if reading.header else None):
+                if _filled(cells):
+                    rows.append(Layout(separator, line, cells))
     if not rows:
         raise CellError(
             f"line {reading.header}, which data.reading.header names, is empty"
@@ -93,38 +109,14 @@ def _find_layout(head: list[str], reading: Reading, expected: Set[str]) -> Layou
     return best
 
 
-def _head_rows(head: list[str], skip: int, separator: str) -> Iterator[Layout]:
-    reader = csv.reader(head[skip:], delimiter=separator, skipinitialspace=True)
-    line = skip + 1
+def _split(lines: Iterable[str], first: int, **dialect: Any) -> Iterator[Row]:
+    """Yield each row with the line on which it starts. A quoted cell may span several lines."""
+    reader = csv.reader(lines, **dialect)
+    line = first
     try:
         for row in reader:
-            yield Layout(separator, line, row)
-            line = skip + reader.line_num + 1
-    except csv.Error:
-        return  # a wrong separator can do this, and a real fault is met again in the full read
-
-
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
-def _rows(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """Each row under the header with its first line, but for blank ones."""
-    first = next(lines)
-    spaced = f"{layout.separator} " in first
-    reader = csv.reader(
-        chain([first], lines), delimiter=layout.separator, skipinitialspace=spaced, strict=True
-    )
-    line = layout.line
-    try:
-        header = next(reader)
-        line = layout.line + reader.line_num
-        for row in reader:
-            if row == header:
-                raise CellError(f"line {line} repeats the header. Delete it")
-            if any(map(str.strip, row)):
-                yield line, row
-            line = layout.line + reader.line_num
+            yield line, row
+            line = first + reader.line_num
     except csv.Error:
         raise CellError(
             f"line {line} has a quote that is not closed where its cell ends, or an overlong "
@@ -132,45 +124,48 @@ def _rows(lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]
         ) from None
 
 
-def _chunks(rows: Iterator[tuple[int, list[str]]], layout: Layout) -> Iterator[pd.DataFrame]:
-    named = [place for place, name in enumerate(layout.header) if name.strip()]
-    needed = named[-1] + 1
-    if (model := next(rows, None)) is None:
-        return
-    # Rows may differ from the header by empty cells at the end, but only if all do. In one row
-    # alone, a separator too many may have moved its cells.
-    width = len(model[1])
-    if width < needed or _filled(model[1][len(layout.header) :]):
-        raise _ragged(*model, layout)
-    rows = chain([model], rows)
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _checked(rows: Iterator[Row], layout: Layout) -> Iterator[Row]:
+    """Yield the rows under the header but for blank ones, and refuse one that does not fit it."""
+    _, header = next(rows)
+    first: Row | None = None
+    for line, row in rows:
+        if row == header:
+            raise CellError(f"line {line} repeats the header. Delete it")
+        if not any(map(str.strip, row)):
+            continue
+        # Rows may differ from the header by empty cells at the end, but only if all do. In one row
+        # alone, a separator too many may have moved its cells.
+        if first is None:
+            first = line, row
+            if _filled(layout.header[len(row) :] + row[len(layout.header) :]):
+                raise _ragged(line, row, layout)
+        elif len(row) != len(first[1]):
+            raise _ragged(*(first if len(row) == len(layout.header) else (line, row)), layout)
+        yield line, row
+
+
+def _chunks(rows: Iterator[Row], layout: Layout) -> Iterator[pd.DataFrame]:
+    """Yield the rows as frames of text that are indexed by line, and refuse a row of totals."""
+    leading = next(place for place, name in enumerate(layout.header) if name.strip())
     totals: list[int] = []
-    last = 0
-    while True:
-        starts: list[int] = []
+    for first in rows:
+        lines, width = [], len(first[1])
         cells: list[str] = []  # flat, since a list for each row keeps the garbage collector busy
-        for line, row in islice(rows, max(CHUNK_CELLS // width, 1)):
-            if len(row) != width:
-                raise _ragged(*(model if len(row) == len(layout.header) else (line, row)), layout)
-            starts.append(line)
+        for line, row in chain([first], islice(rows, CHUNK_CELLS // width)):
+            lines.append(line)
             cells += row
-        if not starts:
-            break
-        flat = pd.array(pa.array(cells, pa.large_string()), TEXT)
-        lines = pd.Index(starts, name="line")
-        frame = pd.DataFrame({place: flat[place::width] for place in range(width)}, lines)
-        for place in range(needed, width):
-            if len(stray := lines[frame[place].str.strip() != ""]):
-                raise CellError(
-                    f"line {stray[0]} has a cell in column {place + 1}, which has no name. Name "
-                    "the column, or check the row and data.reading.separator"
-                )
-        leading = frame[named[0]].str.strip().str.lower()
-        totals += lines[leading.str.fullmatch(_TOTALS)][:2].tolist()
-        last = lines[-1]
-        yield frame.iloc[:, :needed]
+        flat = pd.array(pa.array(cells, pa.large_string()), TEXT)  # faster than pandas alone
+        index = pd.Index(lines, name="line")
+        frame = pd.DataFrame({place: flat[place::width] for place in range(width)}, index)
+        totals += list(index[frame[leading].str.strip().str.lower().str.fullmatch(_TOTALS)][:2])
+        yield frame
     # A category called "total" is unlikely to be in the last row and in no other.
-    if totals == [last]:
-        raise CellError(f"line {last} looks like a row of totals. Delete it, or move it up if not")
+    if totals and totals[0] == line:
+        raise CellError(f"line {line} looks like a row of totals. Delete it, or move it up if not")
 
 
 def _ragged(line: int, row: list[str], layout: Layout) -> CellError:
