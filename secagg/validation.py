@@ -1,12 +1,14 @@
-"""What is wrong with settings that a person wrote, and what to write instead."""
+"""Checking settings and files, with errors that say what is wrong and what to write instead."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
 from typing import get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from secagg.errors import describe, printable
+from secagg.errors import ConfigError, VerificationError, describe, printable
 
 _EXPECTED = {
     "bool_type": "true or false, in lower case",
@@ -16,7 +18,34 @@ _EXPECTED = {
 }
 
 
+class StrictModel(BaseModel):
+    """The base of immutable models that refuse unknown keys and values of the wrong type."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+@contextmanager
+def as_config_error(prefix: str = "") -> Iterator[None]:
+    """Turn a failure to validate or verify into a ConfigError, with `prefix` before the cause."""
+    try:
+        yield
+    except ValidationError as error:
+        raise ConfigError(f"{prefix}{describe(error)}") from None
+    except VerificationError as error:
+        raise ConfigError(f"{prefix}{error}") from None
+
+
+@contextmanager
+def reading_file(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into a ConfigError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
 def explain(error: ValidationError, kind: type[BaseModel]) -> str:
+    """Return the first mistake in settings of this `kind`, with a hint where there is one."""
     first, *others = error.errors(include_input=False, include_url=False)
     key, known = ".".join(map(str, first["loc"])), list(_keys(kind))
     table, _, last = key.rpartition(".")

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from secagg.protocol.policy import Reading
+from secagg.validation import StrictModel
 
 SITE = "{site}"  # in a path, it stands for the site's number
 _OF_A_TABLE = ("label", "by", "group", "drop", "predict", "classes", "columns", "scaling")
@@ -12,13 +13,7 @@ _OF_A_TABLE = ("label", "by", "group", "drop", "predict", "classes", "columns", 
 Columns = dict[str, Literal["number"] | list[str]]  # each feature: a number, or its categories
 
 
-class ConfigTable(BaseModel):
-    """The base of every table in a config. It refuses unknown keys and wrong types."""
-
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Data(ConfigTable):
+class Data(StrictModel):
     """The config's [data]: which examples there are, and how sites share them."""
 
     name: Literal["digits", "fashion-mnist", "table"] = "digits"
@@ -50,7 +45,7 @@ class Data(ConfigTable):
         return self.path.replace(SITE, str(site)) if self.path else None
 
 
-class Schema(ConfigTable):
+class Schema(StrictModel):
     """Features are in this order whatever a file's is. With two classes, the second is positive."""
 
     columns: Columns

@@ -17,7 +17,7 @@ from secagg.errors import ConfigError
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.policy import Reading
 from secagg.storage.model_file import file_sha256
-from secagg.validation import explain
+from secagg.validation import explain, reading_file
 
 # The plan's errors name the arguments of `provision`, which a config keeps inside its tables.
 _PLAN_KEYS = {
@@ -68,9 +68,8 @@ def load_config(
 
 def read_tables(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        with reading_file(path):
+            tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_validator
+from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from secagg.config.data import ConfigTable, Data
+from secagg.config.data import Data
 from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.planning import draft_plan
-from secagg.errors import ConfigError, describe
+from secagg.errors import ConfigError
 from secagg.filters.catalogue import NO_FILTER
 from secagg.filters.plugins import Options
 from secagg.identity.evidence import Requirements
@@ -22,6 +22,7 @@ from secagg.protocol.privacy import noise_for
 from secagg.protocol.schemes.traits import TRAITS, SchemeName, needs_referee
 from secagg.protocol.wire import MAX_SITES
 from secagg.storage.party_folder import POLICY
+from secagg.validation import StrictModel, as_config_error
 
 _Positive = Annotated[int, Field(gt=0)]
 _PositiveNumber = Annotated[float, Field(gt=0)]
@@ -57,7 +58,7 @@ def _names_a_class(name: str) -> str:
     return name
 
 
-class Model(ConfigTable):
+class Model(StrictModel):
     """The config's [model]: the default network's layers, and a checkpoint to start from."""
 
     hidden: list[_Positive] = [64]
@@ -65,7 +66,7 @@ class Model(ConfigTable):
     init_sha256: Fingerprint | None = None
 
 
-class Task(ConfigTable):
+class Task(StrictModel):
     """The config's [task]: the user's own subclass of `secagg.Task`, with its options."""
 
     name: Annotated[str, AfterValidator(_names_a_class)] | None = None
@@ -82,7 +83,7 @@ class Task(ConfigTable):
         return f"{file.stem}:{name.rpartition(':')[2]}" if file and name else name
 
 
-class Strategy(ConfigTable):
+class Strategy(StrictModel):
     """The config's [strategy]: the coordinator's optimiser, and the share of sites asked."""
 
     name: Literal["FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedYogi"] = "FedAvg"
@@ -106,20 +107,20 @@ class Strategy(ConfigTable):
         return {k: v for k, v in _STRATEGIES[self.name].items() if v is not None} | self.options
 
 
-class Evaluation(ConfigTable):
+class Evaluation(StrictModel):
     """The config's [evaluation]: how often the sites score the model."""
 
     every: _Positive = 1
 
 
-class Faults(ConfigTable):
+class Faults(StrictModel):
     """The config's [faults]: the shares of sites that are made to drop out or be late."""
 
     dropouts: _Share = 0.0
     stragglers: _Share = 0.0
 
 
-class Training(ConfigTable):
+class Training(StrictModel):
     """The config's [training]: what a site does with its data in one round."""
 
     epochs: _Positive = 1
@@ -130,7 +131,7 @@ class Training(ConfigTable):
     device: Literal["auto", "cpu"] = "auto"
 
 
-class Aggregation(ConfigTable):
+class Aggregation(StrictModel):
     """The config's [aggregation]: how updates are hidden, and from how many colluders."""
 
     scheme: SchemeName = "mask"
@@ -150,7 +151,7 @@ class Aggregation(ConfigTable):
         return REFEREE if self.has_referee else COORDINATOR
 
 
-class Attack(ConfigTable):
+class Attack(StrictModel):
     """The config's [attack]: what the last `count` sites do, as a drill."""
 
     name: str = "scale"
@@ -158,14 +159,14 @@ class Attack(ConfigTable):
     options: Options = {}
 
 
-class Identity(ConfigTable):
+class Identity(StrictModel):
     """The config's [identity]: the evidence that tokens must rest on."""
 
     evidence: Requirements = {}
     tampered: Annotated[int, Field(ge=0)] = 0
 
 
-class Privacy(ConfigTable):
+class Privacy(StrictModel):
     """The config's [privacy]: differential privacy for sites."""
 
     epsilon: Annotated[float, Field(ge=1e-3, le=1000)] | None = None  # with none, no noise is added
@@ -174,7 +175,7 @@ class Privacy(ConfigTable):
     accept: list[Literal["noise-hides-poison", "verdicts-leak"]] = []
 
 
-class Config(ConfigTable):
+class Config(StrictModel):
     """An experiment: everything that `secagg run` needs, and that a plan is made from."""
 
     format: Literal[1] = 1
@@ -257,10 +258,8 @@ class Config(ConfigTable):
         if noised := plan.privacy:
             accepted = ["noise-hides-poison", "verdicts-leak"] * plan.filtered
             settled["privacy"] = noised.model_dump(exclude={"noise"}) | {"accept": accepted}
-        try:
+        with as_config_error("the plan's experiment: "):
             config = cls.model_validate({**plan.experiment, **settled})
-        except ValidationError as error:
-            raise ConfigError(f"the plan's experiment: {describe(error)}") from None
         # Above all a path, which would let the plan choose what a site reads.
         paths = (config.data.path, config.model.init, config.task.file)
         if any(path is not None for path in paths) or not plan.experiment.keys() <= _IN_PLAN:
@@ -304,10 +303,8 @@ class Config(ConfigTable):
         return import_strings(self.task.import_string or "", self.filter.rule)
 
     def changed(self, **tables: object) -> "Config":
-        try:
+        with as_config_error():
             return Config.model_validate({**self.model_dump(), **tables})
-        except ValidationError as error:
-            raise ConfigError(describe(error)) from None
 
     def experiment(self) -> dict[str, Any]:
         tables = self.model_dump(include=_IN_PLAN, exclude={"data": {"path"}, "model": {"init"}})

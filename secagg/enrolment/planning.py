@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
 
 from secagg.crypto.signing import SigningKey
-from secagg.errors import ConfigError, describe
+from secagg.errors import ConfigError
 from secagg.filters.catalogue import check_rule
 from secagg.identity.evidence import software_evidence
 from secagg.identity.revocation import RevocationList
@@ -20,6 +19,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
 from secagg.protocol.schemes.traits import needs_referee
 from secagg.protocol.wire import MAX_SITES, NAME
+from secagg.validation import as_config_error
 
 DAY = 86_400
 TOKEN_DAYS = 30
@@ -109,10 +109,8 @@ def draft_plan(
         "colluders": colluders,
         "min_sites": colluders + 2 if min_sites is None else min_sites,
     }
-    try:
+    with as_config_error():
         plan = Plan.model_validate({**fields, **more})
-    except ValidationError as error:
-        raise ConfigError(describe(error)) from None
     check_rule(plan.filter.rule, plan.filter.options, len(names))
     return plan
 

@@ -6,12 +6,13 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field
 
 from secagg.crypto.signing import SigningKey, VerifyingKey, fingerprint
-from secagg.errors import ConfigError, VerificationError
+from secagg.errors import ConfigError
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.plan import PLAN_LABEL, Weight
 from secagg.protocol.wire import Name
 from secagg.storage.disk import write_public
 from secagg.storage.party_folder import JsonFile, parse_plan, read_file
+from secagg.validation import as_config_error
 
 Role = Literal["site", "coordinator", "referee"]
 MAX_DAYS = 366
@@ -52,11 +53,9 @@ class _SelfSigned(JsonFile):
         if envelope.kind != cls.KIND:
             raise ConfigError(f"{path} is a {envelope.kind}, not a {cls.KIND}")
         file = cls.parse(path, envelope.body)
-        try:
+        with as_config_error(f"{path} was changed after it was signed: "):
             VerifyingKey(file.key).verify(envelope.signature, cls.KIND, envelope.body)
             file._verify_contents()
-        except VerificationError as error:
-            raise ConfigError(f"{path} was changed after it was signed: {error}") from None
         return file
 
     def _verify_contents(self) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from cryptography import x509
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity.evidence import EVERYONE, Appraiser
@@ -14,16 +14,13 @@ from secagg.identity.software import SoftwareAppraiser
 from secagg.identity.tpm_appraiser import TpmAppraiser
 from secagg.identity.vendor import VendorAppraiser
 from secagg.storage.party_folder import read_file, read_toml
+from secagg.validation import StrictModel
 
 _Pcr = Annotated[str, Field(pattern="^[0-9]{1,2}$")]
 _Sha256 = Annotated[str, Field(pattern="^(0x)?[0-9a-fA-F]{64}$")]  # tpm2_pcrread prints 0x
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
-
-
-class _Software(_Table):
+class _Software(StrictModel):
     kind: Literal["software"]
     measurements: Annotated[list[str], Field(min_length=1)]
 
@@ -31,7 +28,7 @@ class _Software(_Table):
         return SoftwareAppraiser(self.measurements)
 
 
-class _Tpm(_Table):
+class _Tpm(StrictModel):
     kind: Literal["tpm"]
     roots: list[str] = []
     emulator_roots: list[str] = []
@@ -53,7 +50,7 @@ class _Tpm(_Table):
         )
 
 
-class _Vendor(_Table):
+class _Vendor(StrictModel):
     kind: Literal["vendor"]
     profile: str
     keys: str
@@ -66,7 +63,7 @@ class _Vendor(_Table):
         return VendorAppraiser(self.profile, keys, self.claims, self.issuer, self.audience)
 
 
-class _File(_Table):
+class _File(StrictModel):
     format: Literal[1] = 1
     # Peers stop counting on a token ten minutes before its end, and it is renewed halfway.
     token_minutes: Annotated[int, Field(ge=30, le=43_200)] = 480

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from secagg.config.data import ConfigTable
 from secagg.config.loading import config_from, read_tables
 from secagg.config.schema import Config
-from secagg.errors import ConfigError, SecAggError, describe
+from secagg.errors import ConfigError, SecAggError
 from secagg.experiments.runner import checked, run_config
 from secagg.reports.comparison import Run
 from secagg.reports.pages import write_comparison_report
@@ -21,13 +20,14 @@ from secagg.runs.checkpoint import require_no_results, require_same_settings
 from secagg.runs.results import REPORT, RESOLVED, SUMMARY, SWEEP
 from secagg.storage.disk import write_public
 from secagg.storage.spreadsheet import write_csv
+from secagg.validation import StrictModel, as_config_error
 
 RESULTS = "results.csv"
 
 _MOST_RUNS = 10_000
 
 
-class Sweep(ConfigTable):
+class Sweep(StrictModel):
     """The config's [sweep]: the seeds and settings to try."""
 
     seeds: Annotated[list[int], Field(min_length=1)] | None = None
@@ -48,10 +48,8 @@ class Trial:
 def load_sweep(path: Path, overrides: Sequence[str]) -> list[Trial]:
     """Return the sweep's runs. Raises if any one of them could not start."""
     tables = read_tables(path, overrides)
-    try:
+    with as_config_error(f"{path.name}: in [sweep], "):
         sweep = Sweep.model_validate(tables.pop("sweep"))
-    except ValidationError as error:
-        raise ConfigError(f"{path.name}: in [sweep], {describe(error)}") from None
     seeds = sweep.seeds or [tables.get("seed", 0)]
     if len(set(seeds)) < len(seeds):
         raise ConfigError("sweep.seeds: one is listed twice")

@@ -6,9 +6,10 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter
 
-from secagg.errors import ConfigError, describe
+from secagg.errors import ConfigError
+from secagg.validation import as_config_error
 
 _Result = TypeVar("_Result")
 _STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
@@ -32,10 +33,8 @@ def load_plugin(
             known = ", ".join(parameters) or "none"
             raise ConfigError(f"{prefix}.{option}: unknown key; the options of {name} are {known}")
         if (annotation := parameters[option].annotation) is not inspect.Parameter.empty:
-            try:
+            with as_config_error(f"{prefix}.{option}: "):
                 TypeAdapter(annotation, config=_STRICT).validate_python(value)
-            except ValidationError as error:
-                raise ConfigError(f"{prefix}.{option}: {describe(error)}") from None
     for option, parameter in parameters.items():
         optional = (
             parameter.default is not parameter.empty or parameter.kind is parameter.VAR_KEYWORD

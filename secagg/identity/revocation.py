@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey, VerifyingKey, fingerprint
 from secagg.errors import VerificationError
 from secagg.identity.tokens import Time, date
+from secagg.validation import StrictModel
 
 MAX_REVOKED = 400
 MAX_LIST_BYTES = 32_768
@@ -17,9 +18,7 @@ _LABEL = "revocations"
 Fingerprint = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
+class _Body(StrictModel):
     format: Literal[1] = 1
     organisation: str
     version: Annotated[int, Field(ge=0, lt=2**63)]

@@ -9,11 +9,12 @@ from typing import Annotated, Literal, Self
 from jwcrypto.common import JWException, base64url_decode
 from jwcrypto.jwk import JWK
 from jwcrypto.jws import JWS
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import VerificationError, describe, printable
 from secagg.identity.evidence import Evidence, Kind
+from secagg.validation import StrictModel
 
 MAX_TOKEN_BYTES = 16_384
 PROFILE = "urn:secagg:token:1"
@@ -49,27 +50,23 @@ class Identity:
     evidence: Evidence
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid")
-
-
-class _Ed25519Key(_Strict):
+class _Ed25519Key(StrictModel):
     kty: Literal["OKP"]
     crv: Literal["Ed25519"]
     x: str
 
 
-class _MlDsaKey(_Strict):
+class _MlDsaKey(StrictModel):
     kty: Literal["AKP"]
     alg: Literal["ML-DSA-65"]
     pub: str
 
 
-class _Confirmation(_Strict):
+class _Confirmation(StrictModel):
     keys: tuple[_Ed25519Key, _MlDsaKey]
 
 
-class Claims(_Strict):
+class Claims(StrictModel):
     """The signed content of a token."""
 
     iss: str
@@ -108,12 +105,12 @@ class Claims(_Strict):
             raise VerificationError("its token names a key that is not valid") from None
 
 
-class _Signature(_Strict):
+class _Signature(StrictModel):
     protected: str
     signature: str
 
 
-class _Envelope(_Strict):
+class _Envelope(StrictModel):
     payload: str
     signatures: tuple[_Signature, _Signature]
 

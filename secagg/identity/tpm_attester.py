@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from secagg.errors import ConfigError, printable
 from secagg.identity.tpm_structures import MAX_MESSAGE_BYTES, Answer, Challenge, Offer
+from secagg.validation import reading_file
 
 CERTIFICATE_INDEX = "0x01c00002"  # where makers store the RSA 2048 endorsement certificate
 
@@ -137,10 +138,8 @@ class TpmAttester:
                 "if the TPM holds no endorsement certificate, get it from the maker as a file",
             )
             return _bare_certificate(tools.read("certificate"), f"NV index {CERTIFICATE_INDEX}")
-        try:
+        with reading_file(self._certificate):
             stored = self._certificate.read_bytes()
-        except OSError as error:
-            raise ConfigError(f"cannot read {self._certificate}: {error.strerror}") from None
         return _bare_certificate(stored, str(self._certificate))
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 from secagg.audit.receipts import RECEIPTS, ReceiptCheck
 from secagg.audit.records import AUDIT_LOG, ClosingRecord, Line, numbered_lines
@@ -13,6 +12,7 @@ from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError, VerificationError, printable
 from secagg.protocol.plan import COORDINATOR
 from secagg.storage.model_file import MODEL, holds, sha256
+from secagg.validation import reading_file
 
 
 def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()) -> Iterator[str]:
@@ -23,7 +23,7 @@ def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()
     trusted = roots or None
     kept = [file for path in receipts for file in _receipt_files(path)]
     verifier, check, members = None, None, None
-    with _open(folder / AUDIT_LOG) as log:
+    with reading_file(folder / AUDIT_LOG), (folder / AUDIT_LOG).open("rb") as log:
         for number, text in numbered_lines(log):
             try:
                 line = Line.split(text)
@@ -81,13 +81,6 @@ def _receipt_files(path: Path) -> list[Path]:
     return found
 
 
-def _open(path: Path) -> BinaryIO:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _extent(verifier: Verifier | None) -> str:
     return f"; it holds through round {verifier.rounds}" if verifier and verifier.rounds else ""
 
@@ -136,7 +129,7 @@ def _round(verified: VerifiedRound) -> Iterator[str]:
 
 def _compared(check: ReceiptCheck, path: Path) -> str:
     try:
-        with _open(path) as file:
+        with reading_file(path), path.open("rb") as file:
             agreeing, others, unreadable = check.compare(file)
     except VerificationError as error:
         raise VerificationError(f"{path} contradicts the log: {error}") from None
@@ -148,8 +141,8 @@ def _compared(check: ReceiptCheck, path: Path) -> str:
 
 
 def _require_model(path: Path, closing: ClosingRecord, number: int) -> None:
-    with _open(path) as file:
-        data = file.read()
+    with reading_file(path):
+        data = path.read_bytes()
     if sha256(data) != closing.sha256 or not holds(data, bytes.fromhex(closing.model)):
         raise VerificationError(f"{path} is not the model that record {number} closes the log with")
 

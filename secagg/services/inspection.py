@@ -9,6 +9,7 @@ from secagg.identity.tokens import Claims, date
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.revocations import Revocations
 from secagg.storage.party_folder import KEY, TOKEN, open_party, read_file
+from secagg.validation import as_config_error
 
 _MEANINGS = {
     "software": "the holder's own word for its code; it shows drift, not honesty",
@@ -22,10 +23,8 @@ def inspect(path: Path, judge: Path | None) -> Iterator[str]:
     """Raises, after all that it can say, if the token would be refused."""
     path = path / TOKEN if path.is_dir() else path
     token = read_file(path).decode("utf-8-sig", errors="replace").strip()
-    try:
+    with as_config_error(f"{path} would be refused: "):
         claims = Claims.peek(token)
-    except VerificationError as error:
-        raise ConfigError(f"{path} would be refused: {error}") from None
     yield "it says:"
     yield f"  holder       {printable(claims.sub)}"
     yield f"  key          {fingerprint(claims.key().raw)}"

@@ -1,12 +1,12 @@
 """A model as a file."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cryptography.hazmat.primitives import hashes
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
@@ -15,6 +15,7 @@ from secagg.errors import ConfigError
 from secagg.protocol.derivations import model_digest
 from secagg.storage.disk import write_public
 from secagg.tensors.layout import Array, Tensors
+from secagg.validation import reading_file
 
 MODEL = "model.safetensors"
 
@@ -52,14 +53,8 @@ def sha256(data: bytes) -> str:
 
 
 def file_sha256(path: Path) -> str:
-    state = hashes.Hash(hashes.SHA256())
-    try:
-        with path.open("rb") as file:
-            while piece := file.read(2**20):
-                state.update(piece)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    return state.finalize().hex()
+    with reading_file(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_model(out: Path, data: bytes) -> None:

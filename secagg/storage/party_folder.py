@@ -11,7 +11,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from secagg.crypto.signing import SigningKey, VerifyingKey
-from secagg.errors import ConfigError, VerificationError, describe
+from secagg.errors import ConfigError, VerificationError
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
@@ -19,7 +19,7 @@ from secagg.protocol.policy import Policy
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.store import Store
 from secagg.storage.disk import DiskStore, write_private
-from secagg.validation import explain
+from secagg.validation import as_config_error, explain, reading_file
 
 KEY = "key.json"
 ROOT_KEY = "root-key.json"
@@ -57,10 +57,8 @@ class JsonFile(BaseModel):
 
     @classmethod
     def parse(cls, path: Path, text: bytes) -> Self:
-        try:
+        with as_config_error(f"{path} is damaged: "):
             return cls.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
-        except ValidationError as error:
-            raise ConfigError(f"{path} is damaged: {describe(error)}") from None
 
 
 class KeyFile(JsonFile):
@@ -72,10 +70,8 @@ class KeyFile(JsonFile):
     @classmethod
     def load(cls, path: Path) -> tuple[str, SigningKey]:
         file = cls.read(path)
-        try:
+        with as_config_error(f"{path} is damaged: "):
             return file.owner, _signing_key(file.private_key)
-        except VerificationError as error:
-            raise ConfigError(f"{path} is damaged: {error}") from None
 
     @classmethod
     def settle(cls, path: Path, owner: str) -> SigningKey:
@@ -128,12 +124,10 @@ def _site_names(path: Path, text: bytes) -> list[str]:
 
 
 def read_file(path: Path) -> bytes:
-    try:
+    with reading_file(path):
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise ConfigError(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
         return path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_party_key(folder: Path) -> tuple[str, SigningKey]:
@@ -151,12 +145,8 @@ def read_party_key(folder: Path) -> tuple[str, SigningKey]:
 
 
 def parse_plan(path: Path, text: bytes) -> Plan:
-    try:
+    with as_config_error(f"{path} is not a plan that this release reads: "):
         return Plan.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
-    except ValidationError as error:
-        raise ConfigError(
-            f"{path} is not a plan that this release reads: {describe(error)}"
-        ) from None
 
 
 def role_folder(folder: Path, role: str) -> Path:
@@ -259,9 +249,7 @@ def _verified_trust(text: bytes, signed: bytes, trusted: bytes, revoked: bytes) 
                 f"{PLAN} is not signed by {organisation}: it was changed after signing, "
                 "or belongs to another federation"
             ) from None
-        try:
+        with as_config_error(f"{REVOCATIONS} is damaged: "):
             signed_list = raw_lists.get(organisation, b"")
             lists[organisation] = RevocationList.verify(signed_list, root, organisation)
-        except VerificationError as error:
-            raise ConfigError(f"{REVOCATIONS} is damaged: {error}") from None
     return _Trust(plan, plan_digest(text), roots, lists)
