@@ -25,7 +25,7 @@ def frame(label: str, *parts: Part) -> bytes:
 
 
 def hasher(label: str, *parts: Part) -> hashes.Hash:
-    """A SHA-256 that has taken in the label and the parts, ready for one last, long part."""
+    """Return a SHA-256 that has taken in the label and the parts, ready for one last part."""
     state = hashes.Hash(hashes.SHA256())
     for piece in _pieces(label, parts):
         state.update(piece)
@@ -37,10 +37,8 @@ def digest(label: str, *parts: Part) -> bytes:
 
 
 def sha256(data: Bytes) -> bytes:
-    """With no label, for a file that people will check with `sha256sum`."""
-    state = hashes.Hash(hashes.SHA256())
-    state.update(data)
-    return state.finalize()
+    """Return a hash with no label, to match the one that `sha256sum` or a TPM computes."""
+    return hashes.Hash.hash(hashes.SHA256(), data)
 
 
 def derive(secret: bytes, label: str, *parts: Part) -> bytes:

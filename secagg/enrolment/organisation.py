@@ -13,8 +13,9 @@ from secagg.enrolment.planning import DAY, TOKEN_DAYS, plan_text, require_name
 from secagg.enrolment.public_files import MAX_DAYS, Bulletin, Listing, Request
 from secagg.errors import ConfigError
 from secagg.identity.evidence import Evidence
+from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import MAX_REVOKED, RevocationList
-from secagg.identity.tokens import Subject, issue_token
+from secagg.identity.tokens import Subject
 from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, PLAN_LABEL, Plan
 from secagg.storage.disk import PRIVATE_FILE, write_private
 from secagg.storage.party_folder import KEY, ROOT_KEY, KeyFile, parse_plan
@@ -141,12 +142,5 @@ class Organisation:
         subject = Subject(self.name, request.role, request.name)
         if plan is None or not plan.names(subject):
             return None
-        return issue_token(
-            self.root,
-            subject,
-            VerifyingKey(request.key),
-            plan.audience,
-            Evidence("software", request.measurement),
-            now=now,
-            lifetime=lifetime,
-        )
+        applicant = Applicant(subject, VerifyingKey(request.key), plan.audience)
+        return applicant.token(self.root, Evidence("software", request.measurement), now, lifetime)

@@ -13,8 +13,8 @@ from secagg.crypto.signing import SigningKey
 from secagg.errors import ConfigError
 from secagg.filters.catalogue import check_rule
 from secagg.identity.evidence import software_evidence
+from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import RevocationList
-from secagg.identity.tokens import issue_token
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
 from secagg.protocol.schemes.traits import needs_referee
@@ -120,21 +120,14 @@ def plan_text(plan: Plan) -> bytes:
 
 
 def party_token(plan: Plan, name: str, root: SigningKey, key: SigningKey, now: float) -> str:
-    return issue_token(
-        root,
-        plan.subject(name),
-        key.public,
-        plan.audience,
-        software_evidence(),
-        now=now,
-        lifetime=TOKEN_LIFETIME,
-    )
+    applicant = Applicant(plan.subject(name), key.public, plan.audience)
+    return applicant.token(root, software_evidence(), now, TOKEN_LIFETIME)
 
 
 def parties_in_memory(
     plan: Plan, now: float, roots: Mapping[str, SigningKey] | None = None
 ) -> dict[str, Party]:
-    """Fresh keys and tokens for everyone in the plan, which never reach a disk."""
+    """Return everyone in the plan, with fresh keys and tokens that never reach a disk."""
     roots = roots or {organisation: SigningKey.generate() for organisation in plan.organisations}
     trusted = {organisation: root.public for organisation, root in roots.items()}
     lists = {

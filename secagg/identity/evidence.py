@@ -39,17 +39,22 @@ class Attester(Protocol):
     """The holder's side. It raises a ConfigError if its own machine cannot produce the evidence."""
 
     def offer(self) -> bytes:
-        """What the appraiser must see before it can set a challenge."""
+        """Return what the appraiser must see before it sets a challenge: by default, nothing."""
+        return b""
 
     def attest(self, binding: bytes, challenge: bytes) -> bytes:
-        """Evidence that holds `binding`: 32 bytes that cover the nonce and the holder's keys."""
+        """Return evidence that holds `binding`, 32 bytes that cover the nonce and the keys."""
 
 
 class Appraiser(Protocol):
     """The issuer's side. Whatever is wrong with a stranger's bytes, it raises VerificationError."""
 
     def challenge(self, offer: bytes, secret: bytes) -> bytes:
-        """`secret` is 32 fresh bytes, which only the true attester can learn from the challenge."""
+        """Return what the attester needs beside the nonce: by default, nothing.
+
+        `secret` is 32 fresh bytes, which only the true attester can learn from the challenge.
+        """
+        return b""
 
     def appraise(
         self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float
@@ -77,7 +82,7 @@ def software_evidence() -> Evidence:
 
 
 def hash_sources(places: Iterable[Path], without: Path | None = None) -> str:
-    """Each is a module's file or a package's folder. Where it is installed does not count."""
+    """Return the hash of modules' files or packages' folders, wherever they are installed."""
     parts: list[str | bytes] = []
     for place in places:
         for path in sorted(place.rglob("*") if place.is_dir() else [place], key=Path.as_posix):

@@ -9,7 +9,7 @@ from secagg.crypto.hashing import SEED_BYTES, derive, digest
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import VerificationError
 from secagg.identity.evidence import MAX_EVIDENCE_BYTES, Appraiser, Evidence
-from secagg.identity.tokens import Subject
+from secagg.identity.tokens import Subject, issue_token
 
 NONCE_SECONDS = 300
 
@@ -27,8 +27,14 @@ class Applicant:
     audience: str
 
     def binding(self, nonce: bytes) -> bytes:
-        """Evidence that holds this is of no use at another time, or to another holder."""
+        """Return the bytes that make evidence useless at another time, or to another holder."""
         return digest(_LABEL, nonce, self.key.raw, self.subject.uri, self.audience)
+
+    def token(self, root: SigningKey, evidence: Evidence, now: float, lifetime: float) -> str:
+        """Return a fresh token for this applicant, signed by its organisation's root."""
+        return issue_token(
+            root, self.subject, self.key, self.audience, evidence, now=now, lifetime=lifetime
+        )
 
 
 def sign_evidence(key: SigningKey, binding: bytes, evidence: bytes) -> bytes:
@@ -49,7 +55,7 @@ class Examiner:
     def challenge(
         self, applicant: Applicant, appraiser: Appraiser, offer: bytes, now: float
     ) -> tuple[bytes, bytes]:
-        """A nonce, and whatever this kind of evidence needs with it."""
+        """Return a nonce, and whatever this kind of evidence needs with it."""
         _require_size("offer", offer)
         stamp = int(now).to_bytes(_TIME_BYTES) + secrets.token_bytes(_STAMP_BYTES - _TIME_BYTES)
         nonce = stamp + self._derived("nonce", stamp, applicant, offer)

@@ -4,27 +4,21 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from secagg.errors import VerificationError, printable
-from secagg.identity.evidence import Evidence, software_evidence
+from secagg.identity.evidence import Appraiser, Attester, Evidence, software_evidence
 
 
-class SoftwareAttester:
+class SoftwareAttester(Attester):
     """Reports the hash of the installed library."""
-
-    def offer(self) -> bytes:
-        return b""
 
     def attest(self, binding: bytes, challenge: bytes) -> bytes:
         return binding + software_evidence().measurement.encode()
 
 
 @dataclass(frozen=True)
-class SoftwareAppraiser:
+class SoftwareAppraiser(Appraiser):
     """Accepts a reported hash if it is one of the reference values."""
 
     measurements: Collection[str]
-
-    def challenge(self, offer: bytes, secret: bytes) -> bytes:
-        return b""
 
     def appraise(
         self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.kbkdf import KBKDFHMAC, CounterLocation, Mode
 from cryptography.x509 import verification
 
-from secagg.crypto.hashing import derive
+from secagg.crypto.hashing import derive, sha256
 from secagg.errors import ConfigError, VerificationError, printable
 from secagg.identity.evidence import Evidence, Kind
 from secagg.identity.tpm_structures import (
@@ -30,7 +30,6 @@ from secagg.identity.tpm_structures import (
     Offer,
     Quote,
     der_signature,
-    sha256,
     sized,
     split_values,
 )
@@ -50,7 +49,10 @@ _NEEDED_ATTRIBUTES = {
 
 
 class TpmAppraiser:
-    """`pcrs` gives, for each PCR of the SHA-256 bank that matters, the values that it may hold."""
+    """Checks a TPM's evidence against pinned roots and reference values.
+
+    `pcrs` gives, for each PCR of the SHA-256 bank that matters, the values that it may hold.
+    """
 
     def __init__(
         self,

@@ -19,10 +19,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_public_key
 
+from secagg.crypto.hashing import sha256
 from secagg.errors import ConfigError, printable
 from secagg.identity.tpm_appraiser import ENDORSEMENT_PURPOSE, TPM_MANUFACTURER
 from secagg.identity.tpm_attester import CERTIFICATE_INDEX, selection, tools_for
-from secagg.identity.tpm_structures import sha256, split_values
+from secagg.identity.tpm_structures import split_values
 
 _START_TIMEOUT = 20  # seconds
 _INDEX_BYTES = 1024  # more than the certificate needs, as on many chips
@@ -95,7 +96,7 @@ class EmulatedTpm:
 
 @contextmanager
 def emulated_tpm(folder: Path, authority: Authority) -> Iterator[EmulatedTpm]:
-    """A folder that was used before gives the same TPM after a reboot, with its PCRs reset."""
+    """Run a TPM until the block ends. A folder used before gives the same one, after a reboot."""
     if not shutil.which("swtpm") or not shutil.which("tpm2_createek"):
         raise ConfigError("an emulated TPM needs the Debian packages swtpm and tpm2-tools")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -114,7 +115,7 @@ def emulated_tpm(folder: Path, authority: Authority) -> Iterator[EmulatedTpm]:
             _store_certificate(tpm, authority)
             yield tpm
         finally:
-            # ClosingRecord the pipe would not do, because a forked child may hold it too.
+            # Closing the pipe would not do, because a forked child may hold it too.
             supervisor.communicate(b"\n")
 
 

@@ -4,14 +4,14 @@ Nothing here judges trust. A parser reads the one layout that we use and refuses
 a stranger's bytes never choose an algorithm.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, fields
 from enum import IntFlag
-from typing import Self
+from typing import ClassVar, Self
 
-from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 
+from secagg.crypto.hashing import sha256
 from secagg.errors import VerificationError
 
 MAX_MESSAGE_BYTES = 8192  # the largest is an offer, whose certificate takes 1 to 2 KB
@@ -39,15 +39,8 @@ class Attribute(IntFlag):
 
 
 def sized(*parts: bytes) -> bytes:
-    """Each part as a TPM2B: two bytes of length, then the part."""
+    """Return each part as a TPM2B: two bytes of length, then the part."""
     return b"".join(len(part).to_bytes(2) + part for part in parts)
-
-
-def sha256(data: bytes) -> bytes:
-    """Without a label, because the TPM computes the same hash."""
-    state = hashes.Hash(hashes.SHA256())
-    state.update(data)
-    return state.finalize()
 
 
 class _Reader:
@@ -81,58 +74,50 @@ class _Reader:
         return VerificationError(f"its {self._what} {fault}")
 
 
-def _split(data: bytes, what: str, count: int) -> list[bytes]:
-    reader = _Reader(data, what)
-    parts = [reader.sized() for _ in range(count)]
-    reader.end()
-    return parts
+@dataclass(frozen=True)
+class _Message:
+    """One of our three messages. Its bytes are its fields in order, each as a TPM2B."""
+
+    NAME: ClassVar[str]  # what an error calls it
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        reader = _Reader(data, cls.NAME)
+        parts = [reader.sized() for _ in fields(cls)]
+        reader.end()
+        return cls(*parts)
+
+    def encode(self) -> bytes:
+        return sized(*astuple(self))
 
 
 @dataclass(frozen=True)
-class Offer:
+class Offer(_Message):
     """What a TPM shows before it is challenged."""
 
+    NAME = "offer"
     certificate: bytes  # of the endorsement key, in DER
     attestation_key: bytes  # TPMT_PUBLIC
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        return cls(*_split(data, "offer", 2))
-
-    def encode(self) -> bytes:
-        return sized(self.certificate, self.attestation_key)
-
 
 @dataclass(frozen=True)
-class Challenge:
+class Challenge(_Message):
     """What TPM2_MakeCredential returns."""
 
+    NAME = "challenge"
     wrapped_credential: bytes
     encrypted_seed: bytes
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        return cls(*_split(data, "challenge", 2))
-
-    def encode(self) -> bytes:
-        return sized(self.wrapped_credential, self.encrypted_seed)
-
 
 @dataclass(frozen=True)
-class Answer:
+class Answer(_Message):
     """The attester's evidence."""
 
+    NAME = "evidence"
     credential: bytes = field(repr=False)
     quote: bytes  # TPMS_ATTEST
     signature: bytes  # TPMT_SIGNATURE
     values: bytes  # of the quoted PCRs, lowest index first
-
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        return cls(*_split(data, "evidence", 4))
-
-    def encode(self) -> bytes:
-        return sized(self.credential, self.quote, self.signature, self.values)
 
 
 @dataclass(frozen=True)

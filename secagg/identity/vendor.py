@@ -22,7 +22,13 @@ from jwcrypto.jws import JWS
 from pydantic import TypeAdapter, ValidationError
 
 from secagg.errors import ConfigError, VerificationError, printable
-from secagg.identity.evidence import MAX_EVIDENCE_BYTES, MAX_MEASUREMENT, Evidence
+from secagg.identity.evidence import (
+    MAX_EVIDENCE_BYTES,
+    MAX_MEASUREMENT,
+    Appraiser,
+    Attester,
+    Evidence,
+)
 from secagg.identity.vendor_profiles import PROFILES, Profile, Rules, Shape, Value
 
 NONCE_VARIABLE = "SECAGG_NONCE"
@@ -35,8 +41,11 @@ _BUNDLE = TypeAdapter(tuple[tuple[Literal["JWT"], str], dict[str, str]])
 _KEY_SET = TypeAdapter(list[dict[str, Any]])
 
 
-class VendorAppraiser:
-    """`keys` is the text of a JWKS file. `claims` holds the reference values, by dotted path."""
+class VendorAppraiser(Appraiser):
+    """Checks a vendor's token against pinned keys and reference values.
+
+    `keys` is the text of a JWKS file. `claims` holds the reference values, by dotted path.
+    """
 
     def __init__(
         self,
@@ -59,9 +68,6 @@ class VendorAppraiser:
             raise ConfigError(f"the {profile} profile needs an issuer: the service's URL")
         self._issuer = issuer
         self._audience = audience
-
-    def challenge(self, offer: bytes, secret: bytes) -> bytes:
-        return b""
 
     def appraise(
         self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float
@@ -94,7 +100,7 @@ class VendorAppraiser:
         return list(devices.values())
 
     def _open(self, token: str, binding: bytes, now: float) -> dict[str, Any]:
-        """The claims of a token that the vendor signed, lately, for this request."""
+        """Return the claims of a token that the vendor signed, lately, for this request."""
         claims = _parse_claims(self._verified_payload(token))
         self._require(claims, {"iss": [self._issuer]}, "is from another issuer")
         audience = claims.get("aud")
@@ -143,16 +149,13 @@ class VendorAppraiser:
                 _refuse(f"{fault}: {path} is {_show(found)}")
 
 
-class VendorAttester:
+class VendorAttester(Attester):
     """Runs the operator's command, which asks the vendor for a token and prints it."""
 
     def __init__(self, command: Sequence[str]) -> None:
         if isinstance(command, str) or not command:
             raise ConfigError("the vendor command must be a list: a program and its arguments")
         self._command = list(command)
-
-    def offer(self) -> bytes:
-        return b""
 
     def attest(self, binding: bytes, challenge: bytes) -> bytes:
         try:

@@ -15,10 +15,10 @@ import grpc
 from secagg.crypto.signing import VerifyingKey
 from secagg.enrolment import tls
 from secagg.enrolment.organisation import Organisation, open_organisation
-from secagg.enrolment.references import Reference, References
+from secagg.enrolment.references import References
 from secagg.errors import VerificationError, printable
 from secagg.identity.issuer import Answer, Applicant, Examiner
-from secagg.identity.tokens import Subject, issue_token
+from secagg.identity.tokens import Subject
 from secagg.storage.party_folder import read_file
 from secagg.transports.rpc.channels import listening
 from secagg.transports.rpc.issuer_client import MAX_MESSAGE_BYTES, SERVICE
@@ -36,7 +36,10 @@ _log = logging.getLogger("flwr.secagg")
 
 @contextmanager
 def serving(root: Path, references: Path, listen: str) -> Iterator[str]:
-    """Both files are read for each request, so a revocation or a new value counts at once."""
+    """Serve until the block ends, and yield the address.
+
+    Both files are read for each request, so a revocation or a new value counts at once.
+    """
     References.read(references)
     with open_organisation(root):
         keys = [(read_file(root / tls.KEY), read_file(root / tls.CERTIFICATE))]
@@ -65,7 +68,7 @@ class _Issuer:
     def challenge(self, asked: Application) -> Nonce:
         with open_organisation(self._root) as organisation:
             applicant = _applicant(organisation, asked.name)
-        reference, _ = self._reference(asked)
+        reference = References.read(self._references).of(asked.name, asked.kind)
         nonce, challenge = self._examiner.challenge(
             applicant, reference.appraiser, asked.offer, time.time()
         )
@@ -76,24 +79,13 @@ class _Issuer:
         answer = Answer(asked.offer, given.nonce, given.evidence, given.signature)
         with open_organisation(self._root) as organisation:
             applicant = _applicant(organisation, asked.name)
-            reference, lifetime = self._reference(asked)
+            references = References.read(self._references)
+            reference = references.of(asked.name, asked.kind)
             evidence = self._examiner.appraise(applicant, reference.appraiser, answer, now)
             organisation.keep_fresh()
-            token = issue_token(
-                organisation.root,
-                applicant.subject,
-                applicant.key,
-                applicant.audience,
-                evidence,
-                now=now,
-                lifetime=lifetime,
-            )
+            token = applicant.token(organisation.root, evidence, now, references.lifetime)
         _log.info("issued a token to %s: %s, %s", asked.name, evidence.kind, evidence.measurement)
         return Credentials(token=token, revocations=organisation.bulletin.revocations)
-
-    def _reference(self, asked: Application) -> tuple[Reference, int]:
-        references = References.read(self._references)
-        return references.of(asked.name, asked.kind), references.lifetime
 
 
 def _applicant(organisation: Organisation, name: str) -> Applicant:

@@ -16,13 +16,14 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from secagg.crypto.hashing import sha256
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity import tpm_attester
 from secagg.identity.evidence import MAX_MEASUREMENT, Evidence
 from secagg.identity.tpm_appraiser import TpmAppraiser, _credential
 from secagg.identity.tpm_attester import TpmAttester, tools_for
 from secagg.identity.tpm_emulator import Authority, emulated_tpm
-from secagg.identity.tpm_structures import Answer, Attribute, Offer, sha256, sized
+from secagg.identity.tpm_structures import Answer, Attribute, Offer, sized
 
 BINDING, SECRET = b"b" * 32, b"s" * 32
 NOW = 1_800_000_000
