@@ -2,10 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
-
-from filelock import FileLock
 
 from secagg.crypto.signing import SigningKey
 from secagg.enrolment import tls
@@ -16,7 +13,7 @@ from secagg.identity.evidence import software_evidence
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.storage import party_folder as files
-from secagg.storage.disk import PRIVATE_FILE, write_private
+from secagg.storage.disk import folder_lock, write_private
 
 
 def make_party(
@@ -54,23 +51,19 @@ def accept(folder: Path, bulletins: Mapping[str, Bulletin]) -> None:
     Nothing is written unless every bulletin is good.
     """
     name, key = files.read_party_key(folder)
-    with _lock(folder):
+    with folder_lock(folder):
         _accept(folder, name, key, bulletins)
 
 
 def take_credentials(folder: Path, token: str, revoked: RevocationList) -> None:
     """Store a verified token and revocation list from the party's issuer."""
-    with _lock(folder):
+    # Without the lock, a renewal could write over a revocation accepted at the same time.
+    with folder_lock(folder):
         lists = files.ByName.find(folder / files.REVOCATIONS)
         if revoked.version > RevocationList.trusted(lists[revoked.organisation]).version:
             lists[revoked.organisation] = revoked.signed
             files.ByName(entries=lists).write(folder / files.REVOCATIONS)
         write_private(folder / files.TOKEN, token.encode())
-
-
-def _lock(folder: Path) -> AbstractContextManager[object]:
-    # Otherwise a renewal could write over a revocation that was accepted at the same time.
-    return FileLock(folder / ".lock", mode=PRIVATE_FILE)
 
 
 def _accept(folder: Path, name: str, key: SigningKey, bulletins: Mapping[str, Bulletin]) -> None:

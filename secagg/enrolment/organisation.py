@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
 from secagg.crypto.signing import VerifyingKey
 from secagg.enrolment import tls
 from secagg.enrolment.planning import DAY, TOKEN_DAYS, plan_text, require_name
@@ -17,14 +15,14 @@ from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import MAX_REVOKED, RevocationList
 from secagg.identity.tokens import Subject
 from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, PLAN_LABEL, Plan
-from secagg.storage.disk import PRIVATE_FILE, write_private
+from secagg.storage.disk import folder_lock, write_private
 from secagg.storage.party_folder import KEY, ROOT_KEY, KeyFile, parse_plan
 
 BULLETIN = "bulletin.json"
 
 
 def found_organisation(folder: Path, name: str) -> None:
-    """Make its root, unless the folder has one."""
+    """Make the organisation's root, unless the folder has one."""
     require_name("--name", name)
     if (folder / KEY).exists():
         raise ConfigError(f"{folder} is a party's folder: keep the root in one of its own")
@@ -50,7 +48,7 @@ def open_organisation(folder: Path) -> Iterator["Organisation"]:
     if not (folder / ROOT_KEY).exists():
         raise ConfigError(f"{folder} holds no root: make one with `secagg org init`")
     # Two changes at once would give two lists one version, and one would lose its revocation.
-    with FileLock(folder / ".lock", mode=PRIVATE_FILE):
+    with folder_lock(folder):
         yield Organisation(folder)
 
 
@@ -93,7 +91,7 @@ class Organisation:
                 )
 
     def sign(self, plan: Plan) -> None:
-        """It signs the plan's one canonical text, however the copy that it was sent was saved."""
+        """Sign the plan's one canonical text, however the copy that was sent here was saved."""
         self.require_can_sign(plan)
         text = plan_text(plan)
         write_private(self._folder / "plans" / f"{plan.federation}.json", text)
@@ -118,8 +116,9 @@ class Organisation:
         self._publish(members.pop(name).request.fingerprint, members=members)
 
     def export(self, folder: Path) -> Path:
-        self.bulletin.write_signed(self.root, folder / self.bulletin.file_name)
-        return folder / self.bulletin.file_name
+        path = folder / f"{self.bulletin.name}.bulletin.json"
+        self.bulletin.write_signed(self.root, path)
+        return path
 
     def _publish(self, *revoked: str, **changes: object) -> None:
         last, now = self.bulletin.revocation_list, time.time()

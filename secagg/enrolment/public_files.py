@@ -97,10 +97,6 @@ class Bulletin(_SelfSigned):
     def revocation_list(self) -> RevocationList:
         return RevocationList.trusted(self.revocations)
 
-    @property
-    def file_name(self) -> str:
-        return f"{self.name}.bulletin.json"
-
     def _verify_contents(self) -> None:
         root = VerifyingKey(self.key)
         RevocationList.verify(self.revocations, root, self.name)

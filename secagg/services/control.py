@@ -1,7 +1,7 @@
 """How commands on the coordinator's machine reach the coordinator, and learn of the current run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import httpx
@@ -59,14 +59,12 @@ class RunStatus(JsonFile):
         return cls.read(folder / RUN_STATUS) if (folder / RUN_STATUS).exists() else None
 
 
-@contextmanager
-def holding(lock: Path, otherwise: str) -> Iterator[None]:
+def holding(lock: Path, otherwise: str) -> AbstractContextManager[object]:
+    """Take a lock for a `with` block, or raise a ConfigError that says `otherwise`."""
     try:
-        held = FileLock(lock, mode=PRIVATE_FILE).acquire(timeout=_LOCK_SECONDS)
+        return FileLock(lock, mode=PRIVATE_FILE).acquire(timeout=_LOCK_SECONDS)
     except Timeout:
         raise ConfigError(otherwise) from None
-    with held:
-        yield
 
 
 def is_held(lock: Path) -> bool:

@@ -29,6 +29,11 @@ def make_private_folder(path: Path, *, durable: bool = True) -> None:
                 _flush_folder(path.parent)
 
 
+def folder_lock(folder: Path) -> FileLock:
+    # Unlike a bare flock, this is not left held by a worker that training forked.
+    return FileLock(folder / ".lock", mode=PRIVATE_FILE)
+
+
 def write_private(path: Path, data: Bytes) -> None:
     with _atomic_writer(path, PRIVATE_FILE) as write:
         write(data)
@@ -52,7 +57,7 @@ def append(path: Path, data: Bytes, at: int | None = None) -> int:
 
 @contextmanager
 def _atomic_writer(path: Path, mode: int, *, durable: bool = True) -> Iterator[Write]:
-    """A crash leaves either the old file or the whole new one."""
+    """Write a file so that a crash leaves either the old one or the whole new one."""
     make_private_folder(path.parent, durable=durable)
     # A fixed name, so that the next write replaces whatever a crash left of a secret.
     partial = path.with_name(f".{path.name}.partial")
@@ -120,5 +125,4 @@ class DiskStore:
             path.unlink(missing_ok=True)
 
     def lock(self) -> AbstractContextManager[Any]:
-        # Unlike a bare flock, this is not left held by a worker that training forked.
-        return FileLock(self.root / ".lock", mode=PRIVATE_FILE)
+        return folder_lock(self.root)

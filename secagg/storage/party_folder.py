@@ -2,7 +2,6 @@
 
 import codecs
 import tomllib
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal, Self, TypeVar
@@ -13,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from secagg.crypto.signing import SigningKey, VerifyingKey
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity.revocation import RevocationList
-from secagg.protocol.party import Party
+from secagg.protocol.party import Gatekeeper, Party
 from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
 from secagg.protocol.policy import Policy
 from secagg.protocol.revocations import Revocations
@@ -75,7 +74,7 @@ class KeyFile(JsonFile):
 
     @classmethod
     def settle(cls, path: Path, owner: str) -> SigningKey:
-        """The key at `path`, which is made if there is none."""
+        """Return the key at `path`, which is made if there is none."""
         if not path.exists():
             cls(owner=owner, private_key=SigningKey.generate().raw).write(path)
         found, key = cls.load(path)
@@ -109,18 +108,13 @@ def site_folder(given: Path, index: object) -> Path:
     """Return a site's own folder, given that or all that `provision` wrote and its index."""
     if (given / KEY).exists():
         return given
-    names = _site_names(given / PLAN, read_file(given / PLAN))
+    names = list(parse_plan(given / PLAN, read_file(given / PLAN)).sites)
     if not isinstance(index, int) or index not in range(len(names)):
         raise ConfigError(
             f"{given} has {len(names)} sites, and the partition-id here is {index!r}: "
             "provision a site for each node, or give SecureMod the site's own folder"
         )
     return party_folder(given, names[index])
-
-
-@lru_cache(maxsize=4)
-def _site_names(path: Path, text: bytes) -> list[str]:
-    return list(parse_plan(path, text).sites)
 
 
 def read_file(path: Path) -> bytes:
@@ -144,13 +138,14 @@ def read_party_key(folder: Path) -> tuple[str, SigningKey]:
     return KeyFile.load(folder / KEY)
 
 
+@lru_cache(maxsize=4)  # a simulated site looks up its folder in the plan for every message
 def parse_plan(path: Path, text: bytes) -> Plan:
     with as_config_error(f"{path} is not a plan that this release reads: "):
         return Plan.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
 
 
 def role_folder(folder: Path, role: str) -> Path:
-    """The coordinator's or the referee's, given that folder or all that `provision` wrote."""
+    """Return the coordinator's or the referee's folder, given it or all that `provision` wrote."""
     return party_folder(folder, role) if party_folder(folder, role).is_dir() else folder
 
 
@@ -164,7 +159,7 @@ def open_role(folder: Path, role: str) -> tuple[Path, Party, DiskStore]:
 
 
 def vouched_until(folder: Path, party: Party, store: Store) -> int:
-    """When the party's own credentials run out. Raises if its peers would refuse them now."""
+    """Return when the party's credentials run out. Raises if its peers would refuse them now."""
     subject = party.plan.subject(party.name)
     try:
         identity = party.gate.verify_token(party.token, party.name, party.clock())
@@ -189,20 +184,20 @@ def open_party(folder: Path) -> tuple[Party, DiskStore]:
         raise ConfigError(f"{folder} has no {PLAN}: give it the bulletins with `secagg accept`")
     texts = [read_file(folder / file) for file in (PLAN, SIGNATURES, ROOTS, REVOCATIONS)]
     try:
-        trust = _verified_trust(*texts)
+        gate, lists = _verified_trust(*texts)
     except ConfigError as error:
         raise ConfigError(f"in {folder}, {error}") from None
-    if name not in (COORDINATOR, *trust.plan.members):
+    if name not in (COORDINATOR, *gate.plan.members):
         raise ConfigError(f"{folder / KEY} belongs to {name!r}, who is not in the plan")
     token = read_file(folder / TOKEN).decode(errors="replace")
     party = Party(
-        name, key, token, trust.plan, trust.digest, trust.roots, trust.lists, read_policy(folder)
+        name, key, token, gate.plan, gate.plan_digest, gate.roots, lists, read_policy(folder)
     )
     return party, DiskStore(folder / STATE)
 
 
 def update_policy(folder: Path, **settings: object) -> None:
-    """For a folder that secagg itself runs, since the file's comments are lost."""
+    """Change a policy's keys. Its comments are lost, so this is for folders that secagg runs."""
     policy = read_policy(folder).model_dump(exclude_defaults=True) | settings
     kept = {key: value for key, value in policy.items() if value is not None}
     write_private(folder / POLICY, tomli_w.dumps(kept).encode())
@@ -221,17 +216,11 @@ def read_toml(path: Path, kind: type[_Model]) -> _Model:
         raise ConfigError(f"{path} is not UTF-8 TOML: {error}") from None
 
 
-@dataclass(frozen=True)
-class _Trust:
-    plan: Plan
-    digest: bytes
-    roots: dict[str, VerifyingKey]
-    lists: dict[str, RevocationList]
-
-
 # A site opens its folder for every message, and the same bytes need verifying only once.
 @lru_cache(maxsize=16)
-def _verified_trust(text: bytes, signed: bytes, trusted: bytes, revoked: bytes) -> _Trust:
+def _verified_trust(
+    text: bytes, signed: bytes, trusted: bytes, revoked: bytes
+) -> tuple[Gatekeeper, dict[str, RevocationList]]:
     plan = parse_plan(Path(PLAN), text)
     signatures = ByName.parse(Path(SIGNATURES), signed).entries
     raw_roots = ByName.parse(Path(ROOTS), trusted).entries
@@ -252,4 +241,4 @@ def _verified_trust(text: bytes, signed: bytes, trusted: bytes, revoked: bytes) 
         with as_config_error(f"{REVOCATIONS} is damaged: "):
             signed_list = raw_lists.get(organisation, b"")
             lists[organisation] = RevocationList.verify(signed_list, root, organisation)
-    return _Trust(plan, plan_digest(text), roots, lists)
+    return Gatekeeper(plan, plan_digest(text), roots), lists
