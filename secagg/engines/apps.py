@@ -1,7 +1,7 @@
 """A config made ready to run: its data loaded, its federation provisioned, its two apps built."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from flwr.serverapp import ServerApp
 
 from secagg.config.schema import Config
 from secagg.engines.attestation import attested
-from secagg.engines.referee_process import referee_process
+from secagg.engines.environment import referee_process
 from secagg.enrolment.provisioning import write_federation
 from secagg.runs.checkpoint import (
     STATE,
@@ -20,8 +20,8 @@ from secagg.runs.checkpoint import (
     has_begun,
     require_no_results,
 )
+from secagg.runs.lifecycle import Report
 from secagg.runs.loop import Job
-from secagg.runs.results import RoundReport
 from secagg.services.control import holding
 from secagg.storage.disk import make_private_folder
 from secagg.training.catalogue import load_trainer
@@ -36,13 +36,10 @@ class Apps:
     server: ServerApp
     client: ClientApp
     job: Job
-    scratch: Path
 
 
 @contextmanager
-def prepared_apps(
-    config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]
-) -> Iterator[Apps]:
+def prepared_apps(config: Config, scratch: Path, out: Path, report: Report) -> Iterator[Apps]:
     state = out.absolute() / STATE
     federation = federation_in(state)
     client_app = build_client(config, federation)
@@ -63,4 +60,4 @@ def prepared_apps(
             stack.enter_context(referee_process(federation, scratch, out)) if plan.referee else None
         )
         job = Job(config, trainer, federation, referee, out, report)
-        yield Apps(build_server(job), client_app, job, scratch)
+        yield Apps(build_server(job), client_app, job)

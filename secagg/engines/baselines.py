@@ -1,7 +1,6 @@
 """Runs with no protection, to compare with: every update, or all the data, is in the clear."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
@@ -13,7 +12,7 @@ from flwr.serverapp.strategy.multikrum import select_multikrum
 from secagg.config.schema import Config
 from secagg.engines.local_grid import LocalGrid
 from secagg.protocol.reasons import Cause
-from secagg.runs.lifecycle import logging_to
+from secagg.runs.lifecycle import Report, logging_to
 from secagg.runs.results import LINKS, RoundReport, finite, write_provenance
 from secagg.runs.strategies import cast
 from secagg.storage.disk import append
@@ -26,7 +25,7 @@ from secagg.transports.links import LinkReport, Trip
 from secagg_clients.app import build as build_client
 
 
-def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]) -> None:
+def run(config: Config, scratch: Path, out: Path, report: Report) -> None:
     with logging_to(out):
         baseline, length = _Baseline(config, scratch), 0
         write_provenance(out, config)

@@ -1,4 +1,4 @@
-"""The environment for an engine's processes, in which neither Flower nor Ray calls out."""
+"""An engine's child processes, in an environment in which neither Flower nor Ray calls out."""
 
 import os
 import site
@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from secagg.engines.switches import SWITCHES
+from secagg.errors import SecAggError
 from secagg.runs.results import LOG
 
 SECAGG = ("secagg.cli.main", "--until-stdin-closes")
@@ -47,3 +48,16 @@ def quiet_child(
         ) as child,
     ):
         yield child
+
+
+@contextmanager
+def referee_process(federation: Path, scratch: Path, out: Path) -> Iterator[str]:
+    """Run the referee until the block ends, and yield its address."""
+    serve = ["referee", "serve", str(federation), "--listen=127.0.0.1:0"]
+    with quiet_child([*SECAGG, *serve], scratch, out) as process:
+        try:
+            if not (greeting := process.stdout.readline() if process.stdout else ""):
+                raise SecAggError(f"the referee did not start: see {out / LOG}")
+            yield greeting.split()[-1]
+        finally:
+            process.kill()

@@ -45,30 +45,25 @@ class AggregationResult:
     upload_bytes: int  # the most that one site sent in this round
 
 
+@dataclass(frozen=True)
 class DirectTransport:
     """Calls each site's machine. A site's address is its name."""
 
-    def __init__(
-        self,
-        sites: Mapping[str, Site],
-        assignments: Mapping[str, Assignment],
-        silent_from: Mapping[str, Step],
-    ) -> None:
-        self._sites = sites
-        self._assignments = assignments
-        self._silent_from = silent_from
-        self.sent: Counter[str] = Counter()
+    sites: Mapping[str, Site]
+    assignments: Mapping[str, Assignment]
+    silent_from: Mapping[str, Step]
+    sent: Counter[str] = field(default_factory=Counter)  # bytes, by site
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
         for site, request in requests.items():
             yield site, self._reply(site, request)
 
     def _reply(self, site: str, request: Packet) -> Reply:
-        last = self._silent_from.get(site)
+        last = self.silent_from.get(site)
         if last and request.step in SITE_STEPS[SITE_STEPS.index(last) :]:
             return Failure("dropped out")
-        assignment = self._assignments.get(site)
-        reply = calling(partial(self._sites[site].handle, assignment=assignment), request)
+        assignment = self.assignments.get(site)
+        reply = calling(partial(self.sites[site].handle, assignment=assignment), request)
         if isinstance(reply, Packet):
             self.sent[site] += reply.size
         return reply

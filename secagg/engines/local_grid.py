@@ -71,6 +71,6 @@ class LocalGrid(Grid):
 
 
 def _copy(message: Message) -> Message:
-    """All but the arrays' data, which cannot be written to and may be a whole model."""
+    """Copy all but the arrays' data, which cannot be written to and may be a whole model."""
     records = message.content.array_records.values()
     return deepcopy(message, {id(a.data): a.data for record in records for a in record.values()})

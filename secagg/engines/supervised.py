@@ -2,7 +2,6 @@
 
 import os
 import signal
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel
 from secagg.config.schema import Config
 from secagg.engines.environment import quiet_child
 from secagg.errors import SecAggError
+from secagg.runs.lifecycle import Report
 from secagg.runs.results import LOG, RoundReport
 
 _WORKER = "secagg.engines.worker"
@@ -31,7 +31,7 @@ class Event(BaseModel):
     error: str | None = None
 
 
-def run(config: Config, scratch: Path, out: Path, report: Callable[[RoundReport], None]) -> None:
+def run(config: Config, scratch: Path, out: Path, report: Report) -> None:
     order = Order(config=config, scratch=scratch, out=out.absolute())
     with quiet_child([_WORKER, order.model_dump_json()], scratch, out, own_group=True) as worker:
         try:

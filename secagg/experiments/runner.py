@@ -1,7 +1,7 @@
 """One run of a config on its engine."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,21 +11,19 @@ from secagg.engines.catalogue import engine_of
 from secagg.errors import ConfigError, SecAggError
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.checkpoint import STATE, federation_in
-from secagg.runs.lifecycle import keeping_results
-from secagg.runs.results import REPORT, ROUNDS, SUMMARY, RoundReport, Summary
+from secagg.runs.lifecycle import Report, keeping_results
+from secagg.runs.results import REPORT, ROUNDS, SUMMARY, Summary
 from secagg.storage.model_file import MODEL
 from secagg.storage.party_folder import party_folder
 from secagg.training.catalogue import load_trainer, resolved
 
 
-def run_config(
-    config: Config, out: Path, show: Callable[[RoundReport], None], *, resume: bool = False
-) -> Summary:
+def run_config(config: Config, out: Path, show: Report, *, resume: bool = False) -> Summary:
     config = _runnable(config)
     if resume and config.baseline:
         _forget_unfinished_baseline(out)
 
-    def execute(report: Callable[[RoundReport], None]) -> None:
+    def execute(report: Report) -> None:
         with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:
             engine_of(config)(config, Path(scratch), out, report)
 
@@ -35,7 +33,7 @@ def run_config(
 
 
 def checked(config: Config) -> Config:
-    """Raises for whatever would stop its run before the first round."""
+    """Return the config ready to run, or raise whatever would stop it before the first round."""
     from secagg.attacks.adversary import load_attack  # PyTorch is slow to import
 
     config = _runnable(config)
@@ -76,7 +74,7 @@ def _runnable(config: Config) -> Config:
 
 
 def _forget_unfinished_baseline(out: Path) -> None:
-    """It has no secret to keep, and so no checkpoint: it starts again."""
+    """Erase a stopped baseline's results. It has no checkpoint, so it starts again."""
     earlier = Summary.find(out)
     if earlier and earlier.status != "completed" and not (out / STATE).exists():
         for name in (MODEL, SUMMARY, REPORT, ROUNDS):

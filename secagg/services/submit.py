@@ -12,7 +12,7 @@ from secagg.enrolment.code_pins import require_pinned, search_code_in
 from secagg.errors import ConfigError
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.checkpoint import STATE, begin, has_begun
-from secagg.runs.lifecycle import keeping_results
+from secagg.runs.lifecycle import Report, keeping_results
 from secagg.runs.loop import Job, run_rounds
 from secagg.runs.results import RoundReport, Summary
 from secagg.services.control import (
@@ -37,7 +37,7 @@ def submit(
     config: Config,
     out: Path,
     referee: str | None,
-    show: Callable[[RoundReport], None],
+    show: Report,
     tell: Tell,
     *,
     resume: bool,
@@ -51,7 +51,7 @@ def submit(
     search_code_in(own)
     require_pinned(config.coordinator_imports, party.policy)
 
-    def execute(report: Callable[[RoundReport], None]) -> None:
+    def execute(report: Report) -> None:
         with coordinator_client(own) as client:
             job = Job(config, load_trainer(config), own, referee, out, report)
             if not has_begun(out / STATE):
@@ -68,18 +68,17 @@ def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
     status.write(own / RUN_STATUS)
 
     def await_sites(first: bool) -> None:
-        """Otherwise an outage would use up the rounds, each void at once."""
-        deadline, told = time.monotonic() + job.config.aggregation.timeout, None
+        """Wait for sites to connect, or an outage would use up the rounds, each void at once."""
+        timeout = job.config.aggregation.timeout
+        deadline, told = time.monotonic() + timeout, False
         while time.monotonic() < deadline:
             sites = connections(client)
             away = [site for site, each in sites.items() if not each.connected]
             if not away or (not first and len(sites) - len(away) >= party.plan.min_sites):
                 return
-            if told is None:
-                tell(
-                    told
-                    := f"waiting up to {job.config.aggregation.timeout:g} s for {', '.join(away)}"
-                )
+            if not told:
+                tell(f"waiting up to {timeout:g} s for {', '.join(away)}")
+                told = True
             time.sleep(0.2)
 
     def publish(report: RoundReport, links: LinkReport) -> None:
