@@ -6,24 +6,13 @@ from typing import TYPE_CHECKING
 from secagg.errors import RoundAborted, SecAggError
 
 if TYPE_CHECKING:
-    from secagg.engines.in_memory import InMemoryFederation
-    from secagg.enrolment.provisioning import provision
-    from secagg.filters.observation import Observation, Ruling
-    from secagg.training.task import Task
-    from secagg.transports.flower.mod import SecureMod
-    from secagg.transports.flower.strategy import SecureStrategy
-
-__all__ = [
-    "InMemoryFederation",
-    "Observation",
-    "RoundAborted",
-    "Ruling",
-    "SecAggError",
-    "SecureMod",
-    "SecureStrategy",
-    "Task",
-    "provision",
-]
+    from secagg.engines.in_memory import InMemoryFederation as InMemoryFederation
+    from secagg.enrolment.provisioning import provision as provision
+    from secagg.filters.observation import Observation as Observation
+    from secagg.filters.observation import Ruling as Ruling
+    from secagg.training.task import Task as Task
+    from secagg.transports.flower.mod import SecureMod as SecureMod
+    from secagg.transports.flower.strategy import SecureStrategy as SecureStrategy
 
 # Importing Flower takes seconds, so each name is loaded when it is first used.
 _HOMES = {
@@ -35,6 +24,7 @@ _HOMES = {
     "Task": "secagg.training.task",
     "provision": "secagg.enrolment.provisioning",
 }
+__all__ = ["RoundAborted", "SecAggError", *_HOMES]
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,7 @@
 """What a person sees while a run goes on."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -12,9 +13,12 @@ from secagg.config.schema import Config
 from secagg.runs.results import SUMMARY, RoundReport, Summary
 from secagg.storage.model_file import MODEL
 
+_SCORES_EACH_ROUND = ("accuracy", "auroc", "rmse", "r2")
+_SCORES_AT_THE_END = ("accuracy", "sensitivity", "specificity", "auroc", "mae", "rmse", "r2")
+
 
 class RunDisplay:
-    """Everything is printed as `Text`, so that no site's words are read as markup."""
+    """Shows a run's progress. It prints only `Text`, so that no site's words become markup."""
 
     def __init__(self, name: str, config: Config, where: str) -> None:
         self._where = where
@@ -37,13 +41,10 @@ class RunDisplay:
     def __enter__(self) -> Self:
         config = self._config
         referee = "a referee, " if config.aggregation.has_referee else ""
-        what = config.task.import_string or config.data.name.replace("table", "a table")
         how = f"scheme {config.aggregation.scheme}, {referee}filter {config.filter.rule}"
         if config.baseline:
             how = f"UNPROTECTED baseline {config.baseline}"
-        self._print(
-            Text(f"{self._name}: {config.sites} sites on {what}, {how}, {self._where}", "bold")
-        )
+        self._print(Text(f"{self._name}: {config.subject}, {how}, {self._where}", "bold"))
         self._progress.start()
         return self
 
@@ -53,7 +54,7 @@ class RunDisplay:
     def show_round(self, report: RoundReport) -> None:
         total = self._config.rounds
         line = Text(f"round {report.round:>{len(str(total))}}/{total}")
-        if scores := _scores(report, "accuracy", "auroc", "rmse", "r2"):
+        if scores := _scores(report, _SCORES_EACH_ROUND):
             line.append(f"  {scores}", "bold")
         if report.epsilon is not None:
             line.append(f"  ε {report.epsilon:.2f}")
@@ -79,16 +80,7 @@ class RunDisplay:
         if not self._progress.tasks[0].completed:
             self._print(Text(f"the run in {out} was already complete, so nothing was done"))
             return
-        scores = _scores(
-            summary.rounds[-1],
-            "accuracy",
-            "sensitivity",
-            "specificity",
-            "auroc",
-            "mae",
-            "rmse",
-            "r2",
-        )
+        scores = _scores(summary.rounds[-1], _SCORES_AT_THE_END)
         where = "test" if self._config.has_test_set else "held-out"
         seconds = time.monotonic() - self._started
         self._print(
@@ -104,7 +96,7 @@ class RunDisplay:
         self._console.print(text)
 
 
-def _scores(report: RoundReport, *names: str) -> str:
+def _scores(report: RoundReport, names: Sequence[str]) -> str:
     return "  ".join(
         f"{name} {report.metrics[name]:.3f}" for name in names if name in report.metrics
     )

@@ -26,19 +26,13 @@ _PLAN_KEYS = {
     "bits": "aggregation.bits",
     "evidence": "identity.evidence",
 }
-
-
 _IMPORTS = (("filter", "rule"), ("attack", "name"), ("task", "name"))
-_WORDS = {
-    "data.label",
-    "data.by",
-    "data.group",
-    "data.path",
-}  # text, even if it looks like a number
+# These keys hold text, even if it looks like a number.
+_WORDS = {"data.label", "data.by", "data.group", "data.path"}
 
 
 def find_config(name: str) -> Path:
-    """A file, or else a shipped config by its name."""
+    """Return the file of this name, or else the shipped config of this name."""
     shipped = {
         path.stem: path for path in Path(str(resources.files("secagg_configs"))).glob("*.toml")
     }
@@ -100,7 +94,8 @@ def config_from(
     if names:
         tables["sites"] = len(names)
     _anchor_paths(tables, path.parent)
-    _find_modules_in(tables, path.parent.absolute(), Path.cwd())
+    if any(":" in (_text(tables, *key) or "") for key in _IMPORTS):
+        _search_in(path.parent.absolute(), Path.cwd())  # for a module that lies beside the config
     if init := _text(tables, "model", "init"):
         tables["model"].setdefault("init_sha256", file_sha256(Path(init)))
     try:
@@ -153,15 +148,9 @@ def _find_task_file(config: Config) -> None:
 
 
 def _search_in(*folders: Path) -> None:
-    """Here, and in an engine's processes."""
+    """Let imports find modules in these folders, here and in an engine's processes."""
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-
-
-def _find_modules_in(tables: dict[str, Any], *folders: Path) -> None:
-    """Let an import string name a module beside the config."""
-    if any(":" in (_text(tables, *key) or "") for key in _IMPORTS):
-        _search_in(*folders)
 
 
 def _override(tables: dict[str, Any], override: str) -> None:

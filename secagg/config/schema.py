@@ -39,6 +39,7 @@ _IN_PLAN = {
     "attack",
     "faults",
 }
+_SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites"}  # keys of [aggregation]
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _DATA_ATTACKS = ("label-flip", "backdoor", "patient-backdoor")
 # The options that each strategy acts on, with ours for those whose default in Flower does nothing.
@@ -209,9 +210,8 @@ class Config(StrictModel):
             )
         if self.attack.count and self.attack.name in _DATA_ATTACKS and not self.has_test_set:
             raise ValueError(f"attack.name: {self.attack.name} needs the shipped images and model")
-        if (
-            scheme := TRAITS[self.aggregation.scheme]
-        ).key_holder and self.aggregation.referee is False:
+        scheme = TRAITS[self.aggregation.scheme]
+        if scheme.key_holder and self.aggregation.referee is False:
             raise ValueError(f"aggregation.referee: {scheme.title} needs one, to hold the key")
         return self
 
@@ -247,13 +247,7 @@ class Config(StrictModel):
     def of_plan(cls, plan: Plan) -> Self:
         if plan.experiment is None:
             raise ConfigError("the plan does not say what is trained: use `secagg plan propose`")
-        aggregation = {
-            "scheme": plan.scheme,
-            "bits": plan.bits,
-            "referee": bool(plan.referee),
-            "colluders": plan.colluders,
-            "min_sites": plan.min_sites,
-        }
+        aggregation = plan.model_dump(include=_SAME_IN_A_PLAN) | {"referee": bool(plan.referee)}
         settled = {"sites": len(plan.sites), "aggregation": aggregation, "filter": plan.filter}
         if noised := plan.privacy:
             accepted = ["noise-hides-poison", "verdicts-leak"] * plan.filtered
@@ -288,9 +282,15 @@ class Config(StrictModel):
 
     @property
     def has_test_set(self) -> bool:
-        """The shipped images have one, which the coordinator holds. Otherwise the sites score."""
+        """Whether the coordinator holds a test set, as for the shipped images. Else sites score."""
         own = self.task.name or self.model.init_sha256 or self.training.class_weights
         return self.data.name != "table" and not own
+
+    @property
+    def subject(self) -> str:
+        """What is trained, in a few words, such as "10 sites on digits"."""
+        what = self.task.import_string or self.data.name.replace("table", "a table")
+        return f"{self.sites} sites on {what}"
 
     @property
     def site_imports(self) -> list[str]:
@@ -325,15 +325,12 @@ class Config(StrictModel):
     ) -> Plan:
         return draft_plan(
             names or self.sites,
-            scheme=self.aggregation.scheme,
+            **self.aggregation.model_dump(include=_SAME_IN_A_PLAN),
             referee=bool(self.aggregation.referee),
             filter=self.filter.model_dump(),
-            colluders=self.aggregation.colluders,
-            min_sites=self.aggregation.min_sites,
             weights=weights,
             organisations=organisations,
             privacy=self._planned_privacy(),
-            bits=self.aggregation.bits,
             evidence=self.identity.evidence,
             experiment=self.experiment(),
         )

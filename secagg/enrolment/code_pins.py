@@ -16,7 +16,7 @@ _HASH = "sha256:"
 
 
 def import_strings(*names: str) -> list[str]:
-    """Those of the names that are not built in."""
+    """Return those of the names that are import strings, and so not built in."""
     return [name for name in names if ":" in name]
 
 

@@ -69,9 +69,8 @@ def write_federation(federation: Path, wanted: Plan) -> None:
         name: files.party_folder(federation, name) for name in (COORDINATOR, *wanted.members)
     }
     # Keys are written before the plan. So once it exists, a missing key was taken away.
-    keys = [home / files.ROOT_KEY for home in homes.values()] + [
-        f / files.KEY for f in folders.values()
-    ]
+    keys = [home / files.ROOT_KEY for home in homes.values()]
+    keys += [folder / files.KEY for folder in folders.values()]
     if earlier and (missing := [path for path in keys if not path.exists()]):
         raise ConfigError(f"{missing[0]} is missing: put it back, or provision a new folder")
     roots, bulletins = {}, {}

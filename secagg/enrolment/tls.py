@@ -58,7 +58,7 @@ def serving(folder: Path) -> ssl.SSLContext:
 
 
 def pinning(folder: Path) -> ssl.SSLContext:
-    """Accepts the peer's own certificate alone, so the peer may move to any host."""
+    """Return a context that accepts only the peer's certificate, at whichever host it is."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False
@@ -72,7 +72,7 @@ def pinning(folder: Path) -> ssl.SSLContext:
 
 
 def own_node_key(folder: Path) -> bytes:
-    """The public key by which the SuperLink admits a site, which is made if there is none."""
+    """Return the public key by which the SuperLink admits a site, making one if there is none."""
     _settle_key(folder / NODE_KEY, ec.SECP384R1())
     return public_pem(folder)
 
@@ -100,7 +100,7 @@ def _settle_key(path: Path, curve: ec.EllipticCurve) -> ec.EllipticCurvePrivateK
 
 
 def own_certificate(folder: Path, name: str) -> bytes:
-    """The self-signed certificate in `folder`, which is made with its key if there is none."""
+    """Return the self-signed certificate in `folder`, making it and its key if there is none."""
     if not (folder / CERTIFICATE).exists():
         key = _settle_key(folder / KEY, ec.SECP256R1())  # gRPC cannot use Ed25519 certificates
         subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])

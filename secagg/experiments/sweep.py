@@ -74,7 +74,7 @@ def load_sweep(path: Path, overrides: Sequence[str]) -> list[Trial]:
 def run_sweep(
     trials: Sequence[Trial], out: Path, show: Callable[[Trial, str | None], None], *, resume: bool
 ) -> int:
-    """Gives the number of runs that failed. `show` is told of each run, and of its failure."""
+    """Run each trial, tell `show` of it and of any failure, and return how many failed."""
     _claim(trials, out, resume)
     failures: dict[str, str | None] = {}
     _write_index(trials, failures, out)

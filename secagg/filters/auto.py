@@ -33,7 +33,7 @@ def auto(seen: Observation) -> Ruling:
 
 
 def _signals(survey: Survey) -> Iterator[Callable[[Survey], Reasons]]:
-    """Those that can tell anything in this federation, the surest first."""
+    """Yield the signals that can tell anything in this federation, the surest first."""
     count, dimension = len(survey.seen.sites), survey.seen.dimension
     yield _too_long
     if dimension > _FEW_PARAMETERS:

@@ -59,7 +59,7 @@ class RevocationList:
 
     @classmethod
     def trusted(cls, signed: bytes) -> Self:
-        """For a list that was verified before it was stored."""
+        """Parse a list without checking its signature, as for one verified before it was stored."""
         try:
             body = _Body.model_validate_json(signed[SIGNATURE_BYTES:])
         except ValidationError:

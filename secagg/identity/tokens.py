@@ -91,7 +91,7 @@ class Claims(StrictModel):
 
     @classmethod
     def peek(cls, token: str) -> Self:
-        """Not verified, and so only for showing to a person."""
+        """Return a token's claims without verifying them, and so only to show to a person."""
         try:
             return cls.parse(base64url_decode(_envelope(token).payload))
         except ValueError:
@@ -147,7 +147,7 @@ def issue_token(
 def verify_token(
     token: str, root: VerifyingKey, subject: Subject, audience: str, now: float
 ) -> Identity:
-    """`root` is the verifier's own copy of the key of `subject`'s organisation."""
+    """Return the token's holder. `root` is the verifier's own copy of its organisation's key."""
     claims = Claims.parse(_verified_payload(token, root, subject))
     if (claims.iss, claims.sub) != (subject.issuer, subject.uri):
         raise VerificationError(f"its token names {printable(claims.sub)}, not {subject.uri}")

@@ -16,7 +16,7 @@ from secagg.validation import reading_file
 
 
 def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()) -> Iterator[str]:
-    """Each finding as it is made. It ends without an error only for a whole, finished log."""
+    """Yield each finding as it is made, and raise unless the log is whole and finished."""
     if folder.name == AUDIT_LOG and folder.is_file():
         folder = folder.parent
     roots, revoked = _pins(trust)
@@ -56,7 +56,7 @@ def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()
 
 
 def _pins(trust: Sequence[str]) -> tuple[set[str], set[str]]:
-    """The roots' fingerprints, and those of the keys that their bulletins revoke."""
+    """Return the roots' fingerprints, and those of the keys that their bulletins revoke."""
     roots, revoked = set(), set[str]()
     for given in trust:
         if re.fullmatch("[0-9a-fA-F]{64}", given):

@@ -34,7 +34,7 @@ NOTHING = "—"
 
 
 def metrics_among(names: Collection[str]) -> list[str]:
-    """The known ones first, then a task's own."""
+    """Return the names that are metrics: the known ones first, then a task's own."""
     own = sorted(name for name in names if name not in NAMES and name != "scored_sites")
     return [name for name in METRICS if name in names] + own
 

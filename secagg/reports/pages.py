@@ -9,7 +9,6 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from secagg.config.schema import Config
 from secagg.errors import ConfigError
 from secagg.reports.charts import PAGE, Stretch, line_chart, site_maps, stretches
 from secagg.reports.comparison import Group, Run, read_groups
@@ -108,11 +107,6 @@ def _reasons(run: Run) -> dict[str, list[Stretch]]:
     return reasons
 
 
-def _subject(config: Config) -> str:
-    what = config.task.import_string or config.data.name.replace("table", "a table")
-    return f"{config.sites} sites on {what}"
-
-
 def _write(template: str, out: Path, **values: object) -> Path:
     pages = Environment(
         loader=PackageLoader("secagg.reports"),
@@ -121,7 +115,7 @@ def _write(template: str, out: Path, **values: object) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.globals.update(shown=shown, protection=protection, subject=_subject, PAGE=PAGE)
+    pages.globals.update(shown=shown, protection=protection, PAGE=PAGE)
     # The policy names the one style sheet by its hash, so that no other can be slipped in.
     style = pages.get_template("report.css").render()
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()

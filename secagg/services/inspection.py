@@ -20,7 +20,7 @@ _MEANINGS = {
 
 
 def inspect(path: Path, judge: Path | None) -> Iterator[str]:
-    """Raises, after all that it can say, if the token would be refused."""
+    """Yield what a token says, line by line, and then raise if it would be refused."""
     path = path / TOKEN if path.is_dir() else path
     token = read_file(path).decode("utf-8-sig", errors="replace").strip()
     with as_config_error(f"{path} would be refused: "):
