@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test lint bench proto docs
+.PHONY: install run quick test lint bench proto docs
 
 install: .venv/installed
 
@@ -13,6 +13,14 @@ install: .venv/installed
 
 run: install
 	$(BIN)/secagg run quickstart
+
+# For the edit loop: no other process is started, and the slowest property tests are left out.
+QUICK := $(addprefix tests/,vectors released protocol audit tensors filters config data storage \
+	reports crypto/test_primitives.py identity/test_tokens.py engines/test_in_memory.py \
+	transports/test_mod.py attacks/test_attacks.py)
+
+quick: install
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow' $(QUICK)
 
 test: install
 	$(BIN)/python -m pytest -n 3 --dist worksteal
