@@ -46,7 +46,7 @@ class _SelfSigned(JsonFile):
     @classmethod
     def read_signed(cls, path: Path) -> Self:
         try:
-            envelope = _Envelope.parse(path, read_file(path))
+            envelope = _Envelope.read(path)
         except ConfigError as error:
             cause = f"{path} is a plan" if _is_a_plan(path) else error
             raise ConfigError(f"expected a {cls.KIND}, but {cause}") from None

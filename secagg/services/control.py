@@ -20,8 +20,8 @@ PLAN_HEADER = "secagg-plan"
 PROBE_ROUTE = "/secagg/probe"
 CONNECTIONS_ROUTE = "/secagg/connections"
 
-SERVING = "serving.lock"
-RUNNING = "running.lock"
+SERVING = f"{STATE}/serving.lock"
+RUNNING = f"{STATE}/running.lock"
 CONTROL = f"{STATE}/control.json"
 RUN_STATUS = f"{STATE}/run-status.json"
 
@@ -77,7 +77,7 @@ def is_held(lock: Path) -> bool:
 
 def is_serving(folder: Path) -> bool:
     # A port that a dead coordinator left in the file may since be anyone's.
-    return is_held(folder / STATE / SERVING) and (folder / CONTROL).exists()
+    return is_held(folder / SERVING) and (folder / CONTROL).exists()
 
 
 @contextmanager

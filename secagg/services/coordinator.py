@@ -21,7 +21,7 @@ from secagg.services.control import CONTROL, LOOPBACK, SERVING, Control, holding
 from secagg.services.flower_runtime.superlink import SuperLink
 from secagg.services.gate import Gate
 from secagg.services.metrics import Metrics
-from secagg.storage.party_folder import STATE, open_role
+from secagg.storage.party_folder import open_role
 from secagg.transports.addresses import host_and_port
 
 
@@ -32,7 +32,7 @@ def serve_coordinator(
     own, _, _ = open_role(folder, COORDINATOR)
     encryption = tls.serving(own)
     with ExitStack() as stack:
-        stack.enter_context(holding(own / STATE / SERVING, f"a coordinator already runs in {own}"))
+        stack.enter_context(holding(own / SERVING, f"a coordinator already runs in {own}"))
         (own / CONTROL).unlink(missing_ok=True)
         wanted = [("--listen", listen), ("--metrics", metrics), ("loopback", f"{LOOPBACK}:0")]
         public, scraped, private = (stack.enter_context(_listener(*each)) for each in wanted)

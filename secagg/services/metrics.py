@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from secagg.protocol.revocations import Revocations
 from secagg.services.control import RUNNING, Connection, RunStatus, is_held
-from secagg.storage.party_folder import STATE, open_party
+from secagg.storage.party_folder import open_party
 
 
 @dataclass(eq=False)
@@ -41,7 +41,7 @@ class Metrics(Collector):
             {(site,): each.second_at for site, each in sites.items() if each.second_at},
             "site",
         )
-        running = is_held(self.folder / STATE / RUNNING)
+        running = is_held(self.folder / RUNNING)
         yield _gauge("running", "1 while a run is under way.", {(): running})
         if status := RunStatus.find(self.folder):
             yield from _of_run(status, list(party.plan.sites))

@@ -16,7 +16,6 @@ from secagg.protocol.reasons import Cause
 from secagg.services.control import SERVING, holding
 from secagg.services.flower_runtime.supernode import run_supernode
 from secagg.services.preflight import open_site, own_checks
-from secagg.storage.party_folder import STATE
 from secagg.transports.addresses import host_and_port
 from secagg.transports.flower.failures import error_reply
 from secagg_clients.app import build as build_client
@@ -28,7 +27,7 @@ def serve_site(folder: Path, coordinator: str) -> None:
     host_and_port("--coordinator", coordinator)
     folder = folder.absolute()
     party, _ = open_site(folder)
-    with holding(folder / STATE / SERVING, f"a site already runs in {folder}"):
+    with holding(folder / SERVING, f"a site already runs in {folder}"):
         if failed := [check for check in own_checks(folder) if not check.passed]:
             # An issuer may yet give it a token, and until then its peers keep it out.
             if [check.name for check in failed] != ["token"] or not party.policy.attestation:

@@ -14,14 +14,7 @@ from secagg.runs.results import Summary
 from secagg.services import control
 from secagg.storage.audit_files import MODELS
 from secagg.storage.disk import DiskStore
-from secagg.storage.party_folder import (
-    PLAN,
-    ROOT_KEY,
-    STATE,
-    open_party,
-    read_party_key,
-    vouched_until,
-)
+from secagg.storage.party_folder import PLAN, ROOT_KEY, open_party, read_party_key, vouched_until
 
 
 def status(folder: Path) -> Iterator[str]:
@@ -67,7 +60,7 @@ def _of_party(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
 
 
 def _of_site(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
-    yield "running" if control.is_held(folder / STATE / control.SERVING) else "not running"
+    yield "running" if control.is_held(folder / control.SERVING) else "not running"
     progress = latest_progress(store)
     yield f"has begun {progress.begun if progress else 0} rounds"
     if latest := max((folder / MODELS).glob("*"), default=None):
@@ -102,7 +95,7 @@ def _of_coordinator(folder: Path, party: Party) -> Iterator[str]:
 
 def _of_run(folder: Path, run: control.RunStatus) -> str:
     summary = Summary.find(run.out)
-    if control.is_held(folder / STATE / control.RUNNING):
+    if control.is_held(folder / control.RUNNING):
         state = "running"
     elif summary and summary.status == "completed":
         state = "completed"

@@ -24,7 +24,6 @@ from secagg.services.control import (
     holding,
 )
 from secagg.services.flower_runtime.server_run import new_run
-from secagg.storage.party_folder import STATE as STORE
 from secagg.storage.party_folder import open_role
 from secagg.training.catalogue import load_trainer
 from secagg.transports.links import LinkReport
@@ -58,7 +57,7 @@ def submit(
                 begin(out / STATE, config, own)
             run_on_coordinator(job, client, tell)
 
-    with holding(own / STORE / RUNNING, f"another run is using the coordinator in {own}"):
+    with holding(own / RUNNING, f"another run is using the coordinator in {own}"):
         return keeping_results(config, out, own, execute, show, resume=resume, deployed=True)
 
 
