@@ -29,6 +29,10 @@ class UpdateError(Declined):
     """A site's own update cannot take part in a round."""
 
 
+class SiteFault(Declined):
+    """A site's own app or stored state has failed. The text tells nothing of its data."""
+
+
 class VerificationError(SecAggError):
     """Bytes did not parse, verify or decrypt. Whoever knows their sender raises a PeerError."""
 

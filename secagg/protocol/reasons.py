@@ -16,21 +16,29 @@ class Cause(StrEnum):
     UNFIT = "unfit"  # its update cannot be summed, as when it holds NaN
     INVALID = "invalid"  # its credentials or its reply did not verify
     REJECTED = "rejected"  # by the filter, or by the limits on who may be summed together
-    QUARANTINED = "in quarantine"  # it was rejected too often
+    QUARANTINED = "quarantined"  # it was rejected too often
     SUSPENDED = "suspended"  # it held rounds up, and may still be honest
     EXPELLED = "expelled"  # its own signature proves a lie
-    BENCHED = "left out"  # while the coordinator looks for the site that spoiled a round
+    BENCHED = "benched"  # while the coordinator looks for the site that spoiled a round
 
     @property
     def is_absence(self) -> bool:
         return self in (Cause.ABSENT, Cause.FAILED, Cause.DECLINED, Cause.REFUSED)
 
     @classmethod
-    def of_stored_text(cls, text: str) -> "Cause":
-        """Return the likely cause of a reason in a file that holds only its text."""
-        if text.startswith(("vanished", "late", "did not answer", "dropped out", "its token")):
-            return cls.ABSENT
-        return next((cause for cause in cls if text.startswith(cause)), cls.REJECTED)
+    def of_text(cls, text: str) -> "Cause":
+        """Return the likely cause of a reason that the first release wrote, as text alone."""
+        return next(
+            (cause for cause in _BEGINNINGS if text.startswith(_BEGINNINGS[cause])), cls.REJECTED
+        )
+
+
+_BEGINNINGS: dict[Cause, str | tuple[str, ...]] = {
+    Cause.ABSENT: ("vanished", "late", "did not answer", "dropped out", "its token"),
+    Cause.QUARANTINED: "in quarantine",
+    Cause.BENCHED: "left out",
+    **{cause: cause for cause in (Cause.FAILED, Cause.REFUSED, Cause.SUSPENDED, Cause.EXPELLED)},
+}
 
 
 class Reason(str):
@@ -57,7 +65,7 @@ class Reason(str):
             case Reason():
                 return value
             case str():
-                return cls(value, Cause.of_stored_text(value))
+                return cls(value, Cause.of_text(value))
             case (str(text), str(cause)):
                 return cls(text, Cause(cause))
         raise ValueError("it is not a reason")

@@ -2,8 +2,8 @@
 
 In each step the coordinator sends a signed request, and the sites or the referee sign a reply.
 `MOVES` has a row for each step. The coordinator goes on to the first step in a row's `then` that
-the round needs, and from any step to `close` once the round cannot go on. A site uses the same rows
-to refuse a request that is out of turn. The diagram in docs/protocol.md is drawn from them.
+the round needs, and a round that fails goes straight to `close`. A site uses the same rows to
+refuse a request that is out of turn. The diagram in docs/protocol.md is drawn from them.
 """
 
 from collections.abc import Container
@@ -63,7 +63,7 @@ MOVES = {
     Step.UNMASK: Move(say.Quorum, say.Seeds, (Step.RECOVER, Step.BLAME, Step.CLOSE)),
     Step.RECOVER: Move(say.Vanished, say.Shares, (Step.BLAME, Step.CLOSE), "a site vanished"),
     Step.OPEN: Move(say.Open, say.Opened, (Step.CLOSE,), "under CKKS"),
-    Step.BLAME: Move(say.Blame, say.Claims, (Step.ARBITRATE,), "the check failed"),
+    Step.BLAME: Move(say.Blame, say.Claims, (Step.ARBITRATE,), "a sketch was false"),
     Step.ARBITRATE: Move(say.Arbitration, say.Finding, (Step.DISPUTE, Step.CLOSE)),
     Step.DISPUTE: Move(say.Dispute, say.Disclosure, (Step.CLOSE,), "two claims conflict"),
     Step.CLOSE: Move(say.Close, say.Acknowledgement),

@@ -39,6 +39,8 @@ class Turn(Generic[_State]):
 
     def change(self, **changes: Any) -> None:
         self.state = self.state.replace(**changes)
+        if "setup" in changes:  # from which a site's cached terms follow
+            vars(self).pop("terms", None)
 
     def say(self, kind: type[_Statement], **fields: Any) -> _Statement:
         return kind.said(self.scope, self.party.name, **fields)

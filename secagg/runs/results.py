@@ -42,7 +42,7 @@ class RoundReport(BaseModel):
 
     def cause(self, site: str) -> Cause:
         """Return why an excluded site was. An older summary holds only the reason's text."""
-        return self.causes.get(site) or Cause.of_stored_text(self.excluded[site])
+        return self.causes.get(site) or Cause.of_text(self.excluded[site])
 
 
 class Summary(BaseModel):

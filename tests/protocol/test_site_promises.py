@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from secagg.crypto import shamir
-from secagg.errors import Declined, PeerError, UpdateError
+from secagg.errors import PeerError, SiteFault, UpdateError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
@@ -60,7 +60,7 @@ def test_an_update_that_changed_on_disk_is_not_uploaded_under_the_same_masks():
     federation = at("upload")
     federation.ask(0)
     federation.stores["site-0"].put("update/change", np.full(100, 0.5).tobytes())
-    with pytest.raises(Declined, match="stored update is damaged"):
+    with pytest.raises(SiteFault, match="stored update is damaged"):
         federation.ask(0)
 
 

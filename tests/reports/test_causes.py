@@ -3,13 +3,16 @@
 import json
 
 import pytest
+from flwr.app import Error
+from flwr.common.constant import ErrorCode
 
 from secagg.config.loading import find_config, load_config
-from secagg.errors import Declined, DiskError, PeerError, UpdateError
+from secagg.errors import Declined, DiskError, PeerError, SiteFault, UpdateError
 from secagg.experiments.runner import run_config
 from secagg.protocol.reasons import Cause
 from secagg.protocol.site import contribution
 from secagg.reports.comparison import Run
+from secagg.transports.flower.failures import failure_in
 
 SMALL = ["engine=inprocess", "sites=4", "rounds=1", "training.steps=1", "attack.count=0"]
 
@@ -32,6 +35,7 @@ def run_in_which_one_site_raises(error, out, monkeypatch):
     [
         (DiskError("cannot write: No space left on device"), Cause.FAILED, 0),
         (RuntimeError("a bug in the task"), Cause.FAILED, 0),
+        (SiteFault("its stored update is damaged"), Cause.FAILED, 0),
         (Declined("its policy allows 2 rounds"), Cause.DECLINED, 0),
         (PeerError("coordinator", "sent another model"), Cause.REFUSED, 0),
         # Whatever the text says, the cause decides.
@@ -50,3 +54,11 @@ def test_a_summary_with_no_causes_is_read_by_its_texts(tmp_path, monkeypatch):
     del summary["rounds"][0]["causes"]
     (tmp_path / "summary.json").write_text(json.dumps(summary))
     assert Run.read(tmp_path).summary.rounds[0].cause("site-0") is Cause.FAILED
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("refused: coordinator lied", Cause.REFUSED), ("tensor 'w' holds NaN", Cause.REJECTED)],
+)
+def test_a_site_that_sends_every_error_under_one_code_is_read_by_its_text(text, cause):
+    assert failure_in(Error(ErrorCode.MOD_FAILED_PRECONDITION, text)).cause is cause

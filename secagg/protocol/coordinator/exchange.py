@@ -8,6 +8,7 @@ from secagg.errors import (
     Declined,
     PeerError,
     SecAggError,
+    SiteFault,
     UpdateError,
     VerificationError,
     printable,
@@ -16,6 +17,8 @@ from secagg.protocol.plan import REFEREE
 from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet
+
+_DECLINES = {UpdateError: Cause.UNFIT, SiteFault: Cause.FAILED}
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,7 @@ class Failure:
     def of(cls, error: SecAggError) -> "Failure":
         """Return what the coordinator is told when a party's machine raises that error."""
         if isinstance(error, Declined):
-            return cls(
-                str(error), Cause.UNFIT if isinstance(error, UpdateError) else Cause.DECLINED
-            )
+            return cls(str(error), _DECLINES.get(type(error), Cause.DECLINED))
         cause = Cause.REFUSED if isinstance(error, PeerError) else Cause.FAILED
         return cls(f"{cause}: {error}", cause)
 

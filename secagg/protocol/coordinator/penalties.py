@@ -47,5 +47,6 @@ class Penalties(Record):
     def _out(self, cause: Cause, terms: Quarantine, round_: int, why: str) -> Self:
         term = 2 * self.term if self._on_probation(terms, round_) else terms.rounds
         returns = round_ + term + 1
-        notice = Reason(printable(f"{cause} until round {returns}: {why}"), cause)
+        state = "in quarantine" if cause is Cause.QUARANTINED else "suspended"
+        notice = Reason(printable(f"{state} until round {returns}: {why}"), cause)
         return self.replace(strikes=(), returns=returns, term=term, notice=notice, told=False)

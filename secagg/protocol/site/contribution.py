@@ -10,7 +10,7 @@ import numpy as np
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.masks import Words
-from secagg.errors import Declined, PeerError, UpdateError
+from secagg.errors import Declined, PeerError, SiteFault, UpdateError
 from secagg.protocol import privacy
 from secagg.protocol.messages import (
     MAX_METRIC_NAME,
@@ -121,7 +121,7 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
     layout = terms.layout
     change = stored(store, f"{KEY}/change")
     if len(change) != _change_bytes(layout):
-        raise Declined("its stored update is damaged")
+        raise SiteFault("its stored update is damaged")
     pieces: list[Array] = []
     offset = 0
     for slot in layout.floats if floats_only else layout.slots:

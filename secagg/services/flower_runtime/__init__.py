@@ -1,1 +1,1 @@
-"""All that we use of Flower's private deployment API. tests/deploy notices when it changes."""
+"""All that we use of Flower's private deployment API. tests/services notices when it changes."""

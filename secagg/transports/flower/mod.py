@@ -14,6 +14,7 @@ from secagg.errors import (
     DiskError,
     PeerError,
     SecAggError,
+    SiteFault,
     UpdateError,
     VerificationError,
 )
@@ -155,5 +156,5 @@ def _call(app: ClientAppCallable, message: Message, context: Context) -> RecordD
     reply = app(message, context)
     if reply.has_error():
         _log.error("secagg: the ClientApp answered with an error: %s", reply.error.reason)
-        raise Declined("its ClientApp answered with an error; the site's own log has the details")
+        raise SiteFault("its ClientApp answered with an error; the site's own log has the details")
     return reply.content

@@ -8,7 +8,7 @@ from secagg.crypto import shamir
 from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Mask, Masker
 from secagg.crypto.sealing import decrypt, encrypt
-from secagg.errors import Declined, PeerError, VerificationError
+from secagg.errors import PeerError, SiteFault, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
@@ -128,7 +128,7 @@ class MasksAtSite(SitePart):
         hidden = self._masked()
         # Two different uploads under the same masks would give away their difference.
         if hidden.digest != self.round.state.upload:
-            raise Declined("its stored update is damaged")
+            raise SiteFault("its stored update is damaged")
         return hidden.value
 
     def answer(self, step: Step, request: Statement, digest: bytes) -> Statement:
