@@ -14,13 +14,14 @@ install: .venv/installed
 run: install
 	$(BIN)/secagg run quickstart
 
-# For the edit loop: no other process is started, and the slowest property tests are left out.
-QUICK := $(addprefix tests/,vectors released protocol audit tensors filters config data storage \
-	reports crypto/test_primitives.py identity/test_tokens.py engines/test_in_memory.py \
-	transports/test_mod.py attacks/test_attacks.py)
+# For the edit loop: the quickest files of each package, none of which starts Ray.
+QUICK := $(addprefix tests/,vectors released tensors config data storage test_docs.py \
+	$(patsubst %,protocol/test_%.py,round steps site_promises enrolment policy tally) \
+	crypto/test_primitives.py identity/test_tokens.py filters/test_auto.py audit \
+	engines/test_in_memory.py transports/test_mod.py attacks/test_attacks.py)
 
 quick: install
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow' $(QUICK)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: install
 	$(BIN)/python -m pytest -n 3 --dist worksteal

@@ -1,5 +1,6 @@
-"""The errors that secagg raises. Their texts never hold a key, a seed or an update."""
+"""secagg's errors and its logger. Their texts never hold a key, a seed or an update."""
 
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,7 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 MAX_REASON = 400
+logger = logging.getLogger("flwr.secagg")  # under Flower's, so that an app's users see both
 
 
 class SecAggError(Exception):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from secagg.attacks import adaptive, basic, cheats
+from secagg.attacks.adaptive import AdaptiveCoalition, FilterCopy
 from secagg.attacks.coalition import Coalition, Vectors, flat_update
-from secagg.attacks.filter_copy import AdaptiveCoalition, FilterCopy
 from secagg.config.schema import Config
 from secagg.data.poisons import Poison
 from secagg.errors import ConfigError, UpdateError

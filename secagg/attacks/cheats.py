@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from flwr.app import Context, Message
@@ -14,12 +13,10 @@ from secagg.protocol.messages import Seeds, Upload
 from secagg.protocol.reasons import Cause
 from secagg.protocol.site import contribution
 from secagg.protocol.steps import Step
-from secagg.protocol.wire import Signed, Statement, stored
+from secagg.protocol.wire import AnyStatement, Signed, stored
 from secagg.storage.party_folder import open_party, site_folder
 from secagg.transports.flower import records
 from secagg.transports.flower.failures import error_reply
-
-_Said = TypeVar("_Said", bound=Statement)
 
 
 @dataclass(frozen=True)
@@ -80,7 +77,9 @@ def bad_shares(turn: Turn) -> Message:
     return _resigned(turn, Upload, garble) if turn.step == Step.UPLOAD else turn.honest_reply()
 
 
-def _resigned(turn: Turn, kind: type[_Said], change: Callable[[_Said], _Said]) -> Message:
+def _resigned(
+    turn: Turn, kind: type[AnyStatement], change: Callable[[AnyStatement], AnyStatement]
+) -> Message:
     reply = turn.honest_reply()
     if not reply.has_error():
         party, _ = open_party(turn.folder)

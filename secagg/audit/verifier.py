@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -28,9 +27,7 @@ from secagg.protocol.terms import (
     require_fair_reasons,
     require_fitting,
 )
-from secagg.protocol.wire import Scope, Signed, Statement
-
-_Statement = TypeVar("_Statement", bound=Statement)
+from secagg.protocol.wire import AnyStatement, Scope, Signed, Statement
 
 
 @dataclass(frozen=True)
@@ -54,6 +51,7 @@ class Verifier:
             raise VerificationError("the log does not begin with its opening")
         self.gate = _gatekeeper(opening, trusted)
         self.plan, self.run = self.gate.plan, bytes.fromhex(opening.run)
+        self.judge = JUDGES[self.plan.judge].signer
         coordinator = self._coordinator_of(opening)
         self.members: dict[str, Identity] = {}
         self.closing: records.ClosingRecord | None = None
@@ -88,8 +86,8 @@ class Verifier:
         return None
 
     def statement(
-        self, kind: type[_Statement], packed: bytes, sender: str, round_: int
-    ) -> tuple[_Statement, bytes]:
+        self, kind: type[AnyStatement], packed: bytes, sender: str, round_: int
+    ) -> tuple[AnyStatement, bytes]:
         """A verified statement, and its digest."""
         if (key := self.key_of(sender)) is None:
             raise VerificationError(f"it quotes {sender}, who is not on the roster")
@@ -104,10 +102,6 @@ class Verifier:
         if name == COORDINATOR:
             return self._coordinator
         return self.members[name].key if name in self.members else None
-
-    @property
-    def judge(self) -> str:
-        return JUDGES[self.plan.judge].signer
 
     def _coordinator_of(self, opening: records.OpeningRecord) -> Identity:
         try:

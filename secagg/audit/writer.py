@@ -7,9 +7,9 @@ from secagg.audit import records
 from secagg.audit.records import AnyRecord, Line
 from secagg.errors import ConfigError, VerificationError
 from secagg.protocol.coordinator.evidence import evidence_digest
-from secagg.protocol.coordinator.journal import Instructions, Journal
 from secagg.protocol.coordinator.ledger import Ledger, RoundState
 from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.coordinator.run import Instructions, Journal
 from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import Step

@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from secagg.errors import logger
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.storage.party_folder import read_policy, role_folder
 
@@ -96,7 +97,7 @@ def _service(folder: Path | None = None, role: str | None = None) -> Iterator[No
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
     logging.getLogger("flwr").handlers.clear()  # Flower's own logs every request
     logging.getLogger("flwr").setLevel(logging.WARNING)
-    logging.getLogger("flwr.secagg").setLevel(logging.INFO)
+    logger.setLevel(logging.INFO)
     own = role_folder(folder, role) if folder and role else folder
     with (
         suppress(KeyboardInterrupt),

@@ -78,12 +78,9 @@ class _Baseline:
         report = RoundReport(
             round=number,
             status="completed",
-            failure=None,
             accepted=accepted,
             excluded=excluded,
             causes=dict.fromkeys(excluded, Cause.REJECTED),
-            flagged={},
-            warnings=[],
             metrics=finite({name: fmean(each[name] for each in found) for name in found[0]}),
             model_sha256=None,
         )

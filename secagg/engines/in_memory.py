@@ -18,8 +18,7 @@ from secagg.enrolment.planning import (
 )
 from secagg.errors import ConfigError, RoundAborted, UpdateError
 from secagg.protocol.coordinator.exchange import Failure, Reply, calling
-from secagg.protocol.coordinator.journal import Instructions
-from secagg.protocol.coordinator.run import Run
+from secagg.protocol.coordinator.run import Instructions, Run
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee

@@ -9,8 +9,7 @@ from cryptography import x509
 from pydantic import Field
 
 from secagg.errors import ConfigError, VerificationError
-from secagg.identity.evidence import EVERYONE, Appraiser
-from secagg.identity.software import SoftwareAppraiser
+from secagg.identity.evidence import EVERYONE, Appraiser, SoftwareAppraiser
 from secagg.identity.tpm_appraiser import TpmAppraiser
 from secagg.identity.vendor import VendorAppraiser
 from secagg.storage.party_folder import read_file, read_toml

@@ -14,7 +14,7 @@ from secagg.config.loading import config_from, read_tables
 from secagg.config.schema import Config
 from secagg.errors import ConfigError, SecAggError
 from secagg.experiments.runner import checked, run_config
-from secagg.reports.comparison import Run
+from secagg.reports.comparison import StoredRun
 from secagg.reports.pages import write_comparison_report
 from secagg.runs.checkpoint import require_no_results, require_same_settings
 from secagg.runs.results import REPORT, RESOLVED, SUMMARY, SWEEP
@@ -124,7 +124,7 @@ def _claim(trials: Sequence[Trial], out: Path, resume: bool) -> None:
         raise ConfigError(f"{out} holds a sweep: add --resume, or choose another --out")
     for trial in trials:
         if all((out / trial.folder / name).exists() for name in (RESOLVED, SUMMARY)):
-            require_same_settings(Run.read(out / trial.folder).config, trial.config)
+            require_same_settings(StoredRun.read(out / trial.folder).config, trial.config)
     out.mkdir(parents=True, exist_ok=True)
 
 
@@ -148,6 +148,6 @@ def _write_results(trials: Sequence[Trial], failures: Mapping[str, str | None], 
         row = {"variant": trial.variant, "seed": trial.config.seed, "folder": trial.folder}
         row |= {"status": "failed" if failure else "completed", "failure": failure}
         row |= {"protected": trial.config.baseline is None, **trial.settings}
-        rows.append(row | ({} if failure else Run.read(out / trial.folder).figures))
+        rows.append(row | ({} if failure else StoredRun.read(out / trial.folder).figures))
     header = list(dict.fromkeys(name for row in rows for name in row))
     write_csv(out / RESULTS, header, ([row.get(name) for name in header] for row in rows))

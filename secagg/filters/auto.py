@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from secagg.filters import groups, reasons
-from secagg.filters.observation import Observation, Ruling
+from secagg.filters import groups
+from secagg.filters.observation import Observation, Ruling, too_long
 from secagg.filters.survey import Reasons, Survey
 
 _FEW_PARAMETERS = 100  # in so few dimensions, updates line up by chance
@@ -56,7 +56,7 @@ def _too_long(survey: Survey) -> Reasons:
     usual = 3 if survey.varied or seen.dimension <= _FEW_PARAMETERS else 4
     limit = min(_LONGEST, min(6, usual * survey.slack) * chance)
     return {
-        int(index): reasons.too_long(survey.multiples[index])
+        int(index): too_long(survey.multiples[index])
         for index in np.flatnonzero(survey.multiples > limit * seen.allowances)
     }
 

@@ -55,3 +55,12 @@ def typical(lengths: Floats) -> float:
     """The median length. A site that changed nothing says nothing about how long a step is."""
     moved = lengths[lengths > 0]
     return float(np.median(moved)) if len(moved) else 1.0
+
+
+def times(ratio: float) -> str:
+    """Return a ratio for a reason. It is coarse, since the coordinator reads every reason."""
+    return f"{ratio:.1f}×" if ratio <= 100 else "over 100×"
+
+
+def too_long(ratio: float) -> str:
+    return f"update {times(ratio)} the median length"

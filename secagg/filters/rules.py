@@ -6,8 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from secagg.filters.observation import Observation, Ruling, typical
-from secagg.filters.reasons import times, too_long
+from secagg.filters.observation import Observation, Ruling, times, too_long, typical
 
 
 def norm(seen: Observation, *, limit: Annotated[float, Field(gt=1)] = 2.5) -> Ruling:

@@ -1,6 +1,6 @@
-"""The evidence behind a token, and the two roles of RFC 9334 that each kind of it fills."""
+"""The evidence behind a token: the two roles of RFC 9334, and the plainest kind, `software`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Protocol
 from pydantic import Field
 
 from secagg.crypto.hashing import digest
-from secagg.errors import VerificationError
+from secagg.errors import VerificationError, printable
 
 _CODE = (".py", ".pyc", ".c", ".so", ".pyd")
 _LIBRARY = Path(__file__).parent.parent
@@ -89,3 +89,29 @@ def hash_sources(places: Iterable[Path], without: Path | None = None) -> str:
             if path.suffix in _CODE and "__pycache__" not in path.parts and path != without:
                 parts += [path.relative_to(place).as_posix(), path.read_bytes()]
     return f"sha256:{digest('software', *parts).hex()}"
+
+
+class SoftwareAttester(Attester):
+    """Reports the hash of the installed library."""
+
+    def attest(self, binding: bytes, challenge: bytes) -> bytes:
+        return binding + software_evidence().measurement.encode()
+
+
+@dataclass(frozen=True)
+class SoftwareAppraiser(Appraiser):
+    """Accepts a reported hash if it is one of the reference values."""
+
+    measurements: Collection[str]
+
+    def appraise(
+        self, offer: bytes, evidence: bytes, binding: bytes, secret: bytes, now: float
+    ) -> Evidence:
+        if not evidence.startswith(binding):
+            raise VerificationError("its evidence is for another nonce or key")
+        measurement = evidence.removeprefix(binding).decode(errors="replace")
+        if measurement not in self.measurements:
+            raise VerificationError(
+                f"its code has the hash {printable(measurement)}, which is not a reference value"
+            )
+        return Evidence("software", measurement)

@@ -31,11 +31,10 @@ class Gatekeeper:
         subject = self.plan.subject(name)
         root = self.roots[subject.organisation]
         identity = verify_token(token, root, subject, self.plan.audience, now)
-        require_kind(identity.evidence, self.plan.evidence, subject.organisation, "the plan")
+        evidence, organisation = identity.evidence, subject.organisation
+        require_kind(evidence, self.plan.evidence, organisation, "the plan")
         if self.policy:
-            require_kind(
-                identity.evidence, self.policy.evidence, subject.organisation, "the policy"
-            )
+            require_kind(evidence, self.policy.evidence, organisation, "the policy")
         return identity
 
     def identify(
@@ -74,8 +73,3 @@ class Party:
     @property
     def gate(self) -> Gatekeeper:
         return Gatekeeper(self.plan, self.plan_digest, self.roots, self.policy)
-
-    def identify(
-        self, kind: type[_Introduction], signed: Signed, name: str, scope: Scope
-    ) -> tuple[_Introduction, Identity]:
-        return self.gate.identify(kind, signed, name, scope, self.clock())

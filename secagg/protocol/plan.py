@@ -170,9 +170,7 @@ class Plan(Record):
         return self.subject(name).organisation if name in (COORDINATOR, *self.members) else None
 
     def names(self, subject: Subject) -> bool:
-        return (
-            subject.name in (COORDINATOR, *self.members) and self.subject(subject.name) == subject
-        )
+        return bool(self.organisation_of(subject.name)) and self.subject(subject.name) == subject
 
     def ordered(self, names: Container[str]) -> tuple[str, ...]:
         return tuple(name for name in self.sites if name in names)

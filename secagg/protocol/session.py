@@ -1,25 +1,61 @@
-"""What a site or the referee knows of its run: whom it has verified, and the secrets it shares."""
+"""What a party knows of its run: whom it has verified, and the secrets that it shares."""
 
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Self
 
 from secagg.crypto.hashing import SEED_BYTES
 from secagg.crypto.sealing import SealingKey
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import PeerError, VerificationError
-from secagg.identity.tokens import require_current
+from secagg.identity.tokens import Identity, require_current
 from secagg.protocol import derivations
-from secagg.protocol.members import Member, run_started
 from secagg.protocol.messages import Announcement, Hello, Join, Roster, Train
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.terms import Announced, RoundSetup, require_fitting
-from secagg.protocol.wire import Record, Scope, Signed, Statement
+from secagg.protocol.wire import RUN_BYTES, AnyStatement, Record, Scope, Signed
 
-_Statement = TypeVar("_Statement", bound=Statement)
+_TIME_BYTES = 8
+_EXPIRY_MARGIN = 600
+
+
+def new_run(now: float, previous: bytes | None) -> bytes:
+    """A run id begins with its time in microseconds, so that later runs sort later."""
+    earliest = int.from_bytes(previous[:_TIME_BYTES]) + 1 if previous else 0
+    started = max(int(now * 1e6), earliest)
+    return started.to_bytes(_TIME_BYTES) + secrets.token_bytes(RUN_BYTES - _TIME_BYTES)
+
+
+def run_started(run: bytes) -> float:
+    return int.from_bytes(run[:_TIME_BYTES]) / 1e6
+
+
+class Member(Record):
+    """A verified site or referee: its public keys, and until when it is vouched for."""
+
+    key: bytes
+    expires: int
+    sealing_key: bytes
+
+    @classmethod
+    def of(cls, join: Join, identity: Identity) -> Self:
+        return cls(key=identity.key.raw, expires=identity.expires, sealing_key=join.sealing_key)
+
+    def checked(self, name: str, revocations: Revocations) -> Self:
+        return self.replace(expires=revocations.vouched_until(name, self.key, self.expires))
+
+    @property
+    def public_keys(self) -> bytes:
+        return self.key + self.sealing_key
+
+    def lasts(self, now: float) -> bool:
+        # Peers check the token later, by their own clocks, and would refuse the whole request.
+        return self.expires > now + _EXPIRY_MARGIN
+
+
 _DAY = 86_400
 SESSION = "session"
 
@@ -65,8 +101,8 @@ class Session(Record):
         return self.replace(links=links, disclosed=self.disclosed + opened)
 
     def verify_peer(
-        self, party: Party, kind: type[_Statement], signed: Signed, sender: str, scope: Scope
-    ) -> _Statement:
+        self, party: Party, kind: type[AnyStatement], signed: Signed, sender: str, scope: Scope
+    ) -> AnyStatement:
         """Verify what the coordinator relayed. It checks these first, so a bad one is its fault."""
         if sender not in self.members:
             raise PeerError(COORDINATOR, f"relayed a message from {sender}, who is not enrolled")
@@ -77,8 +113,8 @@ class Session(Record):
             raise PeerError(COORDINATOR, f"relayed a bad message from {sender}: {error}") from None
 
     def verify_coordinator(
-        self, party: Party, kind: type[_Statement], signed: Signed, scope: Scope
-    ) -> _Statement:
+        self, party: Party, kind: type[AnyStatement], signed: Signed, scope: Scope
+    ) -> AnyStatement:
         require_current(self.coordinator_expires, party.clock())
         key = VerifyingKey(self.coordinator_key)
         return kind.verify(signed, key, COORDINATOR, scope, party.site_count)
@@ -137,7 +173,7 @@ def join(
     party: Party, session: Session | None, signed: Signed, revocations: Revocations
 ) -> tuple[Session, Join]:
     scope = Scope(Hello.peek(signed, party.site_count).run)
-    hello, coordinator = party.identify(Hello, signed, COORDINATOR, scope)
+    hello, coordinator = party.gate.identify(Hello, signed, COORDINATOR, scope, party.clock())
     revocations.learn({party.plan.coordinator: hello.revocations})
     expires = revocations.vouched_until(COORDINATOR, coordinator.key.raw, coordinator.expires)
     if session and hello.run == session.run and coordinator.key.raw != session.coordinator_key:
@@ -194,5 +230,5 @@ def _member(party: Party, roster: Roster, site: str, revocations: Revocations) -
     if site not in party.plan.members:
         raise PeerError(COORDINATOR, f"listed {site}, who is not in the plan")
     with _blaming_coordinator(f"listed {site}"):
-        member = Member.of(*party.identify(Join, roster.joins[site], site, roster.scope))
-        return member.checked(site, revocations)
+        said = party.gate.identify(Join, roster.joins[site], site, roster.scope, party.clock())
+        return Member.of(*said).checked(site, revocations)

@@ -9,10 +9,9 @@ from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.session import Session
 from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
-from secagg.protocol.wire import Record, Scope, Signed, Statement
+from secagg.protocol.wire import AnyStatement, Record, Scope, Signed
 
 _State = TypeVar("_State", bound=Record)
-_Statement = TypeVar("_Statement", bound=Statement)
 
 
 class Answer(Record):
@@ -42,8 +41,8 @@ class Turn(Generic[_State]):
         if "setup" in changes:  # from which a site's cached terms follow
             vars(self).pop("terms", None)
 
-    def say(self, kind: type[_Statement], **fields: Any) -> _Statement:
+    def say(self, kind: type[AnyStatement], **fields: Any) -> AnyStatement:
         return kind.said(self.scope, self.party.name, **fields)
 
-    def verify_peer(self, kind: type[_Statement], signed: Signed, sender: str) -> _Statement:
+    def verify_peer(self, kind: type[AnyStatement], signed: Signed, sender: str) -> AnyStatement:
         return self.session.verify_peer(self.party, kind, signed, sender, self.scope)

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgpack
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes, digest
 from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey, VerifyingKey
 from secagg.errors import SecAggError, VerificationError, describe
 from secagg.protocol.store import Store
+from secagg.validation import StrictModel
 
 MAX_SITES = 1024
 MAX_ITEMS = 16_384  # in any one list or map
@@ -27,19 +28,11 @@ BySite = Annotated[dict[Name, _Value], Field(max_length=MAX_SITES + 1)]  # and t
 Names = Annotated[tuple[Name, ...], Field(max_length=MAX_SITES)]
 
 
-class Record(BaseModel):
+class Record(StrictModel):
     """An immutable value with a checked, versioned MessagePack form."""
 
-    model_config = ConfigDict(
-        strict=True,
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        defer_build=True,
-        # A field's alias is the name under which it is stored.
-        serialize_by_alias=True,
-        validate_by_name=True,
-    )
+    # A field's alias is the name under which it is stored.
+    model_config = ConfigDict(defer_build=True, serialize_by_alias=True, validate_by_name=True)
     latest_format: ClassVar[int] = 1  # it is written in this one, and read in any up to it
     max_items: ClassVar[int] = MAX_ITEMS
 
@@ -169,6 +162,9 @@ class Statement(Record):
         if statement.round != scope.round:
             raise VerificationError(f"it is for round {statement.round}, not {scope.round}")
         return statement
+
+
+AnyStatement = TypeVar("AnyStatement", bound=Statement)
 
 
 def _require_size(data: Bytes, limit: int) -> None:

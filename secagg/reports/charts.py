@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from secagg.reports.comparison import Run, Spread
+from secagg.reports.comparison import Spread, StoredRun
 from secagg.reports.figures import NAMES, SHARES
 from secagg.runs.results import RoundReport
 
@@ -85,7 +85,7 @@ class Stretch:
         return str(self.first) if self.first == self.last else f"{self.first} to {self.last}"
 
 
-def stretches(run: Run, site: str, reports: Sequence[RoundReport]) -> list[Stretch]:
+def stretches(run: StoredRun, site: str, reports: Sequence[RoundReport]) -> list[Stretch]:
     def fate(report: RoundReport) -> tuple[str, str]:
         verdict = run.verdict(report, site)
         if site in report.excluded:
@@ -137,7 +137,7 @@ class SiteMap:
         return "".join(f"M{self.x(n + 0.5)} {self.cell_height / 2}{shape}" for n in numbers)
 
 
-def site_maps(run: Run) -> list[SiteMap]:
+def site_maps(run: StoredRun) -> list[SiteMap]:
     """A long run gets several, since a narrower cell could not hold its shape."""
     rounds, maps = run.summary.rounds, []
     labels = {

@@ -25,7 +25,7 @@ _OF_THE_TASK = {"data", "task", "model", "sites"}
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     """A finished or stopped run, read back from its folder of results."""
 
     folder: Path
@@ -128,7 +128,9 @@ class Group:
 
     name: str
     config: Config | None = None  # None if no run got far enough to write one
-    runs: list[Run] = field(default_factory=list)  # only the completed, so that like meets like
+    runs: list[StoredRun] = field(
+        default_factory=list
+    )  # only the completed, so that like meets like
     troubles: list[str] = field(default_factory=list)  # of the others
 
     def figure(self, name: str) -> Spread | None:
@@ -161,7 +163,7 @@ def read_groups(folders: Sequence[Path]) -> list[Group]:
             found = _variants(folder)
         else:
             found = [Group(printable(folder.resolve().name))]
-            _add(found[0], Run.read(folder))
+            _add(found[0], StoredRun.read(folder))
         # A sweep's own variants stay apart, even if two of them come to the same config.
         earlier = list(groups)
         for group in found:
@@ -192,7 +194,7 @@ def _variants(folder: Path) -> list[Group]:
     for entry in sweep.runs:
         group = groups.setdefault(entry.variant, Group(printable(entry.variant)))
         place = folder / entry.folder if entry.folder else None
-        run = Run.read(place) if place and (place / SUMMARY).exists() else None
+        run = StoredRun.read(place) if place and (place / SUMMARY).exists() else None
         if run and not entry.failure:
             _add(group, run)
             continue
@@ -202,7 +204,7 @@ def _variants(folder: Path) -> list[Group]:
     return list(groups.values())
 
 
-def _add(group: Group, run: Run) -> None:
+def _add(group: Group, run: StoredRun) -> None:
     group.config = run.config
     if run.trouble:
         group.troubles.append(f"seed {run.config.seed} {run.trouble}")

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from secagg.protocol.judges.verdict import SCORES
-from secagg.reports.comparison import Run
+from secagg.reports.comparison import StoredRun
 from secagg.reports.pages import write_run_report
 from secagg.runs.results import ROUNDS, SUMMARY
 from secagg.storage.spreadsheet import write_csv
@@ -14,7 +14,7 @@ from secagg.storage.spreadsheet import write_csv
 def export(out: Path) -> None:
     if not (out / SUMMARY).exists():
         return
-    run = Run.read(out)
+    run = StoredRun.read(out)
     rows = (
         [
             *(report.round, site, run.verdict(report, site)),
@@ -31,7 +31,7 @@ def export(out: Path) -> None:
         _write_events(run, out / "tensorboard")
 
 
-def _write_events(run: Run, folder: Path) -> None:
+def _write_events(run: StoredRun, folder: Path) -> None:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 

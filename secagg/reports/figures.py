@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from secagg.protocol.steps import ENROLMENT_STEPS
-from secagg.reports.comparison import Group, Run, task_differences
+from secagg.reports.comparison import Group, StoredRun, task_differences
 from secagg.reports.guarantees import trusted
 
 # In the order in which they are shown. A run's headline score is the first that it has.
@@ -128,7 +128,7 @@ class StepCost:
     bytes: float
 
 
-def step_costs(run: Run) -> list[StepCost]:
+def step_costs(run: StoredRun) -> list[StepCost]:
     """Means over the rounds. Sites are asked at once, so a step takes as long as its slowest."""
     seconds: dict[str, float] = defaultdict(float)
     sent: Counter[str] = Counter()

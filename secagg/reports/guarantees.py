@@ -9,7 +9,7 @@ from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.interface import Judge
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.schemes.traits import TRAITS
-from secagg.reports.comparison import Run
+from secagg.reports.comparison import StoredRun
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def trusted(config: Config) -> str:
     return "; ".join(parts)
 
 
-def guarantees(run: Run) -> list[Guarantee]:
+def guarantees(run: StoredRun) -> list[Guarantee]:
     if run.config.baseline:
         return list(_of_a_baseline(run.config))
     return [*_secrecy(run.config), *_noise(run), *_poison(run.config), *_identity(run)]
@@ -108,7 +108,7 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
     )
 
 
-def _noise(run: Run) -> Iterator[Guarantee]:
+def _noise(run: StoredRun) -> Iterator[Guarantee]:
     privacy = run.config.privacy
     if privacy.epsilon is None:
         yield Guarantee(
@@ -160,7 +160,7 @@ def _poison(config: Config) -> Iterator[Guarantee]:
         )
 
 
-def _identity(run: Run) -> Iterator[Guarantee]:
+def _identity(run: StoredRun) -> Iterator[Guarantee]:
     yield Guarantee(
         True,
         "Messages were authenticated",

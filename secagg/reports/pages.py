@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secagg.errors import ConfigError
 from secagg.reports.charts import PAGE, Stretch, line_chart, site_maps, stretches
-from secagg.reports.comparison import Group, Run, read_groups
+from secagg.reports.comparison import Group, StoredRun, read_groups
 from secagg.reports.figures import (
     NAMES,
     ComparisonTable,
@@ -34,7 +34,7 @@ class Tile:
 
 
 def write_run_report(folder: Path) -> Path:
-    run = Run.read(folder)
+    run = StoredRun.read(folder)
     alone, metrics = Group(folder.resolve().name, run.config, [run]), metrics_among(run.figures)
     abreast = 2 if len(metrics) in (1, 2, 4) else 3
     width = (PAGE - 24 * (abreast - 1)) // abreast
@@ -82,7 +82,7 @@ def write_comparison_report(folders: Sequence[Path], out: Path) -> Path:
     )
 
 
-def _tiles(run: Run) -> list[Tile]:
+def _tiles(run: StoredRun) -> list[Tile]:
     notes = {}
     honest = set(run.sites) - run.attackers
     for name, sites in (("attackers_caught", run.attackers), ("honest_wronged", honest)):
@@ -96,7 +96,7 @@ def _tiles(run: Run) -> list[Tile]:
     return [Tile(NAMES.get(n, n), shown(n, run.figures[n]), note) for n, note in notes.items()]
 
 
-def _reasons(run: Run) -> dict[str, list[Stretch]]:
+def _reasons(run: StoredRun) -> dict[str, list[Stretch]]:
     """By site, everything that was said of it. Not being sampled needs no explaining."""
     said = {(report.round, site) for report in run.summary.rounds for site in report.excluded}
     reasons = defaultdict(list)

@@ -1,11 +1,11 @@
 """What an unfinished run keeps in its state folder, so that it can go on after a crash."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
@@ -31,27 +31,18 @@ _PARTS = ("model", "moments")
 _MAY_CHANGE: dict[str, Any] = {"engine": True, "aggregation": {"timeout"}}
 
 
-class _Header(BaseModel):
-    format: Literal[1] = 1
-    order: list[str]  # safetensors does not keep it, and the sites sign for it
-    rounds: list[RoundReport]
-    unscored: RoundReport | None
-    statistics: Statistics
-    protocol_round: int
-    links_bytes: int
-
-
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(BaseModel, frozen=True):
     """All that the round loop needs to go on: the model, the optimiser and the rounds done."""
 
-    model: Tensors
-    moments: Tensors = field(default_factory=dict)  # the strategy's
-    rounds: list[RoundReport] = field(default_factory=list)
+    format: Literal[1] = 1
+    order: list[str] = []  # of the stored tensors: safetensors does not keep it, and sites sign it
+    rounds: list[RoundReport] = []
     unscored: RoundReport | None = None  # a round whose model the sites have yet to score
-    statistics: Statistics = field(default_factory=Statistics)
+    statistics: Statistics = Statistics()
     protocol_round: int = 0  # which also counts tallies, and rounds that were repeated
     links_bytes: int = 0
+    model: Mapping[str, Any] = Field({}, exclude=True)
+    moments: Mapping[str, Any] = Field({}, exclude=True)  # the strategy's
 
     def write(self, state: Path) -> None:
         arrays = {
@@ -59,8 +50,7 @@ class Checkpoint:
             for part in _PARTS
             for name, values in getattr(self, part).items()
         }
-        rest = {name: value for name, value in vars(self).items() if name not in _PARTS}
-        header = _Header(order=list(arrays), **rest).model_dump_json()
+        header = self.model_copy(update={"order": list(arrays)}).model_dump_json()
         metadata = {"secagg": header, "digest": _digest(header, arrays)}
         write_private(state / _CHECKPOINT, save(arrays, metadata))
 
@@ -72,8 +62,8 @@ def read_checkpoint(state: Path) -> Checkpoint | None:
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata()
-            header = dict(_Header.model_validate_json(metadata["secagg"]))
-            arrays: dict[str, Array] = {name: file.get_tensor(name) for name in header.pop("order")}
+            header = Checkpoint.model_validate_json(metadata["secagg"])
+            arrays: dict[str, Array] = {name: file.get_tensor(name) for name in header.order}
             whole = _digest(metadata["secagg"], arrays) == metadata["digest"]
     except (SafetensorError, ValidationError, KeyError, TypeError):
         whole = False
@@ -81,12 +71,11 @@ def read_checkpoint(state: Path) -> Checkpoint | None:
         raise ConfigError(
             f"{path} is damaged, so this run cannot go on: start again with a new --out"
         )
-    del header["format"]
-    model, moments = (
-        {k.removeprefix(f"{part}/"): v for k, v in arrays.items() if k.startswith(f"{part}/")}
+    parts = {
+        part: {k.removeprefix(f"{part}/"): v for k, v in arrays.items() if k.startswith(f"{part}/")}
         for part in _PARTS
-    )
-    return Checkpoint(model, moments, **header)
+    }
+    return header.model_copy(update=parts)
 
 
 def _digest(header: str, arrays: Tensors) -> str:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
     """Train for all of the job's rounds, going on from its checkpoint if there is one."""
     state = job.out / STATE
     done = read_checkpoint(state) or Checkpoint(
-        job.trainer.initial_model(), statistics=job.trainer.statistics
+        model=job.trainer.initial_model(), statistics=job.trainer.statistics
     )
     require_same_run(state, job.federation)
     with GridCoordinator(
@@ -116,9 +116,7 @@ class _Loop:
             del mean
         del request
         coordinator.note_model(model)
-        self._done = replace(
-            self._done, model=model, moments=self._server.state, protocol_round=outcome.round
-        )
+        self._change(model=model, moments=self._server.state, protocol_round=outcome.round)
         self._file = self._model_file()
         report = _report(number, outcome, sha256(self._file))
         if privacy := coordinator.plan.privacy:
@@ -159,7 +157,7 @@ class _Loop:
             {"arrays": array_record(self._done.model), "config": self._settings(tally=what)}
         )
         outcome = self._coordinator.run_round(TALLY, content, specs_of(blank), label)
-        self._done = replace(self._done, protocol_round=outcome.round)
+        self._change(protocol_round=outcome.round)
         if outcome.average is None:
             return None, outcome
         sites = math.fsum(outcome.weights.values())
@@ -185,8 +183,11 @@ class _Loop:
         if self._first:
             self._first, self._since = False, time.monotonic()
 
+    def _change(self, **changes: Any) -> None:
+        self._done = self._done.model_copy(update=changes)
+
     def _keep(self, **changes: Any) -> None:
-        self._done = replace(self._done, **changes)
+        self._change(**changes)
         self._done.write(self._job.out / STATE)
 
     def _model_file(self) -> bytes:

@@ -3,17 +3,16 @@
 import json
 from collections.abc import Iterator, Mapping
 
-from pydantic import ValidationError
-
 from secagg.config.schema import Config
 from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.public_files import Bulletin
-from secagg.errors import ConfigError, describe
+from secagg.errors import ConfigError
 from secagg.identity.evidence import allowed_kinds
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.training.catalogue import load_trainer, resolved
+from secagg.validation import as_config_error
 
 
 def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
@@ -51,10 +50,8 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
         for name, share in zip(names, shares, strict=True)
     }
     roots = {name: bulletins[name].fingerprint for name in plan.organisations}
-    try:
+    with as_config_error():
         return Plan.model_validate({**dict(plan), "sites": sites, "roots": roots})
-    except ValidationError as error:
-        raise ConfigError(describe(error)) from None
 
 
 def _require_own_data_is_read(config: Config) -> None:

@@ -29,12 +29,12 @@ class RoundReport(BaseModel):
 
     round: int
     status: Literal["completed", "void"]
-    failure: str | None
+    failure: str | None = None
     accepted: list[str]
     excluded: dict[str, str]
     causes: dict[str, Cause] = {}  # of those exclusions
-    flagged: dict[str, str]
-    warnings: list[str]
+    flagged: dict[str, str] = {}
+    warnings: list[str] = []
     metrics: dict[str, float]
     model_sha256: str | None  # none if each site trains alone
     scores: dict[str, dict[str, float]] = {}  # what the filter saw of each site, with no referee

@@ -16,10 +16,9 @@ from uvicorn.loops.auto import auto_loop_factory
 from secagg.enrolment import tls
 from secagg.errors import ConfigError
 from secagg.protocol.plan import COORDINATOR
-from secagg.services.admission import Admission
 from secagg.services.control import CONTROL, LOOPBACK, SERVING, Control, holding
 from secagg.services.flower_runtime.superlink import SuperLink
-from secagg.services.gate import Gate
+from secagg.services.gate import Admission, Gate
 from secagg.services.metrics import Metrics
 from secagg.storage.party_folder import open_role
 from secagg.transports.addresses import host_and_port

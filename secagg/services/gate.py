@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import hmac
+import math
+import threading
 import time
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -13,17 +15,58 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from secagg.enrolment.tls import NODE_KEY_HEADER
+from secagg.errors import logger
 from secagg.protocol.plan import plan_digest
-from secagg.services.admission import Admission
 from secagg.services.control import (
     CONNECTIONS,
     CONNECTIONS_ROUTE,
     PLAN_HEADER,
     PROBE_ROUTE,
     SECRET_HEADER,
+    Connection,
 )
 from secagg.services.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink, is_signed
-from secagg.storage.party_folder import PLAN, read_file
+from secagg.storage.party_folder import NODES, PLAN, ByName, read_file
+
+
+class Admission:
+    """The node keys that the coordinator lets in."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / NODES
+        self._lock = threading.Lock()
+        self._version: tuple[int, int] | None = None
+        self._keys: dict[str, bytes] = {}
+        self._contested: dict[bytes, float] = {}
+        self._doubled: dict[bytes, float] = {}
+
+    @property
+    def keys(self) -> dict[str, bytes]:
+        """By site. Read anew whenever `secagg accept` has replaced the file."""
+        with self._lock:
+            found = self._path.stat()
+            if (version := (found.st_ino, found.st_mtime_ns)) != self._version:
+                self._keys, self._version = ByName.read(self._path).entries, version
+            return self._keys
+
+    def connecting(self, key: bytes, contested: bool) -> None:
+        """Someone has proved that it holds `key`, perhaps while another still counts as alive."""
+        self._contested[key] = time.time() if contested else math.inf
+
+    def heard(self, key: bytes, asked_at: float) -> None:
+        """A restart contests a key too, but then the earlier connection is never heard again."""
+        if asked_at > self._contested.get(key, math.inf):
+            if key not in self._doubled:
+                sites = " and ".join(site for site, own in self.keys.items() if own == key)
+                logger.warning("secagg: the key of %s is in use on two connections", sites)
+            self._doubled[key] = self._contested.pop(key)
+
+    def connections(self, connected: set[bytes]) -> dict[str, Connection]:
+        return {
+            site: Connection(connected=key in connected, second_at=self._doubled.get(key))
+            for site, key in self.keys.items()
+        }
+
 
 MAX_BODY_BYTES = 2**23  # Flower sends arrays in chunks of 5 MiB
 

@@ -1,6 +1,5 @@
 """An organisation's issuer as a gRPC service: evidence in, a short-lived token out."""
 
-import logging
 import threading
 import time
 from collections import Counter
@@ -16,7 +15,7 @@ from secagg.crypto.signing import VerifyingKey
 from secagg.enrolment import tls
 from secagg.enrolment.organisation import Organisation, open_organisation
 from secagg.enrolment.references import References
-from secagg.errors import VerificationError, printable
+from secagg.errors import VerificationError, logger, printable
 from secagg.identity.issuer import Answer, Applicant, Examiner
 from secagg.identity.tokens import Subject
 from secagg.storage.party_folder import read_file
@@ -30,8 +29,6 @@ PATIENCE_SECONDS = 5
 
 _OPEN_PER_HOST = 3
 _WORKERS = 32
-
-_log = logging.getLogger("flwr.secagg")
 
 
 @contextmanager
@@ -84,7 +81,7 @@ class _Issuer:
             evidence = self._examiner.appraise(applicant, reference.appraiser, answer, now)
             organisation.keep_fresh()
             token = applicant.token(organisation.root, evidence, now, references.lifetime)
-        _log.info("issued a token to %s: %s, %s", asked.name, evidence.kind, evidence.measurement)
+        logger.info("issued a token to %s: %s, %s", asked.name, evidence.kind, evidence.measurement)
         return Credentials(token=token, revocations=organisation.bulletin.revocations)
 
 
@@ -148,8 +145,8 @@ def _answered(act: Callable[[Any], Any], request: Any, context: grpc.ServicerCon
         return act(request)
     except VerificationError as error:
         name = getattr(request, "application", request).name
-        _log.warning("refused %s: %s", printable(name), error)
+        logger.warning("refused %s: %s", printable(name), error)
         context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
     except Exception:
-        _log.exception("failed")
+        logger.exception("failed")
         context.abort(grpc.StatusCode.INTERNAL, "it failed; its own log has the details")

@@ -1,6 +1,5 @@
 """The referee as a gRPC service, for one plan's coordinator alone."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,17 +9,15 @@ import grpc
 
 from secagg.enrolment.code_pins import import_strings, require_pinned, search_code_in
 from secagg.enrolment.tls import Credentials
-from secagg.errors import PeerError, VerificationError
+from secagg.errors import PeerError, VerificationError, logger
 from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.steps import MOVES
 from secagg.storage import party_folder as files
 from secagg.transports.rpc.channels import listening
-from secagg.transports.rpc.frames import METHOD, SERVICE, from_frames, to_frames
+from secagg.transports.rpc.referee_client import METHOD, SERVICE, from_frames, to_frames
 from secagg.transports.rpc.referee_pb2 import Frame
-
-_log = logging.getLogger("flwr.secagg")
 
 
 @contextmanager
@@ -58,13 +55,13 @@ def _exchange(
         request = from_frames(frames, lambda step: limits.get(step, 0), referee.bulk_limit())
         reply = referee.handle(request)
     except (PeerError, VerificationError) as error:
-        _log.warning("refused a request: %s", error)
+        logger.warning("refused a request: %s", error)
         context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"refused: {error}")
     except grpc.RpcError:
-        _log.warning("the coordinator hung up in the middle of a request")
+        logger.warning("the coordinator hung up in the middle of a request")
     except Exception:
-        _log.exception("failed")
+        logger.exception("failed")
         context.abort(grpc.StatusCode.INTERNAL, "failed; the referee's own log has the details")
     else:
-        _log.info("answered %s in round %d", reply.step, reply.round)
+        logger.info("answered %s in round %d", reply.step, reply.round)
         yield from to_frames(reply)

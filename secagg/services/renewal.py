@@ -1,6 +1,5 @@
 """How a party keeps its token fresh, if its policy names an issuer."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,10 @@ from pathlib import Path
 
 from secagg.enrolment import tls
 from secagg.enrolment.joining import take_credentials
-from secagg.errors import ConfigError, SecAggError, VerificationError
-from secagg.identity.evidence import Attester
+from secagg.errors import ConfigError, SecAggError, VerificationError, logger
+from secagg.identity.evidence import Attester, SoftwareAttester
 from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import RevocationList
-from secagg.identity.software import SoftwareAttester
 from secagg.identity.tokens import date, verify_token
 from secagg.identity.tpm_attester import TpmAttester
 from secagg.identity.vendor import VendorAttester
@@ -24,8 +22,6 @@ from secagg.transports.addresses import host_and_port
 from secagg.transports.rpc.issuer_client import request_token
 
 _GLANCE_SECONDS = 30.0
-
-_log = logging.getLogger("flwr.secagg")
 
 
 def renew(folder: Path) -> str:
@@ -64,9 +60,9 @@ class _Renewer:
             ):
                 news, self._token, expires = _renewed(self._folder)
                 self._due = (time.time() + expires) / 2
-                _log.info("secagg: %s", news)
+                logger.info("secagg: %s", news)
         except (SecAggError, OSError) as error:
-            _log.warning("secagg: the token in %s was not renewed: %s", self._folder, error)
+            logger.warning("secagg: the token in %s was not renewed: %s", self._folder, error)
 
 
 def _renewed(folder: Path) -> tuple[str, str, int]:

@@ -1,6 +1,5 @@
 """A site's service: a SuperNode that runs the plan's experiment, as far as the policy allows."""
 
-import logging
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from flwr.clientapp import ClientApp
 from secagg.config.schema import Config
 from secagg.enrolment import tls
 from secagg.enrolment.code_pins import require_pinned
-from secagg.errors import ConfigError, SecAggError
+from secagg.errors import ConfigError, SecAggError, logger
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause
 from secagg.services.control import SERVING, holding
@@ -19,8 +18,6 @@ from secagg.services.preflight import open_site, own_checks
 from secagg.transports.addresses import host_and_port
 from secagg.transports.flower.failures import error_reply
 from secagg_clients.app import build as build_client
-
-_log = logging.getLogger("flwr.secagg")
 
 
 def serve_site(folder: Path, coordinator: str) -> None:
@@ -32,7 +29,7 @@ def serve_site(folder: Path, coordinator: str) -> None:
             # An issuer may yet give it a token, and until then its peers keep it out.
             if [check.name for check in failed] != ["token"] or not party.policy.attestation:
                 raise ConfigError(failed[0].finding)
-            _log.warning("secagg: %s", failed[0].finding)
+            logger.warning("secagg: %s", failed[0].finding)
         _app_for(folder)
 
         def handle(message: Message, context: Context) -> Message:
@@ -40,9 +37,9 @@ def serve_site(folder: Path, coordinator: str) -> None:
                 app, context.node_config["partition-id"] = _app_for(folder)
                 return app(message, context)
             except SecAggError as error:
-                _log.error("secagg: %s", error)
+                logger.error("secagg: %s", error)
             except Exception:  # the SuperNode takes no other message until this one is answered
-                _log.exception("secagg: no handler took this message")
+                logger.exception("secagg: no handler took this message")
             reason = "failed: it cannot run this plan; the site's own log has the details"
             return error_reply(message, reason, Cause.FAILED)
 

@@ -8,10 +8,10 @@ from secagg.audit import receipts
 from secagg.audit.records import AUDIT_LOG
 from secagg.audit.writer import AuditLog
 from secagg.errors import ConfigError, PeerError
-from secagg.protocol.members import run_started
 from secagg.protocol.messages import Leave
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.session import run_started
 from secagg.protocol.wire import Packet, Signed
 from secagg.storage.disk import append, make_private_folder
 from secagg.storage.model_file import MODEL, holds, write_model

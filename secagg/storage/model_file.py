@@ -1,12 +1,12 @@
 """A model as a file."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from cryptography.hazmat.primitives import hashes
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
@@ -53,8 +53,11 @@ def sha256(data: bytes) -> str:
 
 
 def file_sha256(path: Path) -> str:
+    state = hashes.Hash(hashes.SHA256())
     with reading_file(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while piece := file.read(2**20):
+            state.update(piece)
+    return state.finalize().hex()
 
 
 def write_model(out: Path, data: bytes) -> None:

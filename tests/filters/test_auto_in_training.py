@@ -33,7 +33,6 @@ def test_the_quickstart_loses_its_attacker_and_nobody_else_in_every_round():
     assert list(rejections("quickstart")) == [[9]] * 20
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("fashion_mnist")
 @pytest.mark.parametrize("attack", ["label-flip", "backdoor"])
 def test_poisoned_data_is_found_among_skewed_sites(attack):

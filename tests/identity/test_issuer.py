@@ -6,9 +6,13 @@ import pytest
 
 from secagg.crypto.signing import SigningKey
 from secagg.errors import VerificationError
-from secagg.identity.evidence import MAX_EVIDENCE_BYTES, software_evidence
+from secagg.identity.evidence import (
+    MAX_EVIDENCE_BYTES,
+    SoftwareAppraiser,
+    SoftwareAttester,
+    software_evidence,
+)
 from secagg.identity.issuer import NONCE_SECONDS, Answer, Applicant, Examiner, sign_evidence
-from secagg.identity.software import SoftwareAppraiser, SoftwareAttester
 from secagg.identity.tokens import Subject
 
 KEY, OTHER = SigningKey.generate(), SigningKey.generate()

@@ -26,9 +26,7 @@ def history(attacks, **settings):
     reasons = [
         federation.aggregate(ATTACK if a == "x" else HONEST).excluded.get(3) for a in attacks
     ]
-    return "".join(
-        "." if not why else "q" if why.cause is Cause.QUARANTINED else "r" for why in reasons
-    )
+    return "".join("." if not why else "q" if "quarantine" in why else "r" for why in reasons)
 
 
 @pytest.mark.parametrize(

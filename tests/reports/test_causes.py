@@ -11,7 +11,7 @@ from secagg.errors import Declined, DiskError, PeerError, SiteFault, UpdateError
 from secagg.experiments.runner import run_config
 from secagg.protocol.reasons import Cause
 from secagg.protocol.site import contribution
-from secagg.reports.comparison import Run
+from secagg.reports.comparison import StoredRun
 from secagg.transports.flower.failures import failure_in
 
 SMALL = ["engine=inprocess", "sites=4", "rounds=1", "training.steps=1", "attack.count=0"]
@@ -27,7 +27,7 @@ def run_in_which_one_site_raises(error, out, monkeypatch):
 
     monkeypatch.setattr(contribution, "announce", failing)
     run_config(load_config(find_config("quickstart"), SMALL), out, lambda report: None)
-    return Run.read(out)
+    return StoredRun.read(out)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_summary_with_no_causes_is_read_by_its_texts(tmp_path, monkeypatch):
     summary = json.loads((tmp_path / "summary.json").read_text())
     del summary["rounds"][0]["causes"]
     (tmp_path / "summary.json").write_text(json.dumps(summary))
-    assert Run.read(tmp_path).summary.rounds[0].cause("site-0") is Cause.FAILED
+    assert StoredRun.read(tmp_path).summary.rounds[0].cause("site-0") is Cause.FAILED
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import tomli_w
 from secagg.cli.comparing import compare, show_comparison
 from secagg.config.schema import Config
 from secagg.errors import ConfigError
-from secagg.reports.comparison import Run, Spread, read_groups
+from secagg.reports.comparison import Spread, StoredRun, read_groups
 from secagg.reports.figures import StepCost, step_costs
 from secagg.reports.guarantees import guarantees
 from secagg.reports.pages import write_comparison_report, write_run_report
@@ -89,7 +89,7 @@ def sweep(tmp_path):
 
 
 def test_figures_count_rejections_and_not_absences(attacked):
-    run = Run.read(attacked)
+    run = StoredRun.read(attacked)
     assert (run.sites, run.attackers) == (list(SITES), {"site-3"})
     verdicts = [run.verdict(run.summary.rounds[1], site) for site in SITES]
     assert verdicts == ["excluded", "absent", "accepted", "accepted"]
@@ -104,15 +104,15 @@ def test_figures_count_rejections_and_not_absences(attacked):
 
 
 def test_figures_without_meaning_are_left_out(tmp_path):
-    assert "attackers_caught" not in Run.read(write_run(tmp_path / "calm", a_round())).figures
+    assert "attackers_caught" not in StoredRun.read(write_run(tmp_path / "calm", a_round())).figures
     median = write_run(tmp_path / "median", a_round(), baseline="median", attack={"count": 1})
-    assert not {"attackers_caught", "honest_wronged"} & Run.read(median).figures.keys()
+    assert not {"attackers_caught", "honest_wronged"} & StoredRun.read(median).figures.keys()
 
 
 def test_a_deployment_has_its_own_names_and_is_no_simulation(tmp_path, attacked):
     names = ["york", "bath", "hull", "ely"]
     folder = write_run(tmp_path / "real", a_round(sites=names), attack={"count": 1})
-    assert Run.read(folder).attackers == {"york"}
+    assert StoredRun.read(folder).attackers == {"york"}
     assert "one person held" not in write_run_report(folder).read_text("utf-8")
     assert "one person held" in write_run_report(attacked).read_text("utf-8")
 
@@ -121,14 +121,14 @@ def test_a_deployment_has_its_own_names_and_is_no_simulation(tmp_path, attacked)
 def test_a_damaged_file_is_named(attacked, name):
     (attacked / name).write_bytes(b"\xff{\n")
     with pytest.raises(ConfigError, match=f"{name} is damaged"):
-        Run.read(attacked)
+        StoredRun.read(attacked)
 
 
 def test_a_folder_without_a_run_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"has no resolved\.toml"):
-        Run.read(tmp_path)
+        StoredRun.read(tmp_path)
     with pytest.raises(ConfigError, match="no such folder"):
-        Run.read(tmp_path / "missing")
+        StoredRun.read(tmp_path / "missing")
 
 
 @pytest.mark.parametrize(
@@ -143,14 +143,14 @@ def test_a_folder_without_a_run_is_refused(tmp_path):
     ],
 )
 def test_guarantees_follow_the_config(tmp_path, keys, held, not_held):
-    found = guarantees(Run.read(write_run(tmp_path / "run", a_round(), **keys)))
+    found = guarantees(StoredRun.read(write_run(tmp_path / "run", a_round(), **keys)))
     assert any(each.held and held in each.title for each in found)
     assert any(not each.held and not_held in each.title for each in found)
 
 
 def test_a_baseline_is_promised_nothing(tmp_path):
     folder = write_run(tmp_path / "run", a_round(), baseline="fedavg")
-    assert not any(each.held for each in guarantees(Run.read(folder)))
+    assert not any(each.held for each in guarantees(StoredRun.read(folder)))
     assert "Unprotected" in write_run_report(folder).read_text("utf-8")
 
 

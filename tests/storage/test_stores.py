@@ -2,14 +2,13 @@ import os
 
 import pytest
 
-from secagg.storage import buffered
-from secagg.storage.buffered import BufferedStore
-from secagg.storage.disk import DiskStore
+from secagg.storage import disk
+from secagg.storage.disk import BufferedStore, DiskStore
 
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    monkeypatch.setattr(buffered, "MEMORY_BYTES", 10)
+    monkeypatch.setattr(disk, "MEMORY_BYTES", 10)
     return BufferedStore(DiskStore(tmp_path), ("round",))
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import ClassVar, Self
 
-from secagg.protocol.members import Member, new_run
 from secagg.protocol.party import Party
 from secagg.protocol.reasons import Cause, Reason
+from secagg.protocol.session import Member, new_run
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Record
 

@@ -13,11 +13,11 @@ from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import RUN, Directory, Enrolled
 from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
-from secagg.protocol.members import Member
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.revocations import Revocations
+from secagg.protocol.session import Member
 from secagg.protocol.steps import MOVES, Step, following
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Record, Scope, Signed, Statement
@@ -187,8 +187,9 @@ class Enrolment:
             raise VerificationError(f"it claims to be {site}, on the connection of {known}")
         if (site == REFEREE) != (address == REFEREE):
             raise VerificationError(f"it claims to be {site}, on a connection for another role")
+        gate, now = self._party.gate, self._party.clock()
         try:
-            join, identity = self._party.identify(say.Join, signed, site, self._scope)
+            join, identity = gate.identify(say.Join, signed, site, self._scope, now)
             if join.challenge != self._challenge(address):
                 raise VerificationError("it answers another challenge")
             # A key that nobody can seal to would make every peer refuse the roster.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -20,10 +20,9 @@ from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.terms import RoundSetup, Terms
-from secagg.protocol.wire import MAX_MEMORY, Record, Signed, Statement, stored
+from secagg.protocol.wire import MAX_MEMORY, AnyStatement, Record, Signed, stored
 from secagg.tensors.layout import raw
 
-_Statement = TypeVar("_Statement", bound=Statement)
 _STATE = f"{RUN}/state"
 _ROUND = f"{RUN}/round"
 TREND = f"{RUN}/trend"
@@ -120,7 +119,7 @@ class Ledger:
         if "setup" in changes:
             vars(self).pop("terms", None)
 
-    def say(self, kind: type[_Statement], **fields: object) -> _Statement:
+    def say(self, kind: type[AnyStatement], **fields: object) -> AnyStatement:
         return kind.said(self.scope, COORDINATOR, **fields)
 
     def exclude(self, texts: Mapping[str, str], cause: Cause) -> None:
@@ -199,10 +198,10 @@ class Ledger:
         if len(sites) < (fewest := self.party.plan.min_sites):
             raise RoundAborted(f"too few sites: {len(sites)} {what}, and the plan needs {fewest}")
 
-    def reply(self, kind: type[_Statement], site: str) -> _Statement:
+    def reply(self, kind: type[AnyStatement], site: str) -> AnyStatement:
         return kind.unpack(self.signed(_STEP_OF[kind], site).body)
 
-    def replies(self, kind: type[_Statement]) -> dict[str, _Statement]:
+    def replies(self, kind: type[AnyStatement]) -> dict[str, AnyStatement]:
         return {site: self.reply(kind, site) for site in self.answered(_STEP_OF[kind])}
 
     def hidden(self, site: str) -> Bytes:

@@ -2,19 +2,17 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from pydantic import ValidationError
-
-from secagg.crypto.hashing import sha256
+from secagg.crypto.hashing import DIGEST_BYTES, sha256
 from secagg.crypto.signing import VerifyingKey
-from secagg.errors import ConfigError, VerificationError, describe
+from secagg.errors import ConfigError, VerificationError
+from secagg.protocol import derivations
 from secagg.protocol.coordinator.directory import Directory, start_run
 from secagg.protocol.coordinator.enrolment import Enrolment, signed_roster
 from secagg.protocol.coordinator.exchange import RefereeLink, Routed, Transport, drive
-from secagg.protocol.coordinator.journal import Instructions, Journal
-from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.ledger import Ledger, RoundState
 from secagg.protocol.coordinator.round import Outcome, Round
 from secagg.protocol.messages import Acknowledgement, Leave, TensorSpecs
 from secagg.protocol.party import Party
@@ -25,6 +23,41 @@ from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Scope, Signed
 from secagg.tensors.layout import Layout
+from secagg.validation import as_config_error
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """What the sites are given to work on in a round."""
+
+    model: bytes  # its digest
+    settings: bytes  # the digest of all that goes with it
+    label: str = ""  # for people
+    tally: bool = False
+
+    @property
+    def digest(self) -> bytes:
+        return derivations.instructions(self.model, self.settings)
+
+
+class Journal:
+    """The interface of the audit log, and a stand-in for it that keeps nothing.
+
+    A call that is repeated after a crash must change nothing.
+    """
+
+    head = bytes(DIGEST_BYTES)  # the digest of the last record
+    model = bytes(DIGEST_BYTES)  # of the latest model
+    rounds = 0
+
+    def require_covers(self, last: RoundState | None, done: int) -> None:
+        """Before a run is resumed: the log must hold all that came before it stopped."""
+
+    def before_round(self, roster: Signed, model: bytes) -> None:
+        pass
+
+    def after_round(self, ledger: Ledger, instructions: Instructions, outcome: Outcome) -> None:
+        pass
 
 
 class Run:
@@ -142,9 +175,7 @@ class Run:
     ) -> Round:
         self._journal.before_round(signed_roster(self._store), given.model)
         party, store, log = self._party, self._store, self._journal.head
-        try:
+        with as_config_error("this model cannot be aggregated: "):
             return Round.begin(
                 party, store, cohort, tensors, given.digest, repeats, log, given.tally
             )
-        except ValidationError as error:
-            raise ConfigError(f"this model cannot be aggregated: {describe(error)}") from None

@@ -3,7 +3,6 @@
 As shipped, a SuperNode starts a process for each message and runs whatever code the server sent.
 """
 
-import logging
 import ssl
 import time
 from collections.abc import Callable, Sequence
@@ -27,12 +26,12 @@ from flwr.supernode import start_client_internal as node
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.nodestate import NodeStateFactory
 
+from secagg.errors import logger
+
 Handler = Callable[[Message, Context], Message]
 
 _POLL_SECONDS = 0.02  # the coordinator holds back an empty answer, so this is seldom all the wait
 _LONGEST_RETRY_SECONDS = 3
-
-_log = logging.getLogger("flwr.secagg")
 
 
 class _Refused(httpx.TransportError):
@@ -159,4 +158,4 @@ class _News:
     def _tell(self, news: str) -> None:
         if news != self._last:
             self._last = news
-            _log.info("secagg: %s", news)
+            logger.info("secagg: %s", news)

@@ -1,6 +1,5 @@
 """The coordinator of a run whose sites are the nodes of a Flower Grid."""
 
-import logging
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -12,7 +11,7 @@ from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from secagg.enrolment.tls import Credentials
-from secagg.errors import ConfigError, SecAggError
+from secagg.errors import ConfigError, SecAggError, logger
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.enrolment import signed_roster
 from secagg.protocol.coordinator.exchange import RefereeLink, Reply, calling
@@ -26,7 +25,7 @@ from secagg.protocol.referee.machine import Referee
 from secagg.protocol.wire import Packet
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import open_audit_log, read_audit_log
-from secagg.storage.buffered import BufferedStore
+from secagg.storage.disk import BufferedStore
 from secagg.storage.model_file import sha256
 from secagg.tensors.layout import Tensors
 from secagg.transports.flower import records
@@ -38,7 +37,6 @@ _ARRIVAL_SECONDS = 10
 _PATIENCE_SECONDS = 600
 _LONGEST_WAIT = 3600.0  # for the referee, if the strategy gives no timeout
 _KEPT_TRIPS = 2**16
-_log = logging.getLogger("flwr.secagg")
 
 
 class GridCoordinator:
@@ -173,13 +171,13 @@ class GridCoordinator:
 
 def _log_outcome(outcome: Outcome) -> None:
     for name, reason in outcome.excluded.items():
-        _log.warning("secagg: excluded %s: %s", name, reason)
+        logger.warning("secagg: excluded %s: %s", name, reason)
     for name, flag in outcome.flagged.items():
-        _log.warning("secagg: flagged %s: %s", name, flag)
+        logger.warning("secagg: flagged %s: %s", name, flag)
     for warning in outcome.warnings:
-        _log.warning("secagg: %s", warning)
+        logger.warning("secagg: %s", warning)
     if outcome.failure:
-        _log.warning("secagg: the round is void: %s", outcome.failure)
+        logger.warning("secagg: the round is void: %s", outcome.failure)
 
 
 def _referee_link(
@@ -196,7 +194,7 @@ def _referee_link(
     if given == own:
         raise ConfigError('the plan has a referee: pass its address, as referee="HOST:PORT"')
     # Whoever names the whole federation's folder already holds every party's key.
-    _log.warning(
+    logger.warning(
         "secagg: the referee runs inside the server, which is fit for a simulation only: "
         'start `secagg referee serve` elsewhere, and pass referee="HOST:PORT"'
     )

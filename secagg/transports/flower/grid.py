@@ -1,6 +1,7 @@
 """A Grid that runs the protocol whenever a strategy sends `train` messages through it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from flwr.app import (
     Array,
@@ -57,15 +58,8 @@ class SecureGrid(Grid):
     def run(self) -> FlowerRun:
         return self._grid.run
 
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return self._grid.create_message(content, message_type, dst_node_id, group_id, ttl)
+    def create_message(self, *args: Any, **kwargs: Any) -> Message:
+        return self._grid.create_message(*args, **kwargs)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         raise ConfigError("under SecureStrategy, a strategy must use grid.send_and_receive")

@@ -1,6 +1,5 @@
 """The client mod: the only way out of a site's ClientApp."""
 
-import logging
 import os
 from functools import partial
 
@@ -17,6 +16,7 @@ from secagg.errors import (
     SiteFault,
     UpdateError,
     VerificationError,
+    logger,
 )
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.plan import COORDINATOR
@@ -29,8 +29,6 @@ from secagg.storage.audit_files import keep_model, keep_receipt
 from secagg.transports.flower import records
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.scalars import excess
-
-_log = logging.getLogger("flwr.secagg")
 
 
 class SecureMod:
@@ -49,19 +47,19 @@ class SecureMod:
         try:
             return Message(self._answer(message, context, call_next), reply_to=message)
         except (PeerError, Declined) as error:
-            _log.warning("secagg: %s", error)
+            logger.warning("secagg: %s", error)
             failure = Failure.of(error)
             return error_reply(message, failure.reason, failure.cause)
         except DiskError as error:
-            _log.error("secagg: %s", error)
+            logger.error("secagg: %s", error)
             reason = "failed: it cannot write to its disk; the site's own log has the details"
         except SecAggError as error:
-            _log.error("secagg: %s", error)
+            logger.error("secagg: %s", error)
             reason = (
                 "failed: its folder, data or task is at fault; the site's own log has the details"
             )
         except Exception as error:
-            _log.exception("secagg: this site failed")
+            logger.exception("secagg: this site failed")
             reason = f"failed with {type(error).__name__}; the site's own log has the details"
         return error_reply(message, reason, Cause.FAILED)
 
@@ -111,9 +109,9 @@ class SecureMod:
         reply = site.handle(packet, assignment)
         keep_receipt(folder, packet)
         if packet.step == Step.LEAVE and len(packet.bulk):
-            _log.info("secagg: the run's model is in %s", keep_model(folder, packet))
+            logger.info("secagg: the run's model is in %s", keep_model(folder, packet))
         if packet.step == Step.CLOSE and (notice := site.notice()):
-            _log.warning("secagg: %s is %s", party.name, notice)
+            logger.warning("secagg: %s is %s", party.name, notice)
         return records.packet_records(reply)
 
 
@@ -147,7 +145,7 @@ def _train_silently(
     except PeerError:
         raise
     except Exception:
-        _log.exception("secagg: training failed, so this site sends only noise")
+        logger.exception("secagg: training failed, so this site sends only noise")
         model = records.sole_tensors(message.content)
         return Update(model, model, 1.0)
 
@@ -155,6 +153,6 @@ def _train_silently(
 def _call(app: ClientAppCallable, message: Message, context: Context) -> RecordDict:
     reply = app(message, context)
     if reply.has_error():
-        _log.error("secagg: the ClientApp answered with an error: %s", reply.error.reason)
+        logger.error("secagg: the ClientApp answered with an error: %s", reply.error.reason)
         raise SiteFault("its ClientApp answered with an error; the site's own log has the details")
     return reply.content

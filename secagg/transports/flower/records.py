@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from secagg.crypto.hashing import Bytes, Part, digest
 from secagg.errors import VerificationError
-from secagg.protocol.coordinator.journal import Instructions
+from secagg.protocol.coordinator.run import Instructions
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.wire import Packet
 from secagg.tensors import layout

@@ -1,21 +1,22 @@
-"""The wrapper that puts a user's own Flower strategy behind the protocol."""
+"""The wrapper that puts a Flower strategy behind the protocol, and which strategies it takes."""
 
 import os
 from typing import Any
 
 from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
+from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from secagg.enrolment.planning import checked_path
-from secagg.errors import ConfigError
+from secagg.errors import ConfigError, logger
 from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import require_no_audit_log
 from secagg.storage.model_file import model_bytes, write_model
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.grid import SecureGrid
-from secagg.transports.flower.vetting import layers, require_mean_only
 
 
 class SecureStrategy:
@@ -68,3 +69,67 @@ def _require_weight_key(plan: Plan, weight_key: str) -> None:
             f"the strategy weighs sites by {weight_key!r}, and the plan lets them reveal only "
             f"{plan.weight_key!r}: provision with weight_key={weight_key!r}"
         )
+
+
+_NEED_ONLY_THE_MEAN = (
+    flower.FedAvg,
+    flower.FedProx,
+    flower.FedAvgM,
+    flower.FedAdam,
+    flower.FedYogi,
+    flower.FedAdagrad,
+    flower.DifferentialPrivacyClientSideFixedClipping,
+)
+_USE_THE_FILTER = 'use FedAvg, and reject poisoned updates with provision(..., filter="auto")'
+_CLIP_ON_SITES = "use DifferentialPrivacyClientSideFixedClipping, with fixedclipping_mod on sites"
+_NEED_EACH_UPDATE = {
+    flower.FedMedian: _USE_THE_FILTER,
+    flower.FedTrimmedAvg: _USE_THE_FILTER,
+    flower.Krum: _USE_THE_FILTER,
+    flower.MultiKrum: _USE_THE_FILTER,
+    flower.Bulyan: _USE_THE_FILTER,
+    flower.DifferentialPrivacyServerSideFixedClipping: _CLIP_ON_SITES,
+    flower.DifferentialPrivacyServerSideAdaptiveClipping: _CLIP_ON_SITES,
+    flower.DifferentialPrivacyClientSideAdaptiveClipping: _CLIP_ON_SITES,
+    flower.QFedAvg: "use FedAvg or FedProx",
+    flower.FedXgbBagging: "trees cannot be summed, so use FedAvg with a model that can",
+    flower.FedXgbCyclic: "trees cannot be summed, so use FedAvg with a model that can",
+}
+_SEE_THE_REPLIES = ("start", "aggregate_train", "_check_and_log_replies")
+
+
+def layers(strategy: flower.Strategy) -> list[flower.Strategy]:
+    """A strategy and those that it wraps, outermost first."""
+    inner = getattr(strategy, "strategy", None)
+    return [strategy, *(layers(inner) if isinstance(inner, flower.Strategy) else [])]
+
+
+def require_mean_only(strategy: flower.Strategy, *, vouched: bool) -> None:
+    if not isinstance(strategy, flower.Strategy):
+        raise ConfigError(
+            "SecureStrategy takes an instance of a strategy from flwr.serverapp.strategy, "
+            f"such as FedAvg(), not {type(strategy).__module__}.{type(strategy).__name__}"
+        )
+    for layer in layers(strategy):
+        name = type(layer).__name__
+        for kind, advice in _NEED_EACH_UPDATE.items():
+            if isinstance(layer, kind):
+                raise ConfigError(f"{name} needs individual updates, which are hidden: {advice}")
+        if not vouched and not any(_behaves_as(layer, kind) for kind in _NEED_ONLY_THE_MEAN):
+            raise ConfigError(
+                f"{name} aggregates in a way of its own, and each reply will hold the same mean: "
+                "if it needs only that mean, pass mean_only=True"
+            )
+        custom = getattr(layer, "train_metrics_aggr_fn", aggregate_metricrecords)
+        if not vouched and custom is not aggregate_metricrecords:
+            logger.warning(
+                "secagg: train_metrics_aggr_fn will see each metric's mean, for every site"
+            )
+
+
+def _behaves_as(strategy: flower.Strategy, kind: type[flower.Strategy]) -> bool:
+    return isinstance(strategy, kind) and all(
+        method not in vars(strategy)
+        and getattr(type(strategy), method, None) is getattr(kind, method, None)
+        for method in _SEE_THE_REPLIES
+    )

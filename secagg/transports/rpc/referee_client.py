@@ -1,6 +1,8 @@
-"""The coordinator's calls to a referee that runs elsewhere."""
+"""The coordinator's calls to a referee. A packet goes as frames, well below gRPC's limit."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import grpc
 
@@ -11,9 +13,36 @@ from secagg.protocol.plan import REFEREE
 from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.wire import Packet
+from secagg.tensors.layout import spans
 from secagg.transports.rpc.channels import pinned_channel
-from secagg.transports.rpc.frames import METHOD, SERVICE, from_frames, to_frames
 from secagg.transports.rpc.referee_pb2 import Frame
+
+SERVICE = "secagg.v1.Referee"
+METHOD = "Exchange"
+_FRAME_BYTES = 1 << 20
+
+
+def to_frames(packet: Packet) -> Iterator[Frame]:
+    yield Frame(step=packet.step, round=packet.round)
+    for span in spans(len(packet.message), _FRAME_BYTES):
+        yield Frame(message=packet.message[span])
+    for span in spans(len(packet.bulk), _FRAME_BYTES):
+        yield Frame(bulk=bytes(packet.bulk[span]))
+
+
+def from_frames(
+    frames: Iterable[Frame], message_limit: Callable[[str], int], bulk_limit: int
+) -> Packet:
+    """`message_limit` is given the step that the first frame names."""
+    rest = iter(frames)
+    first = next(rest, Frame())
+    message, bulk = bytearray(), bytearray()
+    for frame in chain([first], rest):
+        message += frame.message
+        bulk += frame.bulk
+        if len(message) > message_limit(first.step) or len(bulk) > bulk_limit:
+            raise VerificationError("it is larger than this step allows")
+    return Packet(first.step, first.round, bytes(message), bulk)
 
 
 @dataclass(frozen=True)
