@@ -122,7 +122,7 @@ class Round:
         waiting = [site for site in asked if self._awaits(site)]
         if self.step is None or not waiting:
             return {}
-        packets = _Conversation(self.ledger).requests(self.step, waiting)
+        packets = Conversation(self.ledger).requests(self.step, waiting)
         return {self._members[site].address: packet for site, packet in packets.items()}
 
     def receive(self, address: str, reply: Reply) -> None:
@@ -139,7 +139,7 @@ class Round:
             signed = reply.signed(kind, sites)
             key = VerifyingKey(self._members[site].member.key)
             said = kind.verify(signed, key, site, ledger.scope, sites)
-            _Conversation(ledger).check_reply(said, reply)
+            Conversation(ledger).check_reply(said, reply)
         except VerificationError as error:
             self._lose(site, bad_reply(step, error))
         else:
@@ -183,7 +183,7 @@ class Round:
 _BOUND_TO_THE_TERMS = (say.Upload, say.SketchReport, say.Verdict)
 
 
-class _Conversation:
+class Conversation:
     """Writes the requests and checks the replies of the common steps, and hands on the rest."""
 
     def __init__(self, ledger: Ledger) -> None:
