@@ -10,6 +10,8 @@ from pathlib import Path
 
 import atheris
 
+from secagg.tensors.layout import Layout
+
 with atheris.instrument_imports(include=["secagg"]):
     from secagg.audit.records import AUDIT_LOG, Line
     from secagg.audit.verifier import Verifier
@@ -30,7 +32,7 @@ PARSERS = [
     lambda data: Claims.peek(data.decode(errors="replace")).key(),
     lambda data: Claims.parse(data).key(),
     lambda data: RevocationList.trusted(bytes(3373) + data),
-    lambda data: Train.unpack(data).layout,
+    lambda data: Layout(Train.unpack(data).tensors),
     Signed.unpack,
     *(kind.unpack for kind in STATEMENTS),
 ]

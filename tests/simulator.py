@@ -60,7 +60,7 @@ class Simulator:
         self.sent = []  # (site, request)
         self.received = []  # (site, reply)
         self.assignments = {}
-        self.machine = None
+        self.machine = self.model = None
         start_run(*self.coordinator)
 
     @property
@@ -82,16 +82,18 @@ class Simulator:
     def enrol(self, addresses=None):
         return self.begin_enrolment(addresses).run_until(None).machine().directory
 
-    def begin(self, updates=None, weights=None, metrics=None, addresses=None, tally=False):
+    def begin(
+        self, updates=None, weights=None, metrics=None, addresses=None, tally=False, model=None
+    ):
         """By default the sites hold 1, 2, 3 and so on."""
         ready = self.enrol(addresses).ready
-        count = len(self.names)
+        count, self.model = len(self.names), model
         if updates is None:
             updates = [np.full(100, index + 1.0) for index in range(count)]
         updates = [each if isinstance(each, dict) else {"x": each} for each in updates]
         for index, site in enumerate(self.names):
             weight = weights[index] if weights else 1
-            update = Update(updates[index], None, weight, metrics[index] if metrics else {})
+            update = Update(updates[index], None, weight, metrics[index] if metrics else {}, model)
             self.assignments[site] = Assignment(MODEL, lambda update=update: update, tally=tally)
         tensors = tuple((key, v.shape, kind_of(key, v.dtype)) for key, v in updates[0].items())
         Round.begin(*self.coordinator, set(ready.values()) - {REFEREE}, tensors, MODEL, tally=tally)
@@ -108,7 +110,7 @@ class Simulator:
         return self
 
     def finish(self):
-        return self.run_until(None).machine().outcome()
+        return self.run_until(None).machine().outcome(self.model)
 
     def ask(self, site, packet=None):
         """Hand a site a request, by default the genuine one. The coordinator hears nothing."""
@@ -146,6 +148,15 @@ class Simulator:
             return self.packet(step, said, reply.bulk)
 
         return self.tamper(site, step, resign)
+
+    def lie_in_announcement(self, site, change):
+        """Like `lie`, but the site goes on to upload under what it said."""
+
+        def remembered(said):
+            self._remember(site, announcement=(said := change(said)).digest)
+            return said
+
+        return self.lie(site, "train", remembered)
 
     def tamper(self, site, step, change):
         """`change` maps the site's packet to the one that arrives."""

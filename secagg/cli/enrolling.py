@@ -93,7 +93,7 @@ def propose(
     if not out.exists():
         write_public(out, plan_text(plan))
     elif (earlier := parse_plan(out, read_file(out))) != plan.replace(
-        federation=earlier.federation
+        format=earlier.format, federation=earlier.federation
     ):
         raise ConfigError(f"{out} holds another plan: move it away, or choose another --out")
     print(f"wrote {out}, for each organisation to sign")

@@ -28,7 +28,7 @@ from secagg.protocol.steps import SITE_STEPS, Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet
 from secagg.tensors.conversion import shaped_like, to_tensors, type_names
-from secagg.tensors.layout import specs_of
+from secagg.tensors.layout import Layout, Tensors, specs_of
 
 _NO_MODEL = Instructions(digest("no model"), digest("no settings"))
 
@@ -115,6 +115,8 @@ class InMemoryFederation:
         updates: Sequence[Any],
         weights: Sequence[float] | None = None,
         drop: Mapping[int, str] | None = None,
+        *,
+        model: Any = None,
     ) -> AggregationResult:
         """Run one round, and return the weighted mean of the updates that were accepted.
 
@@ -122,6 +124,8 @@ class InMemoryFederation:
             updates: For each site a NumPy array, a tensor, or a mapping of names to those.
             weights: A positive number for each site. They count as declared.
             drop: Sites to silence in this call, by index, each from the named step on.
+            model: The current model, shaped like an update, which is then a change to it.
+                Running statistics are judged relative to it, and its variances stay positive.
 
         Raises:
             RoundAborted: The round could not finish safely.
@@ -133,14 +137,15 @@ class InMemoryFederation:
             raise ConfigError(f"updates: there are {len(updates)} for {len(names)} sites")
         weights = [1.0] * len(names) if weights is None else checked_weights(weights, len(names))
         silent_from = self._silenced(drop or {})
+        template, tensors = _commonest(updates)
+        current = None if model is None else _checked_model(model, tensors)
         assignments = {
-            name: Assignment(_NO_MODEL.digest, partial(_as_update, update, weight))
+            name: Assignment(_NO_MODEL.digest, partial(_as_update, update, weight, current))
             for name, update, weight in zip(names, updates, weights, strict=True)
         }
-        template, tensors = _commonest(updates)
         self._run.enrol(DirectTransport(self._sites, {}, {}), names)
         transport = DirectTransport(self._sites, assignments, silent_from)
-        outcome = self._run.aggregate(transport, names, tensors, _NO_MODEL)
+        outcome = self._run.aggregate(transport, names, tensors, _NO_MODEL, model=current)
         excluded = {names.index(site): text for site, text in outcome.excluded_texts.items()}
         if outcome.average is None:
             details = "".join(f"; {site}: {why}" for site, why in outcome.excluded.items())
@@ -169,8 +174,17 @@ class InMemoryFederation:
         return {self._names[index]: Step(step) for index, step in drop.items()}
 
 
-def _as_update(update: object, weight: float) -> Update:
-    return Update(to_tensors(update), None, weight)
+def _as_update(update: object, weight: float, current: Tensors | None) -> Update:
+    return Update(to_tensors(update), None, weight, current=current)
+
+
+def _checked_model(model: object, tensors: TensorSpecs) -> Tensors:
+    try:
+        Layout(tensors).require_match(current := to_tensors(model))
+    except UpdateError as error:
+        cause = str(error).replace("its update", "it")
+        raise ConfigError(f"model: must have the names and shapes of an update: {cause}") from None
+    return current
 
 
 def _commonest(updates: Sequence[Any]) -> tuple[Any, TensorSpecs]:

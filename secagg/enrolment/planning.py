@@ -112,7 +112,7 @@ def draft_plan(
     with as_config_error():
         plan = Plan.model_validate({**fields, **more})
     check_rule(plan.filter.rule, plan.filter.options, len(names))
-    return plan
+    return plan.replace(format=2) if plan.filtered else plan
 
 
 def plan_text(plan: Plan) -> bytes:

@@ -98,7 +98,7 @@ def _earlier_plan(path: Path, wanted: Plan) -> Plan | None:
     if not path.exists():
         return None
     plan = files.parse_plan(path, files.read_file(path))
-    wanted = wanted.replace(federation=plan.federation, roots=plan.roots)
+    wanted = wanted.replace(format=plan.format, federation=plan.federation, roots=plan.roots)
     for field in Plan.model_fields:
         if getattr(plan, field) != getattr(wanted, field):
             raise ConfigError(

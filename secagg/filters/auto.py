@@ -13,6 +13,7 @@ import numpy as np
 from secagg.filters import groups
 from secagg.filters.observation import Observation, Ruling, too_long
 from secagg.filters.survey import Reasons, Survey
+from secagg.filters.tensor_sizes import outsized_tensors
 
 _FEW_PARAMETERS = 100  # in so few dimensions, updates line up by chance
 _LONGEST = 8  # times the median length, however much honest lengths vary
@@ -36,6 +37,7 @@ def _signals(survey: Survey) -> Iterator[Callable[[Survey], Reasons]]:
     """Yield the signals that can tell anything in this federation, the surest first."""
     count, dimension = len(survey.seen.sites), survey.seen.dimension
     yield _too_long
+    yield lambda survey: outsized_tensors(survey.seen, length_limit=6, peak_limit=12)
     if dimension > _FEW_PARAMETERS:
         yield _copied
         if 2 * survey.group < count < dimension / 4:

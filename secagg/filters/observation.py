@@ -11,6 +11,16 @@ Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
+class TensorSizes:
+    """How large each site says its change to each tensor is, rounded up by at most 19%."""
+
+    names: tuple[str, ...]
+    counts: NDArray[np.int64]  # of the values in each tensor
+    lengths: Floats  # a row for each site, and a column for each tensor
+    peaks: Floats  # likewise, of the largest absolute value
+
+
+@dataclass(frozen=True)
 class Observation:
     """One round's updates, as far as their sketches show them. A zero vector has cosine 0."""
 
@@ -18,8 +28,9 @@ class Observation:
     weights: Floats
     allowances: Floats  # a declared weight over the median weight, and at least 1
     gram: Floats  # estimated inner products of the unweighted updates and, last, of the trend
-    dimension: int  # the number of floating-point parameters
+    dimension: int  # the number of parameters, without running statistics
     memory: Mapping[str, float]  # what the rule returned last time
+    tensors: TensorSizes | None = None  # unless the plan has sites announce none
 
     @cached_property
     def lengths(self) -> Floats:

@@ -1,7 +1,6 @@
 """Every statement of the protocol, with the bounds on its fields."""
 
 import math
-from functools import lru_cache
 from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -27,10 +26,11 @@ from secagg.protocol.wire import (
     Seed,
     Signed,
     Statement,
+    is_unset,
 )
 from secagg.tensors import sketch
 from secagg.tensors.change import MAX_MAGNITUDE, ZERO_MAGNITUDE
-from secagg.tensors.layout import Kind, Layout
+from secagg.tensors.layout import Kind
 
 MAX_VALUES = 2**32
 MAX_ENCRYPTED_VALUES = 2**28
@@ -48,7 +48,6 @@ _Dimension = Annotated[int, Field(ge=0, le=MAX_VALUES)]
 _Shape = Annotated[tuple[_Dimension, ...], Field(max_length=32)]
 _TensorName = Annotated[str, Field(max_length=512)]
 TensorSpecs = Annotated[tuple[tuple[_TensorName, _Shape, Kind], ...], Field(max_length=MAX_ITEMS)]
-_layout = lru_cache(maxsize=2)(Layout)  # every announcement is checked against it
 
 
 def _exactly(size: int) -> object:
@@ -181,10 +180,6 @@ class Train(Request):
             raise ValueError(f"the model has more than {MAX_VALUES} values")
         return self
 
-    @property
-    def layout(self) -> Layout:
-        return _layout(self.tensors)
-
 
 class Metric(Record):
     """The shape and rough size of one of a site's training metrics."""
@@ -203,11 +198,18 @@ class Announcement(Statement):
     request: Digest
     settings: Digest
     weight: Weight
-    length: Magnitude  # of all floating-point tensors together; used with a filter
+    length: Magnitude  # of all parameters together; used with a filter
     magnitudes: tuple[Magnitude, ...]  # of each tensor that has a scale of its own
     metrics: Annotated[dict[MetricName, Metric], Field(max_length=MAX_METRICS)]
     limits: Limits
     unpaired: Names  # members of the cohort with whom it has no pair secret
+    statistics: Magnitude | None = Field(None, exclude_if=is_unset)  # their length, as a group
+    sizes: bytes = Field(b"", exclude_if=is_unset)  # each tensor's length and largest value
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The magnitude of each group's length."""
+        return (self.length,) if self.statistics is None else (self.length, self.statistics)
 
 
 class Announcements(Request):
@@ -362,7 +364,7 @@ class EnclosingClaims(Request):
 class Arbitration(EnclosingClaims):
     """Asks the referee whose claims do not add up to their sketches."""
 
-    residuals: BySite[Annotated[bytes, _exactly(4 * sketch.SIZE)]]
+    residuals: BySite[Annotated[bytes, Field(max_length=2 * 4 * sketch.SIZE)]]
 
 
 class Finding(Statement):

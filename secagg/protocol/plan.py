@@ -12,7 +12,8 @@ from secagg.identity.evidence import EVERYONE, Requirements
 from secagg.identity.revocation import Fingerprint
 from secagg.identity.tokens import Subject
 from secagg.protocol.schemes.traits import TRAITS, SchemeName, Traits
-from secagg.protocol.wire import MAX_SITES, BySite, Name, Record
+from secagg.protocol.wire import MAX_SITES, BySite, Name, Record, is_unset
+from secagg.tensors.running_statistics import VARIANCES
 
 COORDINATOR = "coordinator"
 REFEREE = "referee"
@@ -56,6 +57,9 @@ class Filter(Record):
     options: Options = {}
     enforce: bool = True
     quarantine: Quarantine = Quarantine()
+    # Patterns of tensors' names, beyond PyTorch's own for batch norm.
+    variances: list[str] = Field([], exclude_if=is_unset)
+    statistics: list[str] = Field([], exclude_if=is_unset)
 
 
 class Privacy(Record):
@@ -73,7 +77,7 @@ class Plan(Record):
     Each party has its own verified copy, so nothing that the coordinator sends can change it.
     """
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # under a filter, 2 has sites reveal more: see `grouped`
     federation: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
     coordinator: Name  # its organisation
     referee: Name | None = None  # likewise
@@ -131,6 +135,19 @@ class Plan(Record):
     @property
     def filtered(self) -> bool:
         return self.filter.rule != NO_FILTER
+
+    @property
+    def grouped(self) -> bool:
+        """Whether statistics have a sketch of their own, and sites announce each tensor's size.
+
+        Those who signed a plan in format 1 agreed to neither. Under privacy no size is announced.
+        """
+        return self.format > 1 and self.filtered and not self.privacy
+
+    @property
+    def variances(self) -> tuple[str, ...]:
+        """The patterns of the names of tensors that hold variances."""
+        return (VARIANCES, *self.filter.variances)
 
     @property
     def traits(self) -> Traits:

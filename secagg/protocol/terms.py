@@ -2,19 +2,24 @@
 
 import math
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
+import numpy as np
+
+from secagg.crypto.masks import Words
 from secagg.errors import VerificationError
 from secagg.protocol import derivations, graph, privacy
 from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train, Verdict
 from secagg.protocol.plan import Plan
 from secagg.protocol.wire import MAX_SITES, Record
-from secagg.tensors import sixteen_bits
-from secagg.tensors.change import bound
+from secagg.tensors import sixteen_bits, sketch
+from secagg.tensors.change import bound, unpack_sizes
 from secagg.tensors.fixed_point import fit_scale
-from secagg.tensors.layout import Layout, Slot
+from secagg.tensors.layout import Array, Group, Layout, Slot
+from secagg.tensors.running_statistics import MEANS, RunningStatistics
+from secagg.tensors.sketch import Sketch
 
 SKETCH_CAP = 1.5  # times the site's announced bound on its length
 WEIGHT_CAP = 3.0  # times the median, for a weight that the plan does not declare
@@ -22,6 +27,7 @@ CANARY_WORDS = 4  # zeros at the vector's end, which open as zeros only if the m
 
 _SHARED_ROOM = 2.0**30 / SKETCH_CAP
 _OWN_ROOM = 2.0**31 - MAX_SITES  # each site's rounding may add half a unit
+_statistics = lru_cache(maxsize=2)(RunningStatistics)  # every announcement is checked against it
 
 
 class Announced(Record):
@@ -53,6 +59,13 @@ class Segment:
         return math.fsum(weights[site] * self.bounds[site] for site in sites)
 
 
+def statistics_of(plan: Plan, train: Train) -> RunningStatistics:
+    """Return how the model's statistics are summed in this round, and so the vector's layout."""
+    if not plan.for_round(train.tally).grouped:
+        return _statistics(train.tensors, (), ())
+    return _statistics(train.tensors, plan.variances, (MEANS, *plan.filter.statistics))
+
+
 def own_scale_slots(plan: Plan, layout: Layout) -> tuple[Slot, ...]:
     return layout.integers if plan.filtered else layout.slots
 
@@ -63,8 +76,13 @@ def require_fitting(plan: Plan, setup: RoundSetup, announcement: Announcement) -
         raise VerificationError("it answers another train request (another model, or cohort)")
     if announcement.sender not in setup.train.cohort:
         raise VerificationError("its sender is not in the cohort")
-    plan, layout = plan.for_round(setup.train.tally), setup.train.layout
-    if len(announcement.magnitudes) != len(own_scale_slots(plan, layout)):
+    plan, layout = plan.for_round(setup.train.tally), statistics_of(plan, setup.train).layout
+    said = len(announcement.magnitudes), len(announcement.lengths), len(announcement.sizes)
+    if said != (
+        len(own_scale_slots(plan, layout)),
+        len(layout.groups),
+        4 * len(layout.floats) * plan.grouped,
+    ):
         raise VerificationError("it has the wrong number of magnitudes")
     planned = planned_sizes(plan, announcement.sender, layout)
     # A colluder's huge bound would coarsen the scale, until rounding undid the others' noise.
@@ -103,7 +121,8 @@ class Terms:
 
     def __init__(self, plan: Plan, plan_digest: bytes, setup: RoundSetup) -> None:
         self.plan = plan.for_round(setup.train.tally)
-        self.layout = setup.train.layout
+        self.statistics = statistics_of(plan, setup.train)
+        self.layout = self.statistics.layout
         self.cohort = plan.ordered(setup.announced)
         self.announcements = {site: setup.announced[site].announcement for site in self.cohort}
         digests = {site: entry.digest for site, entry in setup.announced.items()}
@@ -130,10 +149,12 @@ class Terms:
 
     @cached_property
     def tensors(self) -> tuple[Segment, ...]:
-        """With a filter all floating-point tensors share a scale, so sketches show true angles."""
-        lengths = {site: bound(said.length) for site, said in self.announcements.items()}
-        shared = self.layout.floats if self.plan.filtered else ()
-        segments = [Segment(slot, lengths, _SHARED_ROOM) for slot in shared]
+        """With a filter the tensors of a group share a scale, so its sketches show true angles."""
+        groups = enumerate(self.layout.groups if self.plan.filtered else ())
+        shared = [(group, self.lengths(index)) for index, group in groups]
+        segments = [
+            Segment(s, bounds, _SHARED_ROOM) for group, bounds in shared for s in group.slots
+        ]
         for index, slot in enumerate(own_scale_slots(self.plan, self.layout)):
             bounds = {site: bound(a.magnitudes[index]) for site, a in self.announcements.items()}
             narrow = (
@@ -170,14 +191,46 @@ class Terms:
     def scale(self, segment: Segment) -> float:
         return fit_scale(segment.total(self.weights, self.cohort), segment.room)
 
-    def factor(self, site: str) -> float:
-        """What the site multiplied its floating-point change by, under a filter."""
-        return self.weights[site] * (self.scale(self.tensors[0]) if self.layout.floats else 1.0)
+    def lengths(self, group: int) -> dict[str, float]:
+        """Return the bound that each site announced on the length of its change to a group."""
+        return {site: bound(said.lengths[group]) for site, said in self.announcements.items()}
 
-    def sketch_cap(self, site: str) -> float:
-        announced = self.factor(site) * bound(self.announcements[site].length)
-        rounding = min(announced, math.sqrt(self.layout.float_size) / 2)
-        return SKETCH_CAP * (announced + rounding)
+    def sizes(self, site: str) -> Array:
+        """Return a row for each floating-point tensor: the site's bounds on its length and peak."""
+        return unpack_sizes(self.announcements[site].sizes).reshape(-1, 2)
+
+    def factor(self, site: str, group: int = 0) -> float:
+        """Return what the site multiplied its change to a group by, under a filter."""
+        return self.weights[site] * self._group_scales[group]
+
+    @cached_property
+    def _group_scales(self) -> list[float]:
+        lengths = map(self.lengths, range(len(self.layout.groups)))
+        totals = (math.fsum(self.weights[site] * each[site] for site in each) for each in lengths)
+        return [fit_scale(total, _SHARED_ROOM) for total in totals]
+
+    @property
+    def sketch_bytes(self) -> int:
+        return sketch.BYTES * len(self.layout.groups)
+
+    def sketch_groups(self, seed: bytes, chunks_of: Callable[[Group], Iterable[Words]]) -> Sketch:
+        """Return the sketches of a vector's groups, one after the other."""
+        groups = enumerate(self.layout.groups)
+        return np.concatenate([sketch.sketch(seed, chunks_of(each), n) for n, each in groups])
+
+    def sketch_of(self, seed: bytes, words: Words) -> Sketch:
+        return self.sketch_groups(seed, lambda group: sketch.chunks_of(words[group.span]))
+
+    def exceeds_announced(self, site: str, sketches: Sketch) -> bool:
+        """Return whether any of a site's sketches is longer than its announcement allows."""
+        for index, group in enumerate(self.layout.groups):
+            announced = self.factor(site, index) * bound(self.announcements[site].lengths[index])
+            rounding = min(announced, math.sqrt(group.size) / 2)
+            if sketch.length(sketch.of_group(sketches, index)) > SKETCH_CAP * (
+                announced + rounding
+            ):
+                return True
+        return False
 
     @cached_property
     def ring(self) -> Mapping[str, Collection[str]] | None:

@@ -28,6 +28,11 @@ BySite = Annotated[dict[Name, _Value], Field(max_length=MAX_SITES + 1)]  # and t
 Names = Annotated[tuple[Name, ...], Field(max_length=MAX_SITES)]
 
 
+def is_unset(value: object) -> bool:
+    """Return whether to leave out a field that the first release lacks, so signed bytes stay."""
+    return value is None or value in ([], b"")
+
+
 class Record(StrictModel):
     """An immutable value with a checked, versioned MessagePack form."""
 

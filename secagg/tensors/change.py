@@ -13,6 +13,8 @@ from secagg.tensors.layout import Array, Layout, Slot, Tensors, raw, spans
 # Within these exponents, squares and products with a weight stay inside float64.
 MAX_MAGNITUDE = 400
 ZERO_MAGNITUDE = -MAX_MAGNITUDE
+_STEPS = 4  # to an octave, in the size of a single tensor
+_NO_SIZE = _STEPS * ZERO_MAGNITUDE
 
 
 def magnitude(value: float) -> int:
@@ -22,6 +24,18 @@ def magnitude(value: float) -> int:
 
 def bound(magnitude: int) -> float:
     return 0.0 if magnitude == ZERO_MAGNITUDE else 2.0**magnitude
+
+
+def pack_sizes(sizes: Array) -> bytes:
+    """Return sizes as exponents in quarters of an octave, rounded up, in two bytes each."""
+    with np.errstate(divide="ignore"):
+        steps = np.floor(_STEPS * np.log2(sizes)) + 1
+    return np.where(sizes > 0, steps.clip(_NO_SIZE + 1), _NO_SIZE).astype("<i2").tobytes()
+
+
+def unpack_sizes(packed: bytes) -> Array:
+    steps = np.frombuffer(packed, "<i2").clip(_NO_SIZE, -_NO_SIZE)
+    return np.where(steps > _NO_SIZE, 2.0 ** (steps / _STEPS), 0)
 
 
 def peak(values: Array) -> float:
@@ -48,8 +62,12 @@ def stream_change(
     write: Callable[[memoryview], object],
     *,
     squared: bool,
+    current: Tensors | None = None,
 ) -> Extent:
-    """Subtract `model` from `update` chunk by chunk. With no model, the update is the change."""
+    """Subtract `model` from `update` chunk by chunk. With no model, the update is the change.
+
+    A value that is infinite in the `current` model, as in an attention mask, does not change.
+    """
     new = update[slot.name].reshape(-1)
     old = None if model is None else _origin(slot, model).reshape(-1)
     buffer = np.empty(min(len(new), CHUNK), slot.dtype)
@@ -61,7 +79,10 @@ def stream_change(
                 chunk[:] = new[span]
             else:
                 np.subtract(new[span], old[span], out=chunk, dtype=slot.dtype)
-        if not in_range(chunk_peak := peak(chunk)):
+        if not in_range(chunk_peak := peak(chunk)) and current:
+            chunk[np.isinf(current[slot.name].reshape(-1)[span])] = 0
+            chunk_peak = peak(chunk)
+        if not in_range(chunk_peak):
             fault = "values too large to sum" if math.isfinite(chunk_peak) else "NaN or infinity"
             raise UpdateError(f"tensor {slot.name!r} holds {fault}")
         largest = max(largest, chunk_peak)

@@ -1,7 +1,7 @@
 """Which tensors a round sums, and where each lies in the flat vector."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from secagg.errors import UpdateError
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]
 Kind = Literal["float32", "float64", "integer"]
+Specs = tuple[tuple[str, tuple[int, ...], Kind], ...]
 
 
 def kind_of(name: str, dtype: np.dtype[Any]) -> Kind:
@@ -23,7 +24,7 @@ def kind_of(name: str, dtype: np.dtype[Any]) -> Kind:
     raise UpdateError(f"tensor {name!r} has type {dtype.name}, which cannot be averaged")
 
 
-def specs_of(tensors: Tensors) -> tuple[tuple[str, tuple[int, ...], Kind], ...]:
+def specs_of(tensors: Tensors) -> Specs:
     """Return each tensor's name, shape and kind, which is all that a Layout is made from."""
     return tuple((name, each.shape, kind_of(name, each.dtype)) for name, each in tensors.items())
 
@@ -51,16 +52,39 @@ class Slot:
         return np.dtype("<f4" if self.kind == "float32" else "<f8")
 
 
-class Layout:
-    """Floating-point tensors come first, since they alone are sketched. Integer ones follow."""
+@dataclass(frozen=True)
+class Group:
+    """Floating-point tensors that lie together, and under a filter share a scale and a sketch."""
 
-    def __init__(self, tensors: Sequence[tuple[str, tuple[int, ...], Kind]]) -> None:
+    slots: tuple[Slot, ...]
+
+    @property
+    def span(self) -> slice:
+        return slice(self.slots[0].start, self.slots[-1].stop) if self.slots else slice(0, 0)
+
+    @property
+    def size(self) -> int:
+        return sum(slot.size for slot in self.slots)
+
+
+class Layout:
+    """The order of a model's tensors in the vector: parameters, statistics, then integers.
+
+    `groups` holds the parameters and, if there are any, the statistics.
+    """
+
+    def __init__(self, tensors: Specs, statistics: Container[str] = ()) -> None:
         self.names = tuple(name for name, _, _ in tensors)
         slots: list[Slot] = []
-        for name, shape, kind in sorted(tensors, key=lambda tensor: tensor[2] == "integer"):
+        for name, shape, kind in sorted(
+            tensors, key=lambda t: (t[2] == "integer", t[0] in statistics)
+        ):
             slots.append(Slot(name, shape, kind, slots[-1].stop if slots else 0))
         self.slots = tuple(slots)
         self.floats = tuple(slot for slot in slots if slot.kind != "integer")
+        self.parameters = Group(tuple(s for s in self.floats if s.name not in statistics))
+        rest = self.floats[len(self.parameters.slots) :]
+        self.groups = (self.parameters, Group(rest)) if rest else (self.parameters,)
         self.integers = self.slots[len(self.floats) :]
         self.float_size = self.floats[-1].stop if self.floats else 0
         self.size = slots[-1].stop if slots else 0

@@ -18,7 +18,12 @@ def gaussian(count: int) -> Array:
 
 
 def clipped_and_noised(
-    layout: Layout, update: Tensors, model: Tensors | None, clip: float, deviation: float
+    layout: Layout,
+    update: Tensors,
+    model: Tensors | None,
+    clip: float,
+    deviation: float,
+    current: Tensors | None = None,
 ) -> dict[str, Array]:
     """Return the change, clipped and with noise. Integer tensors take no noise, and stay zero."""
 
@@ -26,7 +31,9 @@ def clipped_and_noised(
         new = update[name].reshape(-1)[span].astype(np.float64)
         return new if model is None else new - model[name].reshape(-1)[span]
 
-    pieces = [(slot.name, span) for slot in layout.floats for span in spans(slot.size, CHUNK)]
+    # One with an infinity in the current model is a constant, such as an attention mask.
+    moving = [s for s in layout.floats if not (current and np.isinf(current[s.name]).any())]
+    pieces = [(slot.name, span) for slot in moving for span in spans(slot.size, CHUNK)]
     with np.errstate(over="ignore", invalid="ignore"):
         length = math.sqrt(sum(float(np.square(change(*piece)).sum()) for piece in pieces))
     noised = {slot.name: np.zeros(slot.shape, slot.dtype) for slot in layout.slots}

@@ -36,9 +36,12 @@ def chunks_of(words: Words) -> Iterator[Words]:
     return (words[span] for span in spans(len(words), CHUNK))
 
 
-def sketch(seed: bytes, chunks: Iterable[Words]) -> Sketch:
-    """S·x, exactly, for a vector given in chunks of CHUNK words and a last, shorter one."""
-    stream = key_stream(seed)
+def sketch(seed: bytes, chunks: Iterable[Words], group: int = 0) -> Sketch:
+    """S·x, exactly, for a vector given in chunks of CHUNK words and a last, shorter one.
+
+    Each group of tensors has a map of its own, from a far part of the seed's key stream.
+    """
+    stream = key_stream(seed, group << 64)
     add = _add_compiled if compiled.kernels else _NumpySketcher().add
     total = np.zeros((REPETITIONS, BUCKETS), np.int64)
     for chunk in chunks:
@@ -80,6 +83,10 @@ class _NumpySketcher:
                 entries.reshape(blocks, BUCKETS),
                 dtype=np.int64 if overflows else np.int32,
             )
+
+
+def of_group(sketches: Sketch, group: int) -> Sketch:
+    return sketches[group * SIZE : (group + 1) * SIZE]
 
 
 def to_bytes(sketch: Sketch) -> bytes:

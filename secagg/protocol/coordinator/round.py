@@ -25,7 +25,7 @@ from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.terms import RoundSetup, require_fitting
 from secagg.protocol.wire import Packet, Scope, Signed, Statement
-from secagg.tensors import sketch
+from secagg.tensors.layout import Tensors
 
 
 @dataclass(frozen=True)
@@ -151,11 +151,16 @@ class Round:
             lost = dict.fromkeys(late, NO_ANSWER.at(step)) | self.ledger.state.lost
             Decisions(self.ledger).after(step, lost)
 
-    def outcome(self) -> Outcome:
+    def outcome(self, model: Tensors | None = None) -> Outcome:
+        """Return how the round ended. `model` is the one that the sites measured changes by."""
         ledger, state = self.ledger, self.ledger.state
         excluded = {site: state.excluded[site] for site in self._plan.ordered(state.excluded)}
         flagged = {site: why for site, why in state.flagged.items() if site not in excluded}
-        mean = None if state.failure else average(ledger.terms, state.accepted, ledger.opened_sum())
+        mean = (
+            None
+            if state.failure
+            else average(ledger.terms, state.accepted, ledger.opened_sum(), model)
+        )
         return Outcome(
             round=ledger.scope.round,
             average=mean,
@@ -219,7 +224,7 @@ class Conversation:
             case say.SketchReport():
                 if reply.draw != self._draw().digest:
                     raise VerificationError("it answers another draw")
-                if len(reply.sketch) != sketch.BYTES + self._judge.overhead:
+                if len(reply.sketch) != ledger.terms.sketch_bytes + self._judge.overhead:
                     raise VerificationError("its sketch has the wrong size")
             case say.Verdict():
                 judged = sorted([*reply.accepted, *reply.rejected])

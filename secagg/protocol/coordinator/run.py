@@ -22,7 +22,7 @@ from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet, Scope, Signed
-from secagg.tensors.layout import Layout
+from secagg.tensors.layout import Layout, Tensors
 from secagg.validation import as_config_error
 
 
@@ -134,8 +134,12 @@ class Run:
         tensors: TensorSpecs,
         instructions: Instructions,
         absent: Mapping[str, Reason] | None = None,
+        model: Tensors | None = None,
     ) -> Outcome:
-        """Run one round with the cohort, and return its outcome. `absent` lists the other sites."""
+        """Run one round with the cohort, and return its outcome. `absent` lists the other sites.
+
+        `model` is the current one, if the sites have it: statistics are judged relative to it.
+        """
         plan = self._party.plan
         if (most := SCHEMES[plan.scheme].max_values) and Layout(tensors).size > most:
             raise ConfigError(f"{plan.traits.title} takes at most {most:,} parameters: use masks")
@@ -143,7 +147,7 @@ class Run:
         round_ = self._resumed(instructions.digest) or begin(cohort)
         while True:
             drive(round_, Routed(transport, self._referee))
-            outcome = round_.outcome()
+            outcome = round_.outcome(model)
             # A round that was resumed may have accepted a site that has not come back.
             unlisted = {n: why for n, why in (absent or {}).items() if n not in outcome.weights}
             outcome = replace(outcome, excluded=unlisted | dict(outcome.excluded))

@@ -1,4 +1,4 @@
-"""The trend: a running average of the opened means, which a rule sees only through its sketch."""
+"""The trend: a running average of the parameters' mean change, which a rule sees as a sketch."""
 
 import math
 
@@ -32,8 +32,8 @@ def update_trend(ledger: Ledger, total: Words) -> None:
     key = f"{place}/{'b' if ledger.state.reputation.trend.endswith('/a') else 'a'}"
     ledger.remember(trend=key)
     ledger.store.erase(key)  # ext4 would flush a file that replaces another
-    with ledger.store.writer(key, terms.layout.float_size * dtype.itemsize) as write:
-        for span in spans(terms.layout.float_size, CHUNK):
+    with ledger.store.writer(key, terms.layout.parameters.size * dtype.itemsize) as write:
+        for span in spans(terms.layout.parameters.size, CHUNK):
             chunk = (total[span] * ((1 - KEEP) / divisor)).astype(dtype, copy=False)
             if old is not None:
                 chunk += KEEP * old[span]
@@ -42,7 +42,7 @@ def update_trend(ledger: Ledger, total: Words) -> None:
 
 def _place(ledger: Ledger) -> tuple[str, np.dtype[np.floating]]:
     """A model with other tensors starts a trend of its own."""
-    floats = ledger.terms.layout.floats
+    floats = ledger.terms.layout.parameters.slots
     dtype = np.result_type(np.float32, *{slot.dtype for slot in floats})
     model = digest(
         "trend", dtype.name, *(part for slot in floats for part in (slot.name, slot.size))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from secagg.filters.catalogue import load_rule
-from secagg.filters.observation import Observation, Ruling, typical
+from secagg.filters.observation import Observation, Ruling, TensorSizes, typical
+from secagg.filters.statistics import odd_statistics
 from secagg.protocol import derivations
 from secagg.protocol.admission import prune
 from secagg.protocol.average import is_imprecise
@@ -15,36 +16,35 @@ from secagg.protocol.messages import Verdict
 from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Scope
 from secagg.tensors import sketch
-from secagg.tensors.change import bound
+from secagg.tensors.running_statistics import COUNTERS, matches
 
 # All sites share one scale, so a bound this far above the median would cost the others 8 bits.
 ANNOUNCEMENT_CAP = 256
 SCORES = ("length", "trend_cosine", "nearest_cosine")
 Scores = dict[str, dict[str, float]]  # by site
 _SMALL_COUNT = 4096
+_GROUPS = ("an update", "statistics")
 _LONGEST = {"float32": 2.0**120, "float64": 2.0**390}  # so that the mean and the trend stay finite
 
 
 def outsized(terms: Terms) -> dict[str, str]:
     """Sites whose announced magnitudes would coarsen everyone's scale, with the reason."""
-    bounds = {site: bound(said.length) for site, said in terms.announcements.items()}
-    median = typical(np.array(list(bounds.values())))
-    found = {
-        site: f"announced an update about {value / median:.3g}× the median length"
-        for site, value in bounds.items()
-        if value > ANNOUNCEMENT_CAP * terms.allowances[site] * median
-    }
+    found = {}
     longest = _LONGEST[
         "float32" if any(s.kind == "float32" for s in terms.layout.floats) else "float64"
     ]
-    found |= {
-        site: "announced an update too long for the model's type"
-        for site in bounds
-        if bounds[site] > longest
-    }
+    for group, what in reversed(list(enumerate(_GROUPS[: len(terms.layout.groups)]))):
+        bounds = terms.lengths(group)
+        median = typical(np.array(list(bounds.values())))
+        for site, value in bounds.items():
+            if value > longest:
+                found[site] = f"announced {what} too long for the model's type"
+            elif value > ANNOUNCEMENT_CAP * terms.allowances[site] * median:
+                found[site] = f"announced {what} about {value / median:.3g}× the median length"
     # No sketch covers integer tensors, and one huge step would put a counter out of range for good.
     for segment in terms.tensors[len(terms.layout.floats) :]:
-        median = max(statistics.median(segment.bounds.values()), _SMALL_COUNT)
+        small = 1 if matches(segment.slot.name, [COUNTERS]) else _SMALL_COUNT
+        median = max(statistics.median(segment.bounds.values()), small)
         for site, value in segment.bounds.items():
             if value > ANNOUNCEMENT_CAP * terms.allowances[site] * median:
                 found.setdefault(
@@ -82,13 +82,16 @@ def decide(
     too_long = {
         site: "its sketch is longer than the update that it announced"
         for site, values in given.sketches.items()
-        if sketch.length(values) > terms.sketch_cap(site)
+        if terms.exceeds_announced(site, values)
     }
     judged = plan.ordered(given.sketches.keys() - too_long.keys())
     # Among fewer sites, the figures in a reason would be about one of them alone.
     enough = len(judged) >= plan.min_sites
     seen = _observation(terms, judged, given, memory) if enough else None
     ruling = load_rule(plan.filter.rule, plan.filter.options)(seen) if seen else Ruling({}, memory)
+    if seen and len(terms.layout.groups) > 1:
+        odd = odd_statistics(_observation(terms, judged, given, {}, group=1))
+        ruling = Ruling({**odd, **ruling.rejected}, ruling.memory)
     # The caps hold even for a rule that is only being watched, since the check rests on them.
     rejected = {**given.faulty, **too_long, **(ruling.rejected if plan.filter.enforce else {})}
     rejected |= prune(terms, set(given.candidates) - rejected.keys())
@@ -126,14 +129,27 @@ def _scores(seen: Observation) -> Scores:
 
 
 def _observation(
-    terms: Terms, sites: tuple[str, ...], given: Submission, memory: Mapping[str, float]
+    terms: Terms,
+    sites: tuple[str, ...],
+    given: Submission,
+    memory: Mapping[str, float],
+    group: int = 0,
 ) -> Observation:
-    rows = np.array([*(given.sketches[site] / terms.factor(site) for site in sites), given.trend])
+    """Return what is seen of one group. Only the parameters have a trend."""
+    rows = [sketch.of_group(given.sketches[s], group) / terms.factor(s, group) for s in sites]
+    trend = np.zeros(sketch.SIZE) if group else np.array(given.trend)
+    slots, sizes = terms.layout.groups[group].slots, None
+    if terms.plan.grouped:
+        first = len(terms.layout.parameters.slots) if group else 0
+        own = np.array([terms.sizes(site)[first : first + len(slots)] for site in sites])
+        counts = np.array([slot.size for slot in slots])
+        sizes = TensorSizes(tuple(slot.name for slot in slots), counts, own[..., 0], own[..., 1])
     return Observation(
         sites=sites,
         weights=np.array([terms.weights[site] for site in sites]),
         allowances=np.array([terms.allowances[site] for site in sites]),
-        gram=sketch.inner_products(rows),
-        dimension=terms.layout.float_size,
+        gram=sketch.inner_products(np.array([*rows, trend])),
+        dimension=terms.layout.groups[group].size,
         memory=dict(memory),
+        tensors=sizes,
     )

@@ -87,7 +87,7 @@ def _judge(round_: RefereeRound, scheme: RefereePart, request: say.VerdictReques
     if not candidates <= request.uploads.keys() <= set(terms.cohort):
         raise PeerError(COORDINATOR, "asked for a verdict on a site with no upload in this cohort")
 
-    sealed = _sealed_sketches(round_, request) if terms.plan.filtered else []
+    sealed = _sealed_sketches(round_, request, terms) if terms.plan.filtered else []
     sealed += [part for site in candidates for part in scheme.sealed_by(site, request, terms)]
     plain, faulty = _unseal(round_, terms, sealed)
     sound = candidates - faulty.keys()
@@ -104,14 +104,16 @@ def _judge(round_: RefereeRound, scheme: RefereePart, request: say.VerdictReques
     return decision.verdict
 
 
-def _sealed_sketches(round_: RefereeRound, request: say.VerdictRequest) -> list[Sealed]:
+def _sealed_sketches(
+    round_: RefereeRound, request: say.VerdictRequest, terms: Terms
+) -> list[Sealed]:
     reports = [
         round_.verify_peer(say.SketchReport, signed, site)
         for site, signed in request.reports.items()
     ]
     if len({report.draw for report in reports}) > 1:
         raise PeerError(COORDINATOR, "had sites sketch under different maps")
-    return [Sealed("sketch", r.sender, r.context, r.sketch, sketch.BYTES) for r in reports]
+    return [Sealed("sketch", r.sender, r.context, r.sketch, terms.sketch_bytes) for r in reports]
 
 
 def _unseal(

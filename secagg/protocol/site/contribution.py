@@ -5,6 +5,7 @@ import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -23,12 +24,12 @@ from secagg.protocol.messages import (
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT
 from secagg.protocol.store import Store
-from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots, planned_sizes
+from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots, planned_sizes, statistics_of
 from secagg.protocol.wire import Record, stored
 from secagg.tensors import sixteen_bits
-from secagg.tensors.change import in_range, magnitude, peak, stream_change
+from secagg.tensors.change import in_range, magnitude, pack_sizes, peak, stream_change
 from secagg.tensors.fixed_point import encode
-from secagg.tensors.layout import Array, Layout, Tensors
+from secagg.tensors.layout import Array, Group, Layout, Tensors
 from secagg.tensors.noise import clipped_and_noised
 
 KEY = "update"
@@ -43,6 +44,7 @@ class Update:
     model: Tensors | None = field(repr=False)
     weight: float
     metrics: Mapping[str, float | Sequence[float]] = field(default_factory=dict, repr=False)
+    current: Tensors | None = field(default=None, repr=False)  # what a bare change is a change to
 
 
 @dataclass(frozen=True)
@@ -77,33 +79,44 @@ def announce(
         update = replace(update, weight=1.0, metrics={})
     if not MIN_WEIGHT <= update.weight <= MAX_WEIGHT:
         raise UpdateError("its weight is not a positive number up to 2^64")
-    layout = train.layout
-    if update.model is not None:
-        _require_layout_of(update.model, layout)
-    layout.require_match(update.tensors)
+    statistics, current = statistics_of(plan, train), update.model or update.current
+    layout = statistics.layout
+    if current is not None:
+        _require_layout_of(current, statistics.model_layout)
+    statistics.model_layout.require_match(update.tensors)
     if party.plan.filtered:
-        _require_floats_sketched(update.tensors, layout)
+        _require_floats_sketched(update.tensors, statistics.model_layout)
     if plan.privacy:
         spread = privacy.deviation(plan, plan.privacy, party.name)
-        noised = clipped_and_noised(layout, update.tensors, update.model, plan.privacy.clip, spread)
+        noised = clipped_and_noised(
+            layout, update.tensors, update.model, plan.privacy.clip, spread, current
+        )
         update = Update(noised, None, update.weight)
     metrics = _finite_metrics(update)
+    relative = statistics.relative(update.tensors, update.model, current)
     with store.writer(f"{KEY}/change", _change_bytes(layout)) as write:
-        extents = [
-            stream_change(slot, update.tensors, update.model, write, squared=plan.filtered)
+        stream = partial(stream_change, write=write, squared=plan.filtered)
+        extents = {
+            slot: stream(slot, relative, None)
+            if slot.name in relative
+            else stream(slot, update.tensors, update.model, current=current)
             for slot in layout.slots
-        ]
+        }
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     _Extras(metrics=flat, dither=secrets.token_bytes(SEED_BYTES)).save(store, _EXTRAS)
-    shared = len(layout.slots) - len(own_scale_slots(party.plan, layout))
+    length, *more = (
+        magnitude(math.sqrt(sum(extents[slot].squares for slot in group.slots)))
+        for group in layout.groups
+    )
+    sizes = [(math.sqrt(extents[slot].squares), extents[slot].peak) for slot in layout.floats]
     said = Announcement.said(
         train.scope,
         party.name,
         request=request,
         settings=assignment.settings,
         weight=float(update.weight),
-        length=magnitude(math.sqrt(sum(extent.squares for extent in extents[:shared]))),
-        magnitudes=tuple(magnitude(extent.peak) for extent in extents[shared:]),
+        length=length,
+        magnitudes=tuple(magnitude(extents[s].peak) for s in own_scale_slots(plan, layout)),
         metrics={
             name: Metric(
                 size=len(values) if values.ndim else None, magnitude=magnitude(peak(values))
@@ -112,23 +125,27 @@ def announce(
         },
         limits=party.policy.limits,
         unpaired=tuple(unpaired),
+        statistics=more[0] if more else None,
+        sizes=pack_sizes(np.array(sizes)) if plan.grouped else b"",
     )
     return said.replace(**planned_sizes(plan, party.name, layout))
 
 
-def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False) -> Iterator[Words]:
-    """The site's weighted change in fixed point, in chunks."""
+def encoded(store: Store, terms: Terms, site: str, group: Group | None = None) -> Iterator[Words]:
+    """The site's weighted change in fixed point, in chunks: all of it, or one group."""
     layout = terms.layout
     change = stored(store, f"{KEY}/change")
     if len(change) != _change_bytes(layout):
         raise SiteFault("its stored update is damaged")
     pieces: list[Array] = []
     offset = 0
-    for slot in layout.floats if floats_only else layout.slots:
+    for slot in layout.slots:
         pieces.append(np.frombuffer(change, slot.dtype, slot.size, offset))
         offset += pieces[-1].nbytes
-    if floats_only:  # for the sketch, and so never at 16 bits
-        return encode(_with_factors(terms, site, pieces))
+    if group:  # for its sketch, and so never at 16 bits
+        factor = terms.factor(site, layout.groups.index(group))
+        own = dict(zip(layout.slots, pieces, strict=True))
+        return encode((own[slot], factor) for slot in group.slots)
     extras = _Extras.load(store, _EXTRAS)
     pieces += [np.array(extras.metrics[segment.slot.name]) for segment in terms.metrics]
     scaled = [*_with_factors(terms, site, pieces), (np.zeros(CANARY_WORDS), 1.0)]
@@ -141,7 +158,7 @@ def encoded(store: Store, terms: Terms, site: str, *, floats_only: bool = False)
 
 
 def _with_factors(terms: Terms, site: str, pieces: list[Array]) -> list[tuple[Array, float]]:
-    segments = (*terms.tensors, *terms.metrics)[: len(pieces)]
+    segments = (*terms.tensors, *terms.metrics)
     factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
     return list(zip(pieces, factors, strict=True))
 

@@ -187,7 +187,7 @@ def _report_sketch(round_: SiteRound, draw: say.Draw, digest: bytes) -> say.Sket
         raise PeerError(COORDINATOR, "sent a nonce other than the one that it committed to")
     round_.require_own_upload(draw.uploads)
     seed = derivations.sketch_seed(context, draw.nonce, draw.uploads)
-    values = sketch.to_bytes(sketch.sketch(seed, round_.encoded(floats_only=True)))
+    values = sketch.to_bytes(round_.terms.sketch_groups(seed, round_.encoded))
     round_.change(drawn_uploads=draw.uploads, sketch_seed=seed)
     sent = JUDGES[plan.judge].wrap(round_, "sketch", values)
     return round_.say(say.SketchReport, context=context, draw=digest, sketch=sent)

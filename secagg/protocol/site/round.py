@@ -18,6 +18,7 @@ from secagg.protocol.store import Buffer
 from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.turn import Answer, Turn
 from secagg.protocol.wire import Record
+from secagg.tensors.layout import Group
 
 
 class SiteRoundState(Record):
@@ -52,8 +53,8 @@ class SiteRound(Turn[SiteRoundState]):
         """Known from `upload` on, once the announcements and any key are in the state."""
         return Terms(self.party.plan, self.party.plan_digest, self.state.setup)
 
-    def encoded(self, *, floats_only: bool = False) -> Iterator[Words]:
-        return contribution.encoded(self.store, self.terms, self.site, floats_only=floats_only)
+    def encoded(self, group: Group | None = None) -> Iterator[Words]:
+        return contribution.encoded(self.store, self.terms, self.site, group)
 
     def seal_to_referee(self, what: str, data: bytes) -> bytes:
         binding = derivations.referee_binding(what, self.terms.context, self.site)

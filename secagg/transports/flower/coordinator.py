@@ -128,7 +128,8 @@ class GridCoordinator:
             sample(ready) if sample else ready,
             self._transport(message_type, content),
         )
-        outcome = self._run.aggregate(transport, cohort, tensors, instructions, absent)
+        model = None if instructions.tally else records.sole_tensors(content)
+        outcome = self._run.aggregate(transport, cohort, tensors, instructions, absent, model)
         _log_outcome(outcome)
         return outcome
 

@@ -16,7 +16,6 @@ from secagg.protocol.schemes.masks import claims
 from secagg.protocol.schemes.masks.unmasking import all_seeds, remove_masks
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Statement
-from secagg.tensors import sketch
 
 BLAME_STEPS = (Step.BLAME, Step.ARBITRATE, Step.DISPUTE)
 
@@ -70,7 +69,7 @@ class Investigation:
         if said.transcript != ledger.transcript:
             raise VerificationError("it is about another verdict")
         others = claims.partners(ledger.terms, ledger.accepted, said.sender)
-        size = len(others) * claims.CLAIM_BYTES + self._judge.overhead
+        size = len(others) * claims.claim_bytes(ledger.terms) + self._judge.overhead
         if said.hashes.keys() != set(others) or len(said.claims) != size:
             raise VerificationError("it does not hold one claim for each accepted neighbour")
 
@@ -98,9 +97,7 @@ class Investigation:
         for site in ledger.answered(Step.BLAME):
             words = np.frombuffer(ledger.hidden(site), WORD, ledger.terms.layout.float_size).copy()
             remove_masks(words, {site: seeds[site]})
-            residuals[site] = claims.wrapped(
-                sketch.sketch(ledger.sketch_seed, sketch.chunks_of(words))
-            )
+            residuals[site] = claims.wrapped(ledger.terms.sketch_of(ledger.sketch_seed, words))
         return residuals
 
     def _conflicts(self) -> dict[str, list[str]]:

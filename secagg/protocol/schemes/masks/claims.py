@@ -13,9 +13,12 @@ from secagg.protocol import derivations
 from secagg.protocol.messages import Claims
 from secagg.protocol.terms import Terms
 from secagg.tensors import sketch
-from secagg.tensors.layout import spans
+from secagg.tensors.layout import Group, spans
 
-CLAIM_BYTES = sketch.SIZE * WORD.itemsize + SEED_BYTES
+
+def claim_bytes(terms: Terms) -> int:
+    """Return the size of one claim: a word for each number in the sketches, and a salt."""
+    return sketch.SIZE * len(terms.layout.groups) * WORD.itemsize + SEED_BYTES
 
 
 def partners(terms: Terms, accepted: Collection[str], site: str) -> tuple[str, ...]:
@@ -28,15 +31,16 @@ def wrapped(values: sketch.Sketch) -> bytes:
 
 
 def mask_claim(terms: Terms, sketch_seed: bytes, pair_seed: bytes) -> bytes:
-    def chunks() -> Iterator[Words]:
-        masker = Masker([Mask(pair_seed)])
-        for span in spans(terms.layout.float_size, CHUNK):
+    masker = Masker([Mask(pair_seed)])  # which runs on from one group into the next
+
+    def chunks(group: Group) -> Iterator[Words]:
+        for span in spans(group.size, CHUNK):
             chunk = np.zeros(span.stop - span.start, WORD)
             masker.apply(chunk)
             yield chunk
 
     # Unsalted, a claim's public hash would let the coordinator test guesses of the site's update.
-    return wrapped(sketch.sketch(sketch_seed, chunks())) + derive(pair_seed, "claim salt")
+    return wrapped(terms.sketch_groups(sketch_seed, chunks)) + derive(pair_seed, "claim salt")
 
 
 def adds_up(
@@ -52,13 +56,11 @@ def adds_up(
     The residual is the sketch of its upload, less the masks whose seeds were revealed.
     """
     site, others = said.sender, partners(terms, accepted, said.sender)
-    if len(claims) != len(others) * CLAIM_BYTES:
+    if len(claims) != len(others) * claim_bytes(terms):
         return False
     total = sketch.from_bytes(reported).copy()
-    for other, span in zip(others, spans(len(claims), CLAIM_BYTES), strict=True):
+    for other, span in zip(others, spans(len(claims), claim_bytes(terms)), strict=True):
         if derivations.claim_hash(said.transcript, claims[span]) != said.hashes.get(other):
             return False
-        total += np.frombuffer(claims[span], WORD, sketch.SIZE) * np.int64(
-            -1 if other < site else 1
-        )
+        total += np.frombuffer(claims[span], WORD, len(total)) * np.int64(-1 if other < site else 1)
     return wrapped(total) == residual

@@ -1,0 +1,31 @@
+"""The test of running statistics, which applies beside every rule.
+
+Honest sites' statistics move the same way, and further at a site that takes more steps. So a site
+is judged by how far it moves each layer, and by how far it strays from the others' line.
+"""
+
+import numpy as np
+
+from secagg.filters.observation import Observation, times, typical
+from secagg.filters.tensor_sizes import outsized_tensors
+
+_LONGEST = 6  # times the median length, of the whole group and of each layer
+_HIGHEST = 12  # times the median, of a layer's largest change
+_FURTHEST = 4  # times the median distance from the others' line
+_CLOSE = 0.1  # of the median length; where sites agree more closely, distances are noise
+
+
+def odd_statistics(seen: Observation) -> dict[str, str]:
+    """Return the sites whose statistics are unlike the others', but never half of the sites."""
+    count, usual = len(seen.sites), typical(seen.lengths)
+    if 2 * np.count_nonzero(seen.lengths) <= count:
+        return {}
+    cosines = seen.cosines[~np.eye(count, dtype=bool)].reshape(count, -1).clip(0, 1)
+    off_line = seen.lengths * np.median(np.sqrt(1 - cosines**2), axis=1)
+    distances = off_line / max(float(np.median(off_line)), _CLOSE * usual)
+    found = outsized_tensors(seen, _LONGEST, _HIGHEST)
+    for site in np.flatnonzero(distances > _FURTHEST * seen.allowances).tolist():
+        found[site] = f"statistics {times(distances[site])} the median distance from the others'"
+    for site in np.flatnonzero(seen.lengths > _LONGEST * usual * seen.allowances).tolist():
+        found[site] = f"statistics {times(seen.lengths[site] / usual)} the median length"
+    return {seen.sites[site]: why for site, why in found.items()} if 2 * len(found) < count else {}

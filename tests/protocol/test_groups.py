@@ -1,0 +1,163 @@
+"""Sites that lie about their statistics, or about the size of one tensor."""
+
+import numpy as np
+import pytest
+
+from secagg.protocol.plan import Plan
+from secagg.protocol.privacy import noise_for
+from secagg.protocol.reasons import Cause
+from secagg.tensors import running_statistics
+from secagg.tensors.change import pack_sizes, unpack_sizes
+from tests.engines.test_real_models import SITES, model_and_updates
+from tests.simulator import Simulator
+
+FIRST_STATISTIC = 3260  # its place in the vector, after the parameters
+
+
+def federation_of(model, updates, rule="auto", **settings):
+    return Simulator(SITES, rule, **settings).begin(updates, model=model)
+
+
+def site_5_sends(monkeypatch, hostile, change):
+    """Alter the relative statistics that the site with the update `hostile` sends."""
+    honestly = running_statistics.RunningStatistics.relative
+
+    def relative(self, update, start, model):
+        sent = honestly(self, update, start, model)
+        return change(dict(sent)) if update is hostile else sent
+
+    monkeypatch.setattr(running_statistics.RunningStatistics, "relative", relative)
+
+
+@pytest.mark.parametrize("settings", [{}, {"referee": True}])
+@pytest.mark.parametrize("place", [FIRST_STATISTIC - 1, FIRST_STATISTIC, FIRST_STATISTIC + 239])
+def test_a_site_whose_upload_differs_from_its_sketch_in_either_group_is_named(settings, place):
+    federation = federation_of(*model_and_updates(), **settings).add_to_upload(5, {place: 1})
+    outcome = federation.finish()
+    assert outcome.average is None
+    assert {site: why.cause for site, why in outcome.excluded.items()} == {"site-5": Cause.EXPELLED}
+
+
+def test_the_two_groups_are_sketched_under_different_maps():
+    values = np.random.default_rng(0).normal(size=64).astype(np.float32)
+    updates = [{"w": 8 * values, "running_mean": 64 * values}] * SITES
+    federation = federation_of(None, updates, "norm")
+    federation.finish()
+    first, second = np.frombuffer(federation.replies("sketch")["site-0"].sketch, "<i8").reshape(
+        2, -1
+    )
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.3
+
+
+def test_statistics_that_are_longer_than_announced_are_rejected():
+    model, updates = model_and_updates()
+    federation = federation_of(model, updates).lie_in_announcement(
+        5, lambda said: said.replace(statistics=said.statistics - 2)
+    )
+    assert "longer than the update that it announced" in federation.finish().excluded["site-5"]
+
+
+def test_statistics_that_would_coarsen_the_scale_are_left_out_before_the_upload():
+    federation = federation_of(*model_and_updates()).lie_in_announcement(
+        5, lambda said: said.replace(statistics=said.statistics + 12)
+    )
+    assert list(federation.finish().excluded) == ["site-5"]
+    assert "site-5" not in federation.replies("upload")
+
+
+@pytest.mark.parametrize("change", [{"sizes": b""}, {"sizes": bytes(2)}, {"statistics": None}])
+def test_an_announcement_must_cover_each_group_and_tensor(change):
+    federation = federation_of(*model_and_updates())
+    federation.lie(5, "train", lambda said: said.replace(**change))
+    assert federation.finish().excluded["site-5"].cause is Cause.INVALID
+
+
+def long_head(update):
+    update["head.bias"] *= -60
+
+
+def one_value(update):
+    update["body.weight"][7, 7] = 0.08
+
+
+@pytest.mark.parametrize("settings", [{}, {"scheme": "ckks"}])
+@pytest.mark.parametrize(
+    ("attack", "tensor"), [(long_head, "head.bias"), (one_value, "body.weight")]
+)
+def test_a_tensor_whose_size_was_understated_keeps_its_value(settings, attack, tensor):
+    model, updates = model_and_updates()
+    honest = federation_of(model, updates).run_until("upload").replies("train")["site-5"]
+    attack(updates[5])
+    federation = federation_of(model, updates, **settings)
+    outcome = federation.lie_in_announcement(
+        5, lambda said: said.replace(sizes=honest.sizes)
+    ).finish()
+    assert len(outcome.weights) == SITES
+    assert [name for name, change in outcome.average.change.items() if not change.any()] == [tensor]
+    assert f"{tensor!r} keeps its value" in outcome.warnings[0]
+
+
+def test_an_understated_length_shows_even_where_no_value_stands_out():
+    model, updates = model_and_updates()
+    for update in updates:
+        update["head.weight"][0, 0] = 0.05  # so that the bound on its peak is loose
+    honest = federation_of(model, updates).run_until("upload").replies("train")["site-5"]
+    updates[5]["head.weight"][1:] = 0.05
+    federation = federation_of(model, updates, f"{model_and_updates.__module__}:accept_all")
+    outcome = federation.lie_in_announcement(
+        5, lambda said: said.replace(sizes=honest.sizes)
+    ).finish()
+    assert not outcome.average.change["head.weight"].any()
+
+
+def test_a_false_plain_change_cannot_lower_a_variance_below_the_geometric_mean(monkeypatch):
+    model, updates = model_and_updates()
+    name = "stem.running_var"
+    for update in updates:
+        update[name] = -0.9 * model[name]
+    site_5_sends(monkeypatch, updates[5], lambda sent: sent | {name: 1.6 * sent[name]})
+    outcome = federation_of(model, updates).finish()
+    assert len(outcome.weights) == SITES  # the plain mean of these variances is 0.01 of the old
+    np.testing.assert_allclose(model[name] + outcome.average.change[name], 0.1 * model[name], 1e-3)
+
+
+def test_no_lie_that_is_accepted_makes_a_variance_negative(monkeypatch):
+    model, updates = model_and_updates()
+    name = "stem.running_var"
+    low = {name: np.full(16, -2.0), f"log({name})": np.full(16, -3.0)}
+    site_5_sends(monkeypatch, updates[5], lambda sent: sent | low)
+    outcome = federation_of(model, updates, {"rule": "auto", "enforce": False}).finish()
+    assert len(outcome.weights) == SITES
+    assert (model[name] + outcome.average.change[name] > 0).all()
+
+
+def test_under_privacy_variances_stay_positive_and_a_warning_names_the_layer():
+    model, updates = model_and_updates()
+    model["mask"], zeros = np.array([0, -np.inf], np.float32), np.zeros(2, np.float32)
+    privacy = {"epsilon": 4.0, "delta": 1e-5, "clip": 1.0, "noise": noise_for(4.0, 1e-5, 1)}
+    updates = [each | {"mask": zeros} for each in updates]
+    outcome = federation_of(model, updates, "none", privacy=privacy).finish()
+    change = outcome.average.change
+    assert (model["stem.running_var"] + change["stem.running_var"] > 0).all()
+    assert change["stem.running_var"].any()
+    assert not change["mask"].any()
+    assert any("'body.running_var': GroupNorm" in warning for warning in outcome.warnings)
+
+
+def test_a_plan_in_the_first_format_has_sites_reveal_nothing_more(monkeypatch):
+    keep_format = lambda plan, **changes: plan.model_copy(update=changes | {"format": 1})  # noqa: E731
+    monkeypatch.setattr(Plan, "replace", keep_format)
+    federation = federation_of(*model_and_updates())
+    assert federation.finish().average
+    said = federation.replies("train")["site-0"]
+    assert (said.sizes, said.statistics) == (b"", None)
+    assert len(federation.replies("sketch")["site-0"].sketch) == 8 * 512
+
+
+def test_a_size_is_rounded_up_by_at_most_a_quarter_of_an_octave():
+    sizes = np.array([0, 1e-200, 1e-9, 0.3, 1, 4, 1e30])
+    bounds = unpack_sizes(pack_sizes(sizes))
+    assert bounds[0] == 0
+    assert (bounds[1:] > sizes[1:]).all()
+    assert (bounds[2:] <= 2**0.25 * sizes[2:]).all()
+    assert np.isfinite(unpack_sizes(b"\xff\x7f\x00\x80")).all()
