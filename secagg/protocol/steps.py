@@ -17,7 +17,7 @@ from secagg.protocol.wire import Statement
 
 
 class Step(StrEnum):
-    """One request from the coordinator, and the replies to it."""
+    """One request from the coordinator, and the replies to it. Steps stand in their order."""
 
     HELLO = "hello"
     ROSTER = "roster"

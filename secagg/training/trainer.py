@@ -71,5 +71,8 @@ class Trainer(ABC):
         self.weight(site)
 
     def card(self) -> dict[str, JsonValue]:
-        """Return the model card: what someone needs to know to use the model's file."""
+        """Return the model card: what someone needs to know to use the model's file.
+
+        `secagg predict` reads its keys `task`, `hidden`, `classes` and `table`.
+        """
         return {}

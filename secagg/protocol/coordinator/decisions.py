@@ -120,7 +120,7 @@ class Decisions:
         ledger.exclude(verdict.rejected, Cause.REJECTED)
         ledger.change(flagged=verdict.flagged)
         ledger.require_minimum(verdict.accepted, "were accepted")
-        # Under CKKS no site confirms the verdict, and the referee gets to see the sum.
+        # Only a referee's verdict can fail this, and under some schemes no site confirms it.
         if found := objection(ledger.terms, verdict.accepted):
             raise RoundAborted(f"the referee accepted {found[0]}, but {found[1]}")
         ledger.strike(verdict.flagged)

@@ -1,4 +1,4 @@
-"""The referee as judge, as the sites and the coordinator deal with it."""
+"""The referee as judge, as sites and the coordinator see it. Its own side is in `referee/`."""
 
 from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.protocol import messages as say
