@@ -40,12 +40,14 @@ class ThroughProtocol:
         state = Ledger.last_state(self._federation._run._store)
         return state.reputation.memory if state else {}
 
-    def aggregate(self, updates):
-        try:
-            result = self._federation.aggregate(list(updates), self._weights)
+    def aggregate(self, updates, model):
+        zero = {name: np.zeros_like(tensor) for name, tensor in model.items()}
+        try:  # by tensor, since the rule judges each
+            named = [apply_update(zero, each) for each in updates]
+            result = self._federation.aggregate(named, self._weights, model=model)
         except secagg.RoundAborted:
             return np.zeros_like(updates[0]), []
-        return result.mean, result.accepted
+        return flat_update(zero, result.mean), result.accepted
 
 
 class PlainMean:
@@ -54,13 +56,13 @@ class PlainMean:
     def __init__(self, sites, weights):
         self._sites, self._weights, self.memory = sites, weights, {}
 
-    def aggregate(self, updates):
+    def aggregate(self, updates, model):
         accepted = [site for site in range(self._sites) if np.isfinite(updates[site]).all()]
         return _mean(updates, self._weights, accepted), accepted
 
 
 class OnSketches:
-    """The product's sketch, rule and quarantine, with no masks, signatures or announcements."""
+    """The product's sketch, rule and quarantine, with no masks, signatures or tensors' sizes."""
 
     def __init__(self, config, weights):
         self._rule = load_rule(config.filter.rule, config.filter.options)
@@ -69,7 +71,7 @@ class OnSketches:
         self._standings = [Penalties()] * config.sites
         self.memory, self._trend, self._round = {}, 0, 0
 
-    def aggregate(self, updates):
+    def aggregate(self, updates, model):
         self._round += 1
         sites = [
             site
@@ -112,7 +114,7 @@ def train(config, trainer, weights, aggregator):
             # The worst case: attackers that run the rule know even what the judge remembers.
             adversary.filter_copy.memory = aggregator.memory
             updates[honest:] = adversary.updates(model, round_, updates)
-        mean, accepted = aggregator.aggregate(updates)
+        mean, accepted = aggregator.aggregate(updates, model)
         model = apply_update(model, mean)
         left_out.append([site not in accepted for site in range(config.sites)])
         if round_ > config.rounds - SCORED_ROUNDS:
