@@ -43,9 +43,12 @@ def read(kind, packet):
 class Simulator:
     """Every machine is built anew from its store for every message."""
 
-    def __init__(self, sites=5, rule="none", store=lambda party: MemoryStore(), **plan):
+    def __init__(
+        self, sites=5, rule="none", store=lambda party: MemoryStore(), format=None, **plan
+    ):
         plan = {"scheme": "mask", "colluders": 1, "min_sites": None, **plan}
         self.plan = draft_plan(sites, filter=rule, **plan)
+        self.plan = self.plan.replace(format=format or self.plan.format)
         self.names = list(self.plan.sites)
         self.now = time.time()
         self.roots = {name: SigningKey.generate() for name in self.plan.organisations}

@@ -77,7 +77,7 @@ def without(organisation):
     ("file", "change", "cause"),
     [
         ("plan.json", lambda plan: {**plan, "colluders": 0}, "not signed by"),
-        ("plan.json", lambda plan: {**plan, "format": 2}, "not a plan that this release reads"),
+        ("plan.json", lambda plan: {**plan, "format": 3}, "not a plan that this release reads"),
         ("plan-signatures.json", without("west"), "not signed by west"),
         ("roots.json", without("west"), "no root for west"),
         ("key.json", lambda key: {**key, "private_key": "AAAA"}, "key.json is damaged"),

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from secagg.protocol.plan import Plan
 from secagg.protocol.privacy import noise_for
 from secagg.protocol.reasons import Cause
 from secagg.tensors import running_statistics
@@ -144,10 +143,8 @@ def test_under_privacy_variances_stay_positive_and_a_warning_names_the_layer():
     assert any("'body.running_var': GroupNorm" in warning for warning in outcome.warnings)
 
 
-def test_a_plan_in_the_first_format_has_sites_reveal_nothing_more(monkeypatch):
-    keep_format = lambda plan, **changes: plan.model_copy(update=changes | {"format": 1})  # noqa: E731
-    monkeypatch.setattr(Plan, "replace", keep_format)
-    federation = federation_of(*model_and_updates())
+def test_a_plan_in_the_first_format_has_sites_reveal_nothing_more():
+    federation = federation_of(*model_and_updates(), format=1)
     assert federation.finish().average
     said = federation.replies("train")["site-0"]
     assert (said.sizes, said.statistics) == (b"", None)
