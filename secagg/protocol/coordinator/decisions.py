@@ -229,9 +229,16 @@ def settle_cohort(ledger: Ledger) -> None:
         announced = {site: entry for site, entry in announced.items() if site not in left_out}
     for site, weight in terms.weights.items():
         if weight != (claimed := terms.announcements[site].weight):
+            why = "as the plan declares" if plan.sites[site].weight else "the cap on a claim"
+            remedy = (
+                f"have its organisation run `secagg org enrol ROOT {site}.request.json "
+                f"--weight {claimed:.15g}`, then propose a new plan"
+                if plan.experiment
+                else "pass the sites' weights as `weights=` to `provision`, with a new folder"
+            )
             ledger.warn(
-                f"{site} claimed a weight of {claimed:g} and counts as {weight:g}; "
-                "only a weight that the plan declares counts in full"
+                f"{site} claimed a weight of {claimed:g} and counts as {weight:g}, {why}; "
+                f"if the claim is true, {remedy}"
             )
     if plan.filtered:
         ledger.warn(*JUDGES[plan.judge].warnings(terms.layout.parameters.size))
