@@ -1,6 +1,7 @@
 """Runs with no protection, to compare with: every update, or all the data, is in the clear."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 from statistics import fmean
 
@@ -47,6 +48,7 @@ class _Baseline:
     def __init__(self, config: Config, scratch: Path) -> None:
         self._config = config
         self.trainer = trainer = load_trainer(config)
+        trainer.rehearse(0)
         self._names = list(config.plan().sites)
         self._honest = range(config.sites - config.attack.count)
         self._grid = LocalGrid(build_client(config, scratch), config.sites)
@@ -100,13 +102,25 @@ class _Baseline:
             trips.append(
                 Trip(site=name, step="train", seconds=seconds, request_bytes=size, reply_bytes=size)
             )
+        self._drop_constants(model, replies.values())
         with np.errstate(all="ignore"):  # an attack may mean to overflow
             excluded = self._left_out_by_krum(replies) if self._config.baseline == "krum" else {}
             kept = [reply for name, reply in replies.items() if name not in excluded]
             arrays = self._strategy().aggregate_train(number, kept)[0]
             mean = sole_tensors(RecordDict({"arrays": arrays})) if arrays else model
-            self.models = [{name: cast(mean[name], old.dtype) for name, old in model.items()}]
+            self.models = [{name: cast(mean.get(name, old), old) for name, old in model.items()}]
         return excluded, trips
+
+    def _drop_constants(self, model: Tensors, replies: Collection[Message]) -> None:
+        """Take the buffers that no site changed out of the replies.
+
+        A mean would round them, and infinity in one would make all of Krum's distances NaN.
+        """
+        records = [reply.content.array_records["arrays"] for reply in replies]
+        for name in self.trainer.buffers:
+            if all(np.array_equal(record[name].numpy(), model[name]) for record in records):
+                for record in records:
+                    del record[name]
 
     def _strategy(self) -> flower.FedAvg:
         config = self._config

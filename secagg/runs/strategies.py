@@ -59,13 +59,18 @@ class ServerStep:
             {"arrays": array_record(mean), "metrics": MetricRecord({WEIGHT_KEY: 1})}
         )
         reply = Message(content, reply_to=request)
-        stepped: ArrayRecord = self._strategy.aggregate_train(number, [reply])[0]
+        with np.errstate(invalid="ignore"):  # a buffer may hold infinity, and its step is not used
+            stepped: ArrayRecord = self._strategy.aggregate_train(number, [reply])[0]
         # A step with momentum could make a running variance negative.
         return {
-            name: cast(mean[name] if name in self._buffers else stepped[name].numpy(), old.dtype)
+            name: cast(mean[name] if name in self._buffers else stepped[name].numpy(), old)
             for name, old in model.items()
         }
 
 
-def cast(values: Array, dtype: np.dtype[Any]) -> Array:
-    return np.asarray(values if dtype.kind == "f" else np.rint(values), dtype)
+def cast(values: Array, old: Array) -> Array:
+    """Return a tensor's next values, in the type of its `old` ones."""
+    if old.dtype.kind == "f":
+        return np.asarray(values, old.dtype)
+    # A mean is a float64, in which a constant above 2**53 has lost its last digits.
+    return np.where(values == old, old, np.rint(values).astype(old.dtype))

@@ -22,8 +22,8 @@ def to_tensors(update: object) -> dict[str, Array]:
 
 def shaped_like(template: Any, mean: Tensors) -> Any:
     if isinstance(template, Mapping):
-        return {name: _cast(mean[name], value) for name, value in template.items()}
-    return _cast(mean[_ONLY], template)
+        return {name: cast_like(mean[name], value) for name, value in template.items()}
+    return cast_like(mean[_ONLY], template)
 
 
 def type_names(update: Any) -> tuple[str, ...]:
@@ -38,9 +38,7 @@ def _is_torch(value: object) -> bool:
 
 def _to_array(name: str, value: Any) -> Array:
     if _is_torch(value):
-        value = value.detach().cpu().to_dense()
-        narrow = value.is_floating_point() and value.element_size() < 4
-        value = (value.float() if narrow else value).numpy(force=True)
+        value = _from_torch(name, value)
     if not isinstance(value, np.ndarray | np.generic):
         raise UpdateError(f"{name!r} is of type {type(value).__name__}, not an array or a tensor")
     array = np.asarray(value, np.float32 if value.dtype.name == "bfloat16" else None)
@@ -48,12 +46,30 @@ def _to_array(name: str, value: Any) -> Array:
     return array
 
 
-def _cast(mean: Array, like: Any) -> Any:
+def _from_torch(name: str, tensor: Any) -> Any:
+    if sys.modules["torch"].nn.parameter.is_lazy(tensor):
+        raise UpdateError(f"tensor {name!r} is lazy, and has no values until its module has run")
+    if tensor.is_quantized:
+        raise UpdateError(f"tensor {name!r} is quantised: dequantize() it, or leave it out")
+    try:
+        dense = tensor.detach().cpu().to_dense()
+        narrow = dense.is_floating_point() and dense.element_size() < 4
+        return (dense.float() if narrow else dense).numpy(force=True)
+    except (TypeError, RuntimeError):  # NumPy lacks its type, or its device holds no values
+        raise UpdateError(
+            f"tensor {name!r} of type {tensor.dtype} on {tensor.device} cannot be averaged"
+        ) from None
+
+
+def cast_like(mean: Array, like: Any) -> Any:
+    """Return `mean` in the type of `like`. An integer is rounded, and held within its range."""
     if _is_torch(like):
         if not like.is_floating_point():
-            mean = _cast(mean, _to_array(_ONLY, like))
+            mean = cast_like(mean, _to_array(_ONLY, like))
         return sys.modules["torch"].from_numpy(mean).to(like.device, like.dtype)
+    if like.dtype.kind in "iub":
+        mean = np.rint(mean)
     if like.dtype.kind in "iu":
         limits = np.iinfo(like.dtype)
         mean = np.clip(mean, limits.min, np.nextafter(limits.max + 1.0, 0))
-    return np.asarray(np.rint(mean) if like.dtype.kind in "iub" else mean, like.dtype)
+    return np.asarray(mean, like.dtype)

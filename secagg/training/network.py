@@ -21,7 +21,7 @@ from secagg.training.task import Task
 class Network:
     """A network holds a task's module on its device, and exchanges its tensors as NumPy arrays.
 
-    A frozen parameter is not exchanged, and a tied one is exchanged once.
+    A frozen parameter or a quantised tensor is not exchanged, and a tied one is exchanged once.
     """
 
     def __init__(self, task: Task, config: Config) -> None:
@@ -38,6 +38,11 @@ class Network:
             raise ConfigError(f"task.name: model() gave {type(module).__name__}, not an nn.Module")
         self.module = module.to(self.device)
         state = self.module.state_dict(keep_vars=True)
+        if lazy := [name for name, each in state.items() if nn.parameter.is_lazy(each)]:
+            raise ConfigError(
+                f"task.name: the tensor {lazy[0]!r} is lazy, and has no shape yet: "
+                "in model(), call the module on one batch before you return it"
+            )
         first_names = {id(tensor): name for name, tensor in reversed(state.items())}
         distinct = {name: each for name, each in state.items() if first_names[id(each)] == name}
         self._sent = {name: each for name, each in distinct.items() if _is_sent(each)}
@@ -135,7 +140,9 @@ class Network:
 
 def _is_sent(entry: object) -> bool:
     """Return whether an entry of a module's state is a buffer or a parameter that is trained."""
-    return entry.requires_grad if isinstance(entry, nn.Parameter) else torch.is_tensor(entry)
+    if isinstance(entry, nn.Parameter):
+        return entry.requires_grad
+    return isinstance(entry, torch.Tensor) and not entry.is_quantized  # which cannot be trained
 
 
 def _sent_dtype(tensor: torch.Tensor) -> torch.dtype:
