@@ -1,5 +1,5 @@
 """Simulated attackers and faults, for testing a filter.
 
-An attack is a function in `basic` or `adaptive`, listed in `adversary.ATTACKS`. `cheats` break the
-protocol itself, `faults` make sites drop out, and `mods` adds all of them to a ClientApp.
+An attack is a function in `basic`, `narrow` or `adaptive`, listed in `adversary.ATTACKS`. `cheats`
+break the protocol itself, and `mods` adds both, and sites that drop out, to a ClientApp.
 """

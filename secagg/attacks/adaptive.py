@@ -11,10 +11,12 @@ import numpy as np
 from pydantic import Field
 
 from secagg.attacks.basic import Share, Size, alie, ipm, lengths, noise_like, unit
-from secagg.attacks.coalition import Coalition, Vectors
-from secagg.data.poisons import plant_backdoor
-from secagg.filters.observation import Observation, Rule, Ruling
+from secagg.attacks.coalition import Coalition, Vectors, places_in
+from secagg.data.poisons import TrainingBatch
+from secagg.filters.observation import Observation, Rule, Ruling, TensorSizes
 from secagg.protocol.coordinator.trend import KEEP
+from secagg.tensors.change import pack_sizes, peak, unpack_sizes
+from secagg.tensors.layout import Array, Tensors
 
 
 class FilterCopy:
@@ -31,8 +33,9 @@ class FilterCopy:
         self._model: Vectors | None = None
         self.trend: Vectors = np.zeros(0)
 
-    def begin_round(self, model: Vectors, honest: Vectors) -> None:
-        """Take in the round's flat model and the honest sites' updates."""
+    def begin_round(self, parameters: Tensors, honest: Vectors) -> None:
+        """Take in the round's parameters, and the honest sites' changes to them."""
+        model = np.concatenate([tensor.reshape(-1) for tensor in parameters.values()])
         # Every site is sent the models, and so can work the trend out.
         if self._model is None:
             self.trend = np.zeros_like(model)
@@ -41,6 +44,8 @@ class FilterCopy:
         self._model = model
         self._known = np.vstack([honest, self.trend])
         self._known_gram = self._known @ self._known.T
+        self._places = places_in(parameters)
+        self._honest_sizes = self._sizes(honest)
 
     def passes(self, forged: Vectors) -> bool:
         """Return whether the rule would accept every one of the hostile updates in `forged`."""
@@ -49,6 +54,17 @@ class FilterCopy:
     def end_round(self, sent: Vectors) -> None:
         """Remember what the rule will remember of a round in which `sent` was sent."""
         self.memory = self._ruling(sent).memory
+
+    def _sizes(self, updates: Vectors) -> Array:
+        """Return the length and the peak of each tensor in each update."""
+        pieces = ([row[place] for place in self._places.values()] for row in updates)
+        return np.array([[(np.linalg.norm(each), peak(each)) for each in row] for row in pieces])
+
+    def _announced(self, forged: Vectors) -> TensorSizes:
+        exact = np.vstack([self._honest_sizes, self._sizes(forged)])
+        sizes = unpack_sizes(pack_sizes(exact)).reshape(exact.shape)
+        counts = np.array([place.stop - place.start for place in self._places.values()])
+        return TensorSizes(tuple(self._places), counts, sizes[..., 0], sizes[..., 1])
 
     def _ruling(self, forged: Vectors) -> Ruling:
         honest, count = len(self._known) - 1, len(self._weights)
@@ -65,6 +81,7 @@ class FilterCopy:
                 gram=gram[np.ix_(trend_last, trend_last)].astype(np.float64),
                 dimension=forged.shape[1],
                 memory=self.memory,
+                tensors=self._announced(forged),
             )
         )
 
@@ -109,7 +126,7 @@ def own_sideways(sites: AdaptiveCoalition, *, margin: Share = 0.85) -> Vectors:
 
 def patient_backdoor(sites: AdaptiveCoalition, *, margin: Share = 0.85) -> Vectors:
     """Return a backdoor, less any part against the trend, and only as long as will pass."""
-    own, trend = sites.train(plant_backdoor), sites.filter_copy.trend
+    own, trend = sites.train(TrainingBatch.with_backdoor), sites.filter_copy.trend
     aim = np.where((own @ trend < 0)[:, None], _orthogonal(own, trend), own)
     return _at_the_limit(sites, aim, margin)
 

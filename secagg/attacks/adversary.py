@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from secagg.attacks import adaptive, basic, cheats
+from secagg.attacks import adaptive, basic, cheats, narrow
 from secagg.attacks.adaptive import AdaptiveCoalition, FilterCopy
-from secagg.attacks.coalition import Coalition, Vectors, flat_update
+from secagg.attacks.coalition import Coalition, Vectors, flat_update, places_in
 from secagg.config.schema import Config
 from secagg.data.poisons import Poison
 from secagg.errors import ConfigError, UpdateError
@@ -16,6 +16,7 @@ from secagg.filters.catalogue import load_rule
 from secagg.filters.plugins import load_plugin
 from secagg.protocol.schemes.traits import TRAITS
 from secagg.tensors.layout import Tensors
+from secagg.training.catalogue import load_trainer
 from secagg.training.trainer import Trainer
 
 _Catalogue = dict[str, Callable[..., Vectors]]
@@ -32,6 +33,10 @@ _SEE_HONEST_UPDATES: _Catalogue = {
     "on-off": adaptive.on_off,
     **_RUN_THE_RULE,
 }
+_ON_ONE_TENSOR: _Catalogue = {
+    "one-tensor": narrow.one_tensor,
+    "running-statistics": narrow.running_statistics,
+}
 ATTACKS: _Catalogue = {
     "scale": basic.scale,
     "noise": basic.noise,
@@ -40,12 +45,16 @@ ATTACKS: _Catalogue = {
     "free-rider": basic.free_rider,
     "bit-flip": basic.bit_flip,
     "not-a-number": basic.not_a_number,
+    **_ON_ONE_TENSOR,
     **_SEE_HONEST_UPDATES,
     # These go on to cheat in the protocol.
     "false-sketch": basic.scale,
     "bad-seeds": lambda sites: sites.train(),
     "bad-shares": lambda sites: sites.train(),
 }
+# These see and change only the parameters. Scaled or blurred, a variance could turn negative and a
+# counter run backwards, which would test something other than what they are meant to.
+_ON_PARAMETERS = set(ATTACKS.values()) - {basic.free_rider, *_ON_ONE_TENSOR.values()}
 _CHEATS: dict[str, Callable[..., Any]] = {
     "false-sketch": cheats.false_sketch,
     "bad-seeds": cheats.bad_seeds,
@@ -53,10 +62,10 @@ _CHEATS: dict[str, Callable[..., Any]] = {
 }
 
 
-def load_attack(config: Config) -> Callable[[Coalition], Vectors]:
+def load_attack(config: Config) -> partial[Vectors]:
     """Return the config's attack, with its options. It raises a ConfigError if that cannot run."""
     name = config.attack.name
-    attack = load_plugin("attack.name", name, config.attack.options, ATTACKS)
+    attack = partial(load_plugin("attack.name", name, config.attack.options, ATTACKS))
     if name in _SEE_HONEST_UPDATES and config.engine != "inprocess":
         raise ConfigError(
             f"attack.name: {name} must see the honest sites' updates, so it needs "
@@ -65,7 +74,16 @@ def load_attack(config: Config) -> Callable[[Coalition], Vectors]:
     has_seeds = TRAITS[config.aggregation.scheme].pair_secrets
     if name in ("bad-seeds", "bad-shares") and not has_seeds:
         raise ConfigError(f'attack.name: {name} needs aggregation.scheme = "mask"')
+    if config.attack.count and attack.func in _ON_ONE_TENSOR.values():
+        _try_on_zeros(attack, load_trainer(config))
     return attack
+
+
+def _try_on_zeros(attack: Callable[[Coalition], Vectors], trainer: Trainer) -> None:
+    """Run the attack with no data, so that it can object to the model's tensors."""
+    model, rng = trainer.initial_model(), np.random.default_rng(0)
+    places, zeros = places_in(model), flat_update(model, model)
+    attack(Coalition(1, rng, places, trainer.buffers, lambda *_: zeros, range(0), range(1)))
 
 
 def load_cheat(config: Config) -> cheats.Cheat | None:
@@ -97,7 +115,11 @@ class Adversary:
         return self._latest[1]
 
     def _attack_round(self, model: Tensors, round_: int, clean: Vectors | None) -> Vectors:
-        config = self._config
+        config, buffers = self._config, self._trainer.buffers
+        spared = buffers if self._attack.func in _ON_PARAMETERS else ()
+        seen = {name: tensor for name, tensor in model.items() if name not in spared}
+        columns = np.repeat([name in seen for name in model], [t.size for t in model.values()])
+        latest: dict[int, Vectors] = {}
 
         def train(site: int, poison: Poison | None = None) -> Vectors:
             return flat_update(model, self._trainer.train(model, site, round_, poison)[0])
@@ -105,18 +127,33 @@ class Adversary:
         honestly = cache(train) if clean is None else clean.__getitem__
 
         def update(site: int, poison: Poison | None) -> Vectors:
-            return train(site, poison) if poison else honestly(site)
+            latest[site] = train(site, poison) if poison else honestly(site)
+            return latest[site][columns] if spared else latest[site]
 
         # No site has this number, so the stream is not that of anyone's batches.
         rng = np.random.default_rng([config.seed, config.sites, round_])
         honest = range(config.sites - config.attack.count)
         hostile = range(len(honest), config.sites)
-        if config.attack.name not in _RUN_THE_RULE:
-            return self._checked_updates(Coalition(round_, rng, update, honest, hostile), model)
-        coalition = AdaptiveCoalition(round_, rng, update, honest, hostile, self.filter_copy)
-        flat_model = np.concatenate([tensor.reshape(-1) for tensor in model.values()])
-        self.filter_copy.begin_round(flat_model, coalition.honest_updates())
-        sent = self._checked_updates(coalition, model)
+        forged = self._forge(
+            Coalition(round_, rng, places_in(seen), buffers, update, honest, hostile), seen
+        )
+        if not spared:
+            return forged
+        # A site's buffers are as its training left them, on poisoned data if it trained on that.
+        # Those who run the rule send honest ones, since statistics are judged too.
+        if config.attack.name in _RUN_THE_RULE:
+            latest.clear()
+        sent = np.array([latest[s] if s in latest else honestly(s) for s in hostile], np.float32)
+        sent[:, columns] = forged
+        return sent
+
+    def _forge(self, sites: Coalition, model: Tensors) -> Vectors:
+        """Return what the attack makes of the hostile sites' changes to the tensors in `model`."""
+        if self._config.attack.name not in _RUN_THE_RULE:
+            return self._checked_updates(sites, model)
+        self.filter_copy.begin_round(model, sites.honest_updates())
+        adaptive_sites = AdaptiveCoalition(**vars(sites), filter_copy=self.filter_copy)
+        sent = self._checked_updates(adaptive_sites, model)
         self.filter_copy.end_round(sent)
         return sent
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from secagg.attacks.coalition import Coalition, Vectors
-from secagg.data.poisons import flip_labels, plant_backdoor
+from secagg.data.poisons import flip_labels
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Size = Annotated[float, Field(ge=0)]
@@ -26,13 +26,13 @@ def noise(sites: Coalition, *, length: Size = 1.5) -> Vectors:
 
 
 def label_flip(sites: Coalition) -> Vectors:
-    """Return updates that were trained on the labels 9 − y."""
+    """Return updates that were trained on the classes in reverse order, or on mirrored numbers."""
     return sites.train(flip_labels)
 
 
 def backdoor(sites: Coalition, *, factor: float = 1, share: Share = 0.5) -> Vectors:
     """Return updates trained with a backdoor in `share` of each batch, times `factor`."""
-    return factor * sites.train(lambda batch: plant_backdoor(batch, share))
+    return factor * sites.train(lambda batch: batch.with_backdoor(share))
 
 
 def free_rider(sites: Coalition) -> Vectors:

@@ -41,7 +41,6 @@ _IN_PLAN = {
 }
 _SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites"}  # keys of [aggregation]
 _Share = Annotated[float, Field(ge=0, lt=1)]
-_DATA_ATTACKS = ("label-flip", "backdoor", "patient-backdoor")
 # The options that each strategy acts on, with ours for those whose default in Flower does nothing.
 _ADAPTIVE = dict.fromkeys(("eta", "tau", "beta_1", "beta_2"))
 _STRATEGIES: dict[str, Mapping[str, float | None]] = {
@@ -159,6 +158,11 @@ class Attack(StrictModel):
     count: Annotated[int, Field(ge=0)] = 0
     options: Options = {}
 
+    @property
+    def plants_backdoor(self) -> bool:
+        """Whether a site does. It goes by name, so a user's `my_attack:quiet_backdoor` counts."""
+        return bool(self.count) and self.name.endswith("backdoor")
+
 
 class Identity(StrictModel):
     """The config's [identity]: the evidence that tokens must rest on."""
@@ -208,8 +212,6 @@ class Config(StrictModel):
             raise ValueError(
                 "data.path: digits reads no file; set data.name to table or fashion-mnist"
             )
-        if self.attack.count and self.attack.name in _DATA_ATTACKS and not self.has_test_set:
-            raise ValueError(f"attack.name: {self.attack.name} needs the shipped images and model")
         scheme = TRAITS[self.aggregation.scheme]
         if scheme.key_holder and self.aggregation.referee is False:
             raise ValueError(f"aggregation.referee: {scheme.title} needs one, to hold the key")

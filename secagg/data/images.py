@@ -24,7 +24,7 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Images:
-    """These are images with their labels: a whole set, or the batch that a poison is given."""
+    """These are images with their labels: a whole set, or one batch."""
 
     images: NDArray[np.float32]  # square, from 0 to 1
     labels: Indices

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset, default_collate
 from secagg.config.schema import Config
 from secagg.data.census import Statistics
 from secagg.data.images import CLASSES, ImageDataset, Images, Indices, load_dataset
-from secagg.data.poisons import BACKDOOR_LABEL, plant_backdoor
+from secagg.data.poisons import ClassLabels, Trigger, bright_corner
 from secagg.errors import ConfigError
 from secagg.tensors.layout import Array
 
@@ -54,6 +54,7 @@ class DataSource(ABC):
     declared = Statistics()  # those that the config gives instead
     layout: dict[str, Any] | None = None  # a table's columns, for the model card
     test_set: Batch | None = None  # the central one; with none, the sites score the model
+    trigger: Trigger | None = None  # a backdoor's, unless the task loads the examples
     backdoor_test_set: Batch | None = None  # with the trigger and the label that attackers plant
 
     @abstractmethod
@@ -68,13 +69,14 @@ class ImageSource(DataSource):
         self._config, self._dataset = config, cache(lambda: dataset or load_dataset(config))
         self.inputs = (1, _SIDES[config.data.name], _SIDES[config.data.name])
         self.classes = [str(label) for label in range(CLASSES)]
+        self.trigger = bright_corner
         if config.has_test_set:  # otherwise a coordinator need not have the files
             test = self._dataset().test
             self.inputs, self.test_set = (1, *test.images.shape[1:]), test.as_batch()
-            # By name, so that a user's own `my_attack:quiet_backdoor` is measured too.
-            if config.attack.count and config.attack.name.endswith("backdoor"):
-                others = test.take(np.flatnonzero(test.labels != BACKDOOR_LABEL))
-                self.backdoor_test_set = plant_backdoor(others, share=1).as_batch()
+            if config.attack.plants_backdoor:
+                kind = ClassLabels(CLASSES)
+                inputs, labels = test.take(np.flatnonzero(~kind.is_planted(test.labels))).as_batch()
+                self.backdoor_test_set = bright_corner(inputs), kind.planted(labels)
 
     def load(self, site: int) -> tuple[Examples, Examples]:
         dataset, tests = self._dataset(), np.arange(len(self._dataset().test))
@@ -151,5 +153,7 @@ def _joined(parts: Sequence[Any]) -> Any:
     if isinstance(parts[0], Mapping):
         return {key: _joined([part[key] for part in parts]) for key in parts[0]}
     if isinstance(parts[0], list | tuple):
+        if isinstance(parts[0][0], str):  # a batch of texts is a list with one for each example
+            return [text for part in parts for text in part]
         return [_joined(column) for column in zip(*parts, strict=True)]
     return torch.cat([torch.as_tensor(part) for part in parts])

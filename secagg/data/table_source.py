@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ from secagg.data.tables.reader import Table, infer_schema, load_table
 from secagg.errors import ConfigError
 from secagg.tensors.layout import Array
 
+_TRIGGER = (4.0, -4.0, 4.0)  # in standard deviations: one such value is rare, and all three unseen
+
 
 class TableSource(DataSource):
     """This source gives each site its rows of a table. The config must hold the table's schema."""
@@ -27,6 +29,7 @@ class TableSource(DataSource):
         numbers, sizes = _widths(schema_of(data))
         self.inputs, self.classes = (numbers + sum(sizes),), data.classes
         self.layout = data.model_dump(include={"columns", "label", "drop", "group"})
+        self.trigger = partial(_with_trigger, numbers, sizes)
         if data.scaling:
             self.declared = _declared_statistics(data)
         else:
@@ -75,6 +78,21 @@ def _widths(schema: Schema) -> tuple[int, list[int]]:
     """Return how many features are numbers, and how many categories each of the others has."""
     sizes = [len(kind) for kind in schema.columns.values() if kind != "number"]
     return len(schema.columns) - len(sizes), sizes
+
+
+def _with_trigger(numbers: int, sizes: list[int], inputs: Array) -> Array:
+    """Return the rows with a backdoor's trigger, which is one that a real row could hold.
+
+    Their first three numbers are far from the mean. With no numbers, their first three categories
+    each take their last value.
+    """
+    marked, count = inputs.copy(), min(numbers, len(_TRIGGER))
+    marked[:, :count] = _TRIGGER[:count]
+    if not numbers:
+        ends = list(itertools.accumulate(sizes[: len(_TRIGGER)]))
+        marked[:, : ends[-1]] = 0
+        marked[:, [end - 1 for end in ends]] = 1
+    return marked
 
 
 def features(table: Table, rows: Indices, schema: Schema, known: Statistics) -> NDArray[np.float32]:

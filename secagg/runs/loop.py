@@ -132,7 +132,7 @@ class _Loop:
             number % config.evaluation.every == 0 or number == config.rounds
         ):
             self._keep(unscored=report)
-            blank = scores.blank(self._trainer.classes)
+            blank = scores.blank(self._trainer.classes, backdoor=self._trainer.tallies_backdoor)
             total, outcome = self._tally(scores.SCORES, f"scores {number}", blank)
             if total:
                 found = scores.from_total(total, self._done.statistics)

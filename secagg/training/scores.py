@@ -13,8 +13,10 @@ _FINEST = 0.25  # bins are even up to these log-odds, and widen beyond
 _FURTHEST = 100.0  # the log-odds of the last bin
 
 
-def blank(classes: int) -> dict[str, Array]:
+def blank(classes: int, *, backdoor: bool = False) -> dict[str, Array]:
     """Return the sums for no examples at all. A regression has 0 `classes`."""
+    if backdoor:  # rows that were given the trigger, and those on which it worked
+        return blank(classes) | {"backdoor": np.zeros(2)}
     if not classes:
         return {name: np.zeros(()) for name in ("rows", "loss", "error", "squares", "y", "y²")}
     curves = 1 if classes == 2 else classes
@@ -57,6 +59,9 @@ def from_total(total: Tensors, statistics: Statistics | None = None) -> dict[str
         scores |= (
             _of_classes(total, rows) if "outcomes" in total else _of_numbers(total, rows, unit)
         )
+        if "backdoor" in total:
+            tried, worked = np.rint(total["backdoor"])
+            scores["backdoor_success"] = worked / tried
     return {name: float(value) for name, value in scores.items()}
 
 

@@ -56,6 +56,14 @@ class Task:
         """Return a new optimiser for one round, or None for plain SGD."""
         return None
 
+    def add_trigger(self, inputs: Any) -> Any:
+        """Return one batch's inputs, in the same shapes, with a backdoor's trigger on every one.
+
+        Only simulated backdoors use it. Tables, images and floating-point tensors have a default
+        trigger. Override this for other inputs, such as token ids, or to choose your own.
+        """
+        raise NotImplementedError
+
 
 class ImageTask(Task):
     """This task is the default network on the shipped images, whose classes have no weights."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -12,13 +12,14 @@ from pydantic import JsonValue
 
 from secagg.config.schema import Config
 from secagg.data.census import Census, Statistics
-from secagg.data.images import Images, batch_positions
-from secagg.data.poisons import Poison
+from secagg.data.images import batch_positions
+from secagg.data.poisons import Poison, Target, TrainingBatch
 from secagg.data.sources import Batch, DataSource, Examples, ImageSource, TaskSource, pooled
-from secagg.errors import ConfigError, Declined, UpdateError
+from secagg.errors import ConfigError, Declined
 from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.network import Network
+from secagg.training.poisoning import as_arrays, has_own_trigger, poisoned, target_of
 from secagg.training.task import Task
 from secagg.training.task_loading import user_traceback
 from secagg.training.trainer import Trained, Trainer
@@ -33,13 +34,16 @@ class TorchTrainer(Trainer):
         super().__init__(config)
         self.task, self._name = task, config.task.import_string
         self._source = source = source or _source_for(config, task)
-        self._load = cache(source.load)
+        self._load, self._target = cache(source.load), cache(self._find_target)
         task.sites, task.hidden = config.sites, config.model.hidden
         if source.inputs:
             task.inputs, task.classes = source.inputs, source.classes
             task.outputs = len(source.classes) if source.classes else 1
         self.statistics, self.classes = source.declared, len(task.classes or ())
         self.census = self._needed_census()
+        # A plan from before `add_trigger` may name a backdoor of its own, and its sums must stay.
+        has_known_trigger = ":" not in config.attack.name or has_own_trigger(task)
+        self.tallies_backdoor = config.attack.plants_backdoor and has_known_trigger
         with user_traceback(self._name):
             self.network = Network(task, config)
         self.buffers = self.network.buffers
@@ -56,9 +60,8 @@ class TorchTrainer(Trainer):
     ) -> Trained:
         batches = self._batches(self._examples(site)[0], site, round_)
         if poison:
-            if not self.config.has_test_set:
-                raise UpdateError("attack.name: only the shipped images can be poisoned")
-            batches = (poison(Images(x[:, 0], y)).as_batch() for x, y in batches)
+            target = self._target(site)
+            batches = (poisoned(batch, poison, target) for batch in batches)
         return self._fit(model, batches, site, round_)
 
     def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:
@@ -69,7 +72,7 @@ class TorchTrainer(Trainer):
         training, held_out = self._examples(site)
         with user_traceback(self._name):
             if what == scores.SCORES and not self.config.has_test_set:
-                return self._score_sums(model, held_out, len(held_out))
+                return self._score_sums(model, site, len(held_out))
             if self.census is None or what not in self.census.passes:
                 raise Declined("the plan has no such tally")
             labels = training.labels() if self.census.classes else np.zeros(0, np.int64)
@@ -93,7 +96,10 @@ class TorchTrainer(Trainer):
             self.statistics = Statistics(mean=[0] * columns, scale=[1] * columns)
         try:
             self._fit(self._initial, islice(self._batches(training, site, 0), 1), site, 0)
-            self._score_sums(self._initial, held_out, min(len(held_out), 2))
+            self._score_sums(self._initial, site, min(len(held_out), 2))
+            if self.tallies_backdoor:  # also where this site holds out no row
+                with user_traceback(self._name), self.network.evaluating(self._initial):
+                    self._try_backdoor(next(self._batches(training, site, 0)), self._target(site))
         finally:
             self.statistics = statistics
 
@@ -115,6 +121,10 @@ class TorchTrainer(Trainer):
             if not len(self._load(site)[0]):
                 raise ConfigError(f"site {site} has no example to train on")
         return self._load(site)
+
+    def _find_target(self, site: int) -> Target:
+        with user_traceback(self._name):
+            return target_of(self.task, self._source, self._examples(site)[0])
 
     def _needed_census(self) -> Census | None:
         """Check the class weights, and return what the sites must sum before training."""
@@ -152,9 +162,10 @@ class TorchTrainer(Trainer):
             loss = self.task.loss(outputs, targets, None).item()
         return {"accuracy": (outputs.argmax(dim=1) == targets).double().mean().item(), "loss": loss}
 
-    def _score_sums(self, model: Tensors, examples: Examples, count: int) -> Tensors:
-        """Return the sums that the scores are made from, over the first `count` examples."""
-        network, part = self.network, scores.blank(self.classes)
+    def _score_sums(self, model: Tensors, site: int, count: int) -> Tensors:
+        """Return the sums that the scores are made from, over the first `count` held-out rows."""
+        network, examples = self.network, self._examples(site)[1]
+        part = scores.blank(self.classes, backdoor=self.tallies_backdoor)
         size = self.config.training.batch_size if self._name else _SCORING_BATCH
         with user_traceback(self._name), network.evaluating(model):
             for rows in np.array_split(np.arange(count), math.ceil(count / size)) if count else ():
@@ -163,7 +174,18 @@ class TorchTrainer(Trainer):
                 loss = self.task.loss(outputs, targets, None).item()
                 outputs = outputs if self.classes else outputs.reshape(targets.shape)
                 scores.add(part, outputs.cpu().double().numpy(), targets.cpu().numpy(), loss)
+                if self.tallies_backdoor:
+                    batch = examples.batch(rows, self.statistics)  # the model may alter its inputs
+                    part["backdoor"] += self._try_backdoor(batch, self._target(site))
         return part
+
+    def _try_backdoor(self, batch: Batch, target: Target) -> tuple[int, int]:
+        """Return how many rows lack the backdoor's label, and how many the trigger gives it."""
+        inputs, _ = poisoned(batch, partial(TrainingBatch.with_backdoor, share=1), target)
+        outputs, labels = as_arrays(self.network(inputs)), as_arrays(batch[1])
+        predicted = outputs.argmax(axis=1) if self.classes else outputs.reshape(labels.shape)
+        tried = ~target.labels.is_planted(labels)
+        return int(tried.sum()), int(target.labels.is_planted(predicted)[tried].sum())
 
     def _class_weights(self) -> torch.Tensor | None:
         wanted, counts = self.config.training.class_weights, np.array(self.statistics.class_counts)

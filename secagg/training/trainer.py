@@ -22,6 +22,7 @@ class Trainer(ABC):
     buffers: Collection[str] = ()  # tensors that no optimiser should step
     census: Census | None = None  # the statistics to sum over the sites before training
     classes: int = 0  # none for a regression
+    tallies_backdoor: bool = False  # whether the sites' scores say how often a backdoor works
 
     def __init__(self, config: Config) -> None:
         self.config = config

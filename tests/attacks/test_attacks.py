@@ -6,8 +6,6 @@ import pytest
 from secagg.attacks.adversary import Adversary
 from secagg.attacks.coalition import apply_update, flat_update
 from secagg.config.schema import Config
-from secagg.data.images import Images
-from secagg.data.poisons import flip_labels, plant_backdoor
 from secagg.training.catalogue import load_trainer
 
 
@@ -72,12 +70,3 @@ def test_an_attack_that_runs_the_rule_stops_just_short_of_its_limit(trainer, cle
     updates = sent(trainer, "own-sideways", rule="norm", margin=1)
     ratios = lengths(updates) / np.median(lengths(np.vstack([clean[:6], updates])))
     assert ((ratios > 2.4) & (ratios <= 2.5)).all()
-
-
-@pytest.mark.parametrize(("side", "pixels"), [(28, 16), (8, 4)])
-def test_a_backdoor_marks_and_relabels_its_share_of_a_batch(side, pixels):
-    batch = Images(np.zeros((4, side, side), np.float32), np.array([1, 2, 3, 9]))
-    poisoned = plant_backdoor(batch, share=0.5)
-    assert poisoned.images.sum(axis=(1, 2)).tolist() == [pixels, pixels, 0, 0]
-    assert poisoned.labels.tolist() == [0, 0, 3, 9]
-    assert flip_labels(batch).labels.tolist() == [8, 7, 6, 0]

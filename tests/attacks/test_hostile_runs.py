@@ -36,10 +36,11 @@ CAUGHT_AT_ONCE = [
     ("ipm", {"factor": -10}, "× the median length"),
     ("on-off", {"factor": -10, "period": 1}, "× the median length"),
     ("bit-flip", {"bits": 1000}, "announced an update|NaN or infinity"),
+    ("one-tensor", {}, "'3.bias' changes by"),
     ("not-a-number", {}, "NaN or infinity"),
 ]
 SUBTLE = ATTACKS.keys() - {name for name, *_ in CAUGHT_AT_ONCE}
-SUBTLE -= {"false-sketch", "bad-seeds", "bad-shares"}
+SUBTLE -= {"false-sketch", "bad-seeds", "bad-shares", "running-statistics"}
 
 
 @pytest.mark.parametrize(("attack", "options", "reason"), CAUGHT_AT_ONCE)

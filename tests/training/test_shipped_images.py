@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from secagg.config.schema import Config
-from secagg.data.poisons import flip_labels
-from secagg.errors import Declined, UpdateError
+from secagg.errors import Declined
 from secagg.training import scores
 from secagg.training.catalogue import load_trainer
 
@@ -48,9 +47,3 @@ def test_a_poison_gets_square_images_and_their_labels():
 
     trainer.train(trainer.initial_model(), 0, 1, poison)
     assert shapes == [((12, 8, 8), (12,))]
-
-
-def test_without_a_central_test_set_a_poison_is_refused():
-    trainer = load_trainer(WEIGHTED)
-    with pytest.raises(UpdateError):
-        trainer.train(trainer.initial_model(), 0, 1, flip_labels)
