@@ -48,12 +48,18 @@ class CheatMod:
 
 
 def false_sketch(turn: Turn, *, factor: float = -10) -> Message:
-    """Uploads its update times `factor`, and sketches the update that it trained."""
-    if turn.step == Step.SKETCH and factor:
-        _, store = open_party(turn.folder)
-        key = f"{contribution.KEY}/change"
-        store.put(key, (np.frombuffer(stored(store, key), np.float32) / factor).tobytes())
-    return turn.honest_reply()
+    """Uploads its update times `factor`, but announces and sketches the update that it trained."""
+    party, store = open_party(turn.folder)
+    tally = turn.request.metadata.message_type == records.TALLY
+    if turn.step != Step.UPLOAD or tally or not party.plan.filtered:
+        return turn.honest_reply()
+    key = f"{contribution.KEY}/change"
+    trained = bytes(stored(store, key))
+    with np.errstate(over="ignore", invalid="ignore"):  # it may well leave the range it announced
+        store.put(key, (factor * np.frombuffer(trained, np.float32)).tobytes())
+        reply = turn.honest_reply()
+    store.put(key, trained)
+    return reply
 
 
 def bad_seeds(turn: Turn) -> Message:

@@ -13,6 +13,7 @@ from secagg.attacks.adversary import Adversary, load_attack, load_cheat
 from secagg.attacks.cheats import CheatMod
 from secagg.attacks.coalition import apply_update
 from secagg.config.schema import Config
+from secagg.filters.catalogue import NO_FILTER
 from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import SITE_STEPS, Step
 from secagg.training.site import cached_trainer
@@ -33,6 +34,8 @@ def with_attacks(protection: Sequence[Mod], config: Config, federation: Path) ->
         mods.insert(0, CheatMod(cheat, federation, first_hostile))
     if config.faults.dropouts or config.faults.stragglers:
         mods.insert(0, FaultMod(config))
+    if protection and config.attack.name == "false-sketch" and config.filter.rule != NO_FILTER:
+        return mods  # its cheat scales the update, once the honest one's sizes are announced
     return [*mods, PoisonMod(config.model_dump_json(), federation, first_hostile)]
 
 
