@@ -1,6 +1,7 @@
 """Honest sites of very different sizes: who is told of a capped weight, and what to do about it."""
 
 import html
+import json
 import re
 import warnings
 
@@ -13,7 +14,7 @@ from secagg.config.schema import Config
 from secagg.engines.local_grid import LocalGrid
 from secagg.experiments.runner import run_config
 from tests.attacks import tasks
-from tests.commands import secagg
+from tests.commands import enrol_everyone, secagg
 from tests.transports.apps import client_app, initial_arrays
 
 SIZES = (20, 20, 20, 400)
@@ -67,3 +68,13 @@ def test_the_terminal_and_the_report_tell_a_deployment_to_enrol_the_weight(tmp_p
     page = html.unescape((tmp_path / "out/report.html").read_text())
     for shown in (terminal, page):
         assert len(re.findall(f"{CAPPED}.*`secagg org enrol .* --weight 400`", shown)) == 1
+
+
+def test_enrolling_a_site_again_with_its_weight_declares_it_in_the_next_plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    enrol_everyone()
+    secagg("org enrol east-root east.request.json --weight 400")
+    own = "--set data.split=own --set task.name=tests.attacks.tasks:Signals --set attack.count=0"
+    secagg(f"plan propose local *.bulletin.json {own} --out plan.json")
+    sites = json.loads((tmp_path / "plan.json").read_text())["sites"]
+    assert (sites["east"]["weight"], sites["west"].get("weight")) == (400, None)
