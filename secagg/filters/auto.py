@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from secagg.filters import groups
+from secagg.filters import few_sites, groups
 from secagg.filters.observation import Observation, Ruling, too_long
 from secagg.filters.survey import Reasons, Survey
 from secagg.filters.tensor_sizes import outsized_tensors
 
 _FEW_PARAMETERS = 100  # in so few dimensions, updates line up by chance
+_FEWEST_PARAMETERS = 20  # for the signals of few sites, whose limit allows for chance
 _LONGEST = 8  # times the median length, however much honest lengths vary
 _SAME_DIRECTION = 0.9995  # honest sites that hold the same single class reach 0.998
 
@@ -37,7 +38,7 @@ def _signals(survey: Survey) -> Iterator[Callable[[Survey], Reasons]]:
     """Yield the signals that can tell anything in this federation, the surest first."""
     count, dimension = len(survey.seen.sites), survey.seen.dimension
     yield _too_long
-    yield lambda survey: outsized_tensors(survey.seen, length_limit=6, peak_limit=12)
+    yield lambda survey: outsized_tensors(survey.seen)
     if dimension > _FEW_PARAMETERS:
         yield _copied
         if 2 * survey.group < count < dimension / 4:
@@ -46,8 +47,14 @@ def _signals(survey: Survey) -> Iterator[Callable[[Survey], Reasons]]:
             # the remaining class look exactly like conspirators.
             if survey.varied:
                 yield from (groups.private, groups.opposed, groups.dissenting, groups.lagging)
+    if _has_few_sites(survey) and count >= 4:
+        yield from (few_sites.overpowering, few_sites.contrary)
     # A successful attack bends the trend, and then honest sites lean against it.
     yield _against_trend
+
+
+def _has_few_sites(survey: Survey) -> bool:
+    return survey.few and survey.seen.dimension >= _FEWEST_PARAMETERS
 
 
 def _too_long(survey: Survey) -> Reasons:
@@ -66,6 +73,10 @@ def _too_long(survey: Survey) -> Reasons:
 def _copied(survey: Survey) -> Reasons:
     """Sybils, and colluders that all send one forged update."""
     twins = (survey.to_others > _SAME_DIRECTION).sum(axis=1)
+    if survey.few:
+        # Large sites average their noise away, and those with most of the data are no minority.
+        weights = survey.seen.weights
+        twins[2 * ((survey.seen.cosines > _SAME_DIRECTION) @ weights) > weights.sum()] = 0
     return {
         int(index): f"one of {twins[index] + 1} updates with the same direction"
         for index in np.flatnonzero(twins)
@@ -79,5 +90,7 @@ def _against_trend(survey: Survey) -> Reasons:
     median = float(np.median(lean))
     deviation = 1.5 * float(np.median(np.abs(lean - median)))
     limit = min(min(0.0, median) - survey.slack * noise, median - 3 * deviation)
+    if _has_few_sites(survey):  # one large site sets the trend, and a different one leans back
+        limit = min(limit, -0.5)
     reason = "keeps pointing against the trend: cosine {:.2f} (limit {:.2f})"
     return {int(index): reason.format(lean[index], limit) for index in np.flatnonzero(lean < limit)}

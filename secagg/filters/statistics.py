@@ -7,10 +7,15 @@ is judged by how far it moves each layer, and by how far it strays from the othe
 import numpy as np
 
 from secagg.filters.observation import Observation, times, typical
-from secagg.filters.tensor_sizes import outsized_tensors
+from secagg.filters.tensor_sizes import over_limits, room
 
-_LONGEST = 6  # times the median length, of the whole group and of each layer
-_HIGHEST = 12  # times the median, of a layer's largest change
+_LONGEST = 6  # times the median length of the whole group
+_LAYER = 3  # times the median length in one layer
+# Where most sites hardly move a layer, honest ones differ by 20× and more. So a layer's root mean
+# square may always move this far, and one of its channels `_CHANNEL` times as far.
+_FREE_MEAN = 0.25  # standard deviations
+_FREE_VARIANCE = 0.5  # of its value
+_CHANNEL = 8
 _FURTHEST = 4  # times the median distance from the others' line
 _CLOSE = 0.1  # of the median length; where sites agree more closely, distances are noise
 
@@ -23,9 +28,17 @@ def odd_statistics(seen: Observation) -> dict[str, str]:
     cosines = seen.cosines[~np.eye(count, dtype=bool)].reshape(count, -1).clip(0, 1)
     off_line = seen.lengths * np.median(np.sqrt(1 - cosines**2), axis=1)
     distances = off_line / max(float(np.median(off_line)), _CLOSE * usual)
-    found = outsized_tensors(seen, _LONGEST, _HIGHEST)
-    for site in np.flatnonzero(distances > _FURTHEST * seen.allowances).tolist():
+    found = _odd_layers(seen)
+    for site in np.flatnonzero(distances > _FURTHEST * room(seen)).tolist():
         found[site] = f"statistics {times(distances[site])} the median distance from the others'"
     for site in np.flatnonzero(seen.lengths > _LONGEST * usual * seen.allowances).tolist():
         found[site] = f"statistics {times(seen.lengths[site] / usual)} the median length"
     return {seen.sites[site]: why for site, why in found.items()} if 2 * len(found) < count else {}
+
+
+def _odd_layers(seen: Observation) -> dict[int, str]:
+    if (sizes := seen.tensors) is None:
+        return {}
+    free = np.array([_FREE_MEAN if n.endswith("mean") else _FREE_VARIANCE for n in sizes.names])
+    free_peaks = _CHANNEL * free / np.sqrt(np.maximum(sizes.counts, 1))
+    return over_limits(sizes, _LAYER * room(seen)[:, None], free, free_peaks)

@@ -6,6 +6,7 @@ from secagg.filters.observation import Floats, Observation
 
 Reasons = dict[int, str]  # by a site's place in the observation
 
+_FEW_SITES = range(4, 8)
 _RIDGE = 0.01
 _QUARTILE = 0.675  # of a normal distribution, in standard deviations
 
@@ -17,6 +18,9 @@ class Survey:
         count = len(seen.sites)
         self.seen = seen
         self.memory = dict(seen.memory)
+        # Counted over the run, so that quarantine does not make a large federation a small one.
+        self.memory["sites"] = max(count, self.memory.get("sites", 0))
+        self.few = self.memory["sites"] in _FEW_SITES
         self.group = max(3, round(0.15 * count))
         with np.errstate(over="ignore"):
             self.multiples: Floats = seen.lengths / np.sort(seen.lengths)[count // 2]
@@ -45,8 +49,8 @@ class Survey:
 
     def average(self, name: str, values: Floats, keep: float = 0.7) -> Floats:
         """Each site's running average, which starts from zero."""
-        means: Floats = keep * self._recall(name) + (1 - keep) * values
-        self._remember(name, means)
+        means: Floats = keep * self.recall(name) + (1 - keep) * values
+        self.remember(name, means)
         return means
 
     def limit(self, alike: float, skewed: float) -> float:
@@ -59,20 +63,20 @@ class Survey:
         Those caught, and those near the limit at that moment, are then watched: until they fall
         well below the limit, it applies to each of them alone.
         """
-        watched = self._recall(f"watched/{name}") > 0
+        watched = self.recall(f"watched/{name}") > 0
         # The watched make no group, or known attackers would drag down odd honest sites.
         ranked = np.sort(scores[~watched])[::-1]
         bars = limit * np.maximum(1, self.group / np.arange(1, len(ranked) + 1))
         watched = (watched | (ranked > bars).any()) & (scores > 0.7 * limit)
-        self._remember(f"watched/{name}", watched.astype(np.float64))
+        self.remember(f"watched/{name}", watched.astype(np.float64))
         return {
             int(index): f"{reason.format(scores[index])} (limit {limit:.2f})"
             for index in np.flatnonzero(watched & (scores > limit))
         }
 
-    def _recall(self, name: str) -> Floats:
+    def recall(self, name: str) -> Floats:
         return np.array([self.memory.get(f"{name}/{site}", 0.0) for site in self.seen.sites])
 
-    def _remember(self, name: str, values: Floats) -> None:
+    def remember(self, name: str, values: Floats) -> None:
         for site, value in zip(self.seen.sites, values, strict=True):
             self.memory[f"{name}/{site}"] = float(value)

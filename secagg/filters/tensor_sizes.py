@@ -1,24 +1,52 @@
 """The test of single tensors: no site may spend all of its allowance on one of them."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from secagg.errors import printable
-from secagg.filters.observation import Floats, Observation, times
+from secagg.filters.observation import Floats, Observation, TensorSizes, times
+
+_FEW_VALUES = 4
+_LONGEST = 6  # times the median length of that tensor's change; its largest value may be twice that
 
 
-def outsized_tensors(seen: Observation, length_limit: float, peak_limit: float) -> dict[int, str]:
-    """Return the sites that change some tensor by far more than the median site does."""
-    if (sizes := seen.tensors) is None or not sizes.lengths.any():
+def outsized_tensors(seen: Observation) -> dict[int, str]:
+    """Return the sites that change some parameter tensor by far more than the median site does."""
+    if (sizes := seen.tensors) is None:
         return {}
-    counts = np.maximum(sizes.counts, 1)
-    chance = np.exp(2.5 / np.sqrt(counts))  # a few values can be small at most sites by chance
-    found = {}
-    for values, per_value, limit, words in (
-        (sizes.peaks, np.ones(len(counts)), peak_limit, "a value in {} changes by {} the median"),
-        (sizes.lengths, np.sqrt(counts), length_limit, "{} changes by {} the median length"),
+    # A few values can be small at most sites by chance.
+    limits = _LONGEST * np.exp(2.5 / np.sqrt(np.maximum(sizes.counts, 1)))
+    return over_limits(sizes, room(seen)[:, None] * limits)
+
+
+def room(seen: Observation) -> Floats:
+    """Return the factor by which each site's weight widens a limit on part of its update.
+
+    It is less than the allowance, since these limits already lie far above an honest change, and a
+    large site's change counts for more in the mean.
+    """
+    return np.asarray(np.maximum(np.sqrt(seen.allowances), seen.allowances / 2))
+
+
+def over_limits(
+    sizes: TensorSizes,
+    limits: Floats,
+    free_lengths: Floats | float = 0.0,
+    free_peaks: Floats | float = 0.0,
+) -> dict[int, str]:
+    """Return the sites with a tensor whose length is over `limits` times the median.
+
+    The limit on a tensor's largest value is twice as high. Sizes up to the free ones always pass.
+    """
+    if not sizes.lengths.any():
+        return {}
+    roots, found = np.sqrt(np.maximum(sizes.counts, 1)), {}
+    for values, per_value, bars, free, words in (
+        (sizes.peaks, roots**0, 2 * limits, free_peaks, "a value in {} changes by {} the median"),
+        (sizes.lengths, roots, limits, free_lengths, "{} changes by {} the median length"),
     ):
-        ratios = values / _usual(values, per_value)
-        excess = ratios / (limit * chance * seen.allowances[:, None])
+        ratios = values / _usual(values, per_value, sizes.counts <= _FEW_VALUES)
+        excess = np.where(values > free, ratios / bars, 0)
         for site in np.flatnonzero(excess.max(axis=1) > 1).tolist():
             worst = int(excess[site].argmax())
             name = repr(printable(sizes.names[worst][-200:]))
@@ -26,9 +54,11 @@ def outsized_tensors(seen: Observation, length_limit: float, peak_limit: float) 
     return found
 
 
-def _usual(values: Floats, per_value: Floats) -> Floats:
+def _usual(values: Floats, per_value: Floats, tiny: NDArray[np.bool_]) -> Floats:
     """Return each tensor's median. One that most sites leave alone may move as the others do."""
     medians = np.median(values, axis=0)
     moved = medians > 0
     typical = np.median((medians / per_value)[moved]) if moved.any() else np.inf
-    return np.where(moved, medians, typical * per_value)
+    # The bias of two classes is in effect one number, and its median passes through zero.
+    floors = np.where(tiny, typical * per_value / 2, 0)
+    return np.where(moved, np.maximum(medians, floors), typical * per_value)

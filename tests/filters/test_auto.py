@@ -102,7 +102,7 @@ def test_a_group_is_caught_with_a_coarse_reason(reason):
 
 
 def test_one_site_that_keeps_undoing_progress_is_caught():
-    rounds = 1 + np.random.default_rng(0).normal(size=(4, 5, 2000))
+    rounds = 1 + np.random.default_rng(0).normal(size=(4, 9, 2000)) / 2
     rounds[:, 4] *= -1
     *_, last = play(auto, rounds)
     assert list(last) == [4]

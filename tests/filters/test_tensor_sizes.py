@@ -1,0 +1,71 @@
+"""The limits on single tensors, of parameters and of running statistics."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from secagg.filters.auto import auto
+from secagg.filters.observation import TensorSizes
+from secagg.filters.statistics import odd_statistics
+from tests.filters.scenes import observe
+
+LARGE = [4, 1, 1, 1, 1]
+
+
+def seen_of(tensors, weights=None):
+    """Each tensor has a row for each site."""
+    rows = list(tensors.values())
+    sizes = TensorSizes(
+        names=tuple(tensors),
+        counts=np.array([each.shape[1] for each in rows]),
+        lengths=np.transpose([np.linalg.norm(each, axis=1) for each in rows]),
+        peaks=np.transpose([np.abs(each).max(axis=1) for each in rows]),
+    )
+    return replace(observe(np.hstack(rows), weights=weights), tensors=sizes)
+
+
+def changes(**counts):
+    rng = np.random.default_rng(0)
+    return {name: 1 + 0.5 * rng.normal(size=(5, count)) for name, count in counts.items()}
+
+
+@pytest.mark.parametrize(
+    ("factor", "weights", "out"),
+    [(4, None, []), (-12, None, ["0"]), (12, LARGE, []), (-22, LARGE, ["0"])],
+)
+def test_a_small_tensor_has_a_limit_that_weight_widens_by_less_than_the_allowance(
+    factor, weights, out
+):
+    tensors = changes(body=50_000, head=100)
+    tensors["head"][0] *= factor
+    assert list(auto(seen_of(tensors, weights)).rejected) == out
+
+
+@pytest.mark.parametrize(("bias", "out"), [(1, []), (40, ["0"])])
+def test_a_bias_of_two_classes_may_be_next_to_zero_at_most_sites(bias, out):
+    tensors = changes(body=5000, head=100)
+    tensors["bias"] = np.outer([bias, 0.01, -0.01, 0.005, 0.8], [1, -1])
+    assert list(auto(seen_of(tensors)).rejected) == out
+
+
+def statistics(usual):
+    """Return 20 layers whose root mean square moves by about `usual`, as they are judged."""
+    names = [f"{layer}.running_{kind}" for layer in range(20) for kind in ("mean", "var")]
+    return {n: usual * rows / 8 for n, rows in changes(**dict.fromkeys(names, 64)).items()}
+
+
+@pytest.mark.parametrize("weights", [None, LARGE])
+@pytest.mark.parametrize(("name", "shift"), [("0.running_mean", 0.8), ("0.running_var", 1)])
+def test_not_even_a_large_site_may_move_one_layers_statistics_far(name, shift, weights):
+    tensors = statistics(0.1)
+    assert not odd_statistics(seen_of(tensors, weights))
+    tensors[name][0] = shift / 8
+    assert list(odd_statistics(seen_of(tensors, weights))) == ["0"]
+
+
+def test_a_layer_that_most_sites_hardly_move_may_move_a_little_at_one():
+    tensors = statistics(0.1)
+    tensors["0.running_var"] *= 0.1
+    tensors["0.running_var"][0, 5] = 3 / 8  # one nearly dead channel wakes up
+    assert not odd_statistics(seen_of(tensors))
