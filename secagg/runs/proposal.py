@@ -101,7 +101,8 @@ def _promises(plan: Plan) -> Iterator[str]:
         effect = "can reject it" if plan.filter.enforce else "only reports"
         yield f"  512 measurements of each update go to the {judge}."
         if plan.grouped:
-            yield "  So do 512 of any running statistics, which give away those of a small model."
+            yield "  So do 512 of any running statistics. With a crafted model, a coordinator that"
+            yield "  sees those can read about 500 statistics of its choice in each round."
             yield "  Every party learns how much each site changed each tensor, to within 19%."
         yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"
         if import_strings(plan.filter.rule):

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from secagg.errors import UpdateError
+from secagg.errors import UpdateError, VerificationError
 from secagg.tensors.layout import Array, Layout, Specs, Tensors
 
 MEANS, VARIANCES, COUNTERS = "*running_mean", "*running_var", "*num_batches_tracked"
@@ -41,6 +41,8 @@ class RunningStatistics:
         logs: Specs = tuple(
             (_log_name(n), self._slots[n].shape, "float64") for n in self._variances
         )
+        if taken := [name for name, _, _ in logs if name in self.model_layout.names]:
+            raise VerificationError(f"the name {taken[0]!r} is reserved: rename that tensor")
         summed = {*self._slots, *(name for name, _, _ in logs)}
         self.layout = Layout(specs + logs, summed) if summed else self.model_layout
 
@@ -71,7 +73,8 @@ class RunningStatistics:
                 # result stands, and a lie lowers a variance only as far as the judged logs allow.
                 logs = mean[_log_name(name)] * math.sqrt(slot.size)
                 ratio = np.maximum(ratio, np.expm1(logs.clip(max=0)))
-            change[name] = np.asarray(ratio * self._unit(name, model), slot.dtype)
+            with np.errstate(over="ignore"):
+                change[name] = np.asarray(ratio * self._unit(name, model), slot.dtype)
         return change
 
     def _unit(self, name: str, model: Tensors | None) -> Array | float:

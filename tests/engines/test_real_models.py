@@ -135,6 +135,70 @@ def test_statistics_of_the_usual_length_are_rejected_if_they_point_another_way()
     assert list(federation.aggregate(updates, model=model).excluded) == [1]
 
 
+def test_a_site_with_a_negative_variance_is_told_so():
+    model, updates = model_and_updates()
+    updates[4]["stem.running_var"][3] = -1.001 * model["stem.running_var"][3]
+    excluded = InMemoryFederation(SITES).aggregate(updates, model=model).excluded
+    assert excluded == {4: "tensor 'stem.running_var' holds a negative variance (at train)"}
+
+
+@pytest.mark.parametrize("with_model", [True, False])
+def test_statistics_that_most_sites_froze_keep_their_value(with_model):
+    model, updates = model_and_updates()
+    for update in updates:
+        update |= {name: 0 * values for name, values in update.items() if "running" in name}
+    updates[5]["stem.running_mean"] += 1e6
+    with pytest.warns(UserWarning, match="'stem.running_mean' keeps its value"):
+        mean = (
+            InMemoryFederation(SITES).aggregate(updates, model=model if with_model else None).mean
+        )
+    assert not mean["stem.running_mean"].any()
+
+
+def test_odd_statistics_never_take_the_rejections_to_half_of_the_sites():
+    model, updates = model_and_updates()
+    updates[0]["body.weight"] *= 10
+    for site in (4, 5):
+        updates[site]["stem.running_var"] = 10 * model["stem.running_var"]
+    assert len(InMemoryFederation(SITES).aggregate(updates, model=model).excluded) == 2
+
+
+def test_statistics_that_a_huge_ratio_has_coarsened_are_warned_of():
+    model, updates = model_and_updates()
+    for update in updates:
+        update["body.running_var"][0] = 1e12
+    with pytest.warns(UserWarning, match="running_.* close to the rounding error"):
+        InMemoryFederation(SITES).aggregate(updates, model=model)
+
+
+def test_statistics_of_unusual_kinds_are_averaged():
+    model, updates = model_and_updates()
+    more = {
+        "dead.running_var": (np.zeros(4), np.full(4, 1e-6)),
+        "empty.running_var": (np.zeros(0), np.zeros(0)),
+        "odd.running_var": (np.array([1, 1, -1e-9]), np.array([0.1, 0.1, 0])),
+        "odd.running_mean": (np.zeros(5), np.full(5, 0.1)),
+    }
+    model |= {name: old for name, (old, _) in more.items()}
+    updates = [each | {name: step for name, (_, step) in more.items()} for each in updates]
+    mean = InMemoryFederation(SITES).aggregate(updates, model=model).mean
+    for name, (_, step) in more.items():
+        np.testing.assert_allclose(mean[name], step, rtol=1e-5, atol=1e-12)
+
+
+def test_a_tensor_cannot_take_the_name_of_a_variances_logarithm():
+    updates = [each | {"log(stem.running_var)": np.ones(3)} for each in model_and_updates()[1]]
+    with pytest.raises(SecAggError, match="is reserved: rename that tensor"):
+        InMemoryFederation(SITES).aggregate(updates)
+
+
+def test_a_large_sites_counter_counts_in_full():
+    model, updates = model_and_updates()
+    updates[0]["stem.num_batches_tracked"] = np.array(500)
+    mean = InMemoryFederation(SITES).aggregate(updates, [50, 1, 1, 1, 1, 1], model=model).mean
+    assert mean["stem.num_batches_tracked"] == round(25_050 / 55)
+
+
 def test_a_rule_that_is_only_watched_flags_odd_statistics_too():
     model, updates = model_and_updates()
     updates[4]["stem.running_var"] = 10 * model["stem.running_var"]

@@ -1,5 +1,7 @@
 """Sites that lie about their statistics, or about the size of one tensor."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -10,11 +12,26 @@ from secagg.tensors.change import pack_sizes, unpack_sizes
 from tests.engines.test_real_models import SITES, model_and_updates
 from tests.simulator import Simulator
 
+ACCEPT_ALL = f"{model_and_updates.__module__}:accept_all"
 FIRST_STATISTIC = 3260  # its place in the vector, after the parameters
 
 
 def federation_of(model, updates, rule="auto", **settings):
     return Simulator(SITES, rule, **settings).begin(updates, model=model)
+
+
+def understating(model, updates, attack, **settings):
+    """Return the honest updates, and a round in which site 5 attacks under its honest sizes."""
+    said = federation_of(model, updates).run_until("upload").replies("train")["site-5"]
+    honest = copy.deepcopy(updates)
+    attack(updates[5])
+    federation = federation_of(model, updates, **settings)
+    return honest, federation.lie_in_announcement(5, lambda own: own.replace(sizes=said.sizes))
+
+
+def assert_within(change, honest):
+    for size in (np.linalg.norm, lambda values: np.abs(values).max()):
+        assert 0 < size(change) <= 1.21 * np.mean([size(each) for each in honest])
 
 
 def site_5_sends(monkeypatch, hostile, change):
@@ -48,10 +65,11 @@ def test_the_two_groups_are_sketched_under_different_maps():
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.3
 
 
-def test_statistics_that_are_longer_than_announced_are_rejected():
+@pytest.mark.parametrize("group", ["length", "statistics"])
+def test_a_group_that_is_longer_than_announced_is_rejected(group):
     model, updates = model_and_updates()
     federation = federation_of(model, updates).lie_in_announcement(
-        5, lambda said: said.replace(statistics=said.statistics - 2)
+        5, lambda said: said.replace(**{group: getattr(said, group) - 2})
     )
     assert "longer than the update that it announced" in federation.finish().excluded["site-5"]
 
@@ -83,30 +101,112 @@ def one_value(update):
 @pytest.mark.parametrize(
     ("attack", "tensor"), [(long_head, "head.bias"), (one_value, "body.weight")]
 )
-def test_a_tensor_whose_size_was_understated_keeps_its_value(settings, attack, tensor):
+def test_a_tensor_whose_size_was_understated_is_cut_down(settings, attack, tensor):
     model, updates = model_and_updates()
-    honest = federation_of(model, updates).run_until("upload").replies("train")["site-5"]
-    attack(updates[5])
-    federation = federation_of(model, updates, **settings)
-    outcome = federation.lie_in_announcement(
-        5, lambda said: said.replace(sizes=honest.sizes)
-    ).finish()
+    honest, federation = understating(model, updates, attack, **settings)
+    outcome = federation.finish()
     assert len(outcome.weights) == SITES
-    assert [name for name, change in outcome.average.change.items() if not change.any()] == [tensor]
-    assert f"{tensor!r} keeps its value" in outcome.warnings[0]
+    assert outcome.warnings == (
+        f"tensor {tensor!r} is cut down: a site understated its change to it",
+    )
+    assert_within(outcome.average.change[tensor], [each[tensor] for each in honest])
+
+
+def test_a_liar_that_spikes_every_tensor_cannot_stop_the_model_from_learning():
+    def spike_all(update):
+        for name in ("body.weight", "head.weight", "head.bias"):
+            update[name].flat[0] = 14 * np.abs(update[name]).max()
+
+    honest, federation = understating(*model_and_updates(), spike_all)
+    outcome = federation.finish()
+    assert len(outcome.warnings) == 3
+    for name in ("body.weight", "head.weight", "head.bias"):
+        wanted, found = np.mean([each[name] for each in honest], 0), outcome.average.change[name]
+        assert np.corrcoef(wanted.flat[1:], found.flat[1:])[0, 1] > 0.999
+        assert np.linalg.norm(found.flat[1:]) > 0.7 * np.linalg.norm(wanted.flat[1:])
 
 
 def test_an_understated_length_shows_even_where_no_value_stands_out():
     model, updates = model_and_updates()
     for update in updates:
         update["head.weight"][0, 0] = 0.05  # so that the bound on its peak is loose
-    honest = federation_of(model, updates).run_until("upload").replies("train")["site-5"]
-    updates[5]["head.weight"][1:] = 0.05
-    federation = federation_of(model, updates, f"{model_and_updates.__module__}:accept_all")
-    outcome = federation.lie_in_announcement(
-        5, lambda said: said.replace(sizes=honest.sizes)
-    ).finish()
-    assert not outcome.average.change["head.weight"].any()
+    honest, federation = understating(
+        model, updates, lambda update: update["head.weight"][1:].fill(0.1), rule=ACCEPT_ALL
+    )
+    change = federation.finish().average.change["head.weight"]
+    assert_within(change, [each["head.weight"] for each in honest])
+
+
+def test_statistics_are_held_to_their_sizes_too():
+    def shift_a_channel(update):
+        update["stem.running_mean"][0] += 0.03
+
+    model, updates = model_and_updates()
+    outcome = understating(model, updates, shift_a_channel)[1].finish()
+    assert "'stem.running_mean' is cut down" in outcome.warnings[0]
+
+
+def test_a_rejected_sites_sizes_leave_a_liar_no_room():
+    model, updates = model_and_updates()
+    updates[0]["head.bias"] *= 1000
+    honest, federation = understating(model, updates, long_head)
+    outcome = federation.finish()
+    assert list(outcome.excluded) == ["site-0"]
+    assert_within(outcome.average.change["head.bias"], [each["head.bias"] for each in honest[1:]])
+
+
+def test_a_tensor_that_all_sites_say_they_left_alone_stays_exactly_as_it_is():
+    model, updates = model_and_updates()
+    for update in updates:
+        update["head.bias"][:] = 0
+    outcome = understating(model, updates, lambda each: each["head.bias"].fill(3e-9))[1].finish()
+    assert not outcome.average.change["head.bias"].any()
+
+
+def test_the_trend_follows_what_the_model_took():
+    def trend_after(attack):
+        model, updates = model_and_updates()
+        federation = understating(model, updates, attack)[1]
+        federation.finish()
+        ledger = federation.ledger
+        return np.frombuffer(ledger.store.get(ledger.state.reputation.trend), np.float32)
+
+    assert np.abs(trend_after(one_value)).max() < 1.3 * np.abs(trend_after(lambda _: None)).max()
+
+
+def test_an_honest_sum_that_rounding_lengthens_is_not_cut_down():
+    model, updates = model_and_updates()
+    for update in updates:
+        update["head.bias"][:] = 6.5e-10  # which every site rounds up to one step
+    warnings = federation_of(model, updates).finish().warnings
+    assert len(warnings) == 1
+    assert "close to the rounding error" in warnings[0]
+
+
+def test_a_statistic_that_would_overflow_keeps_its_value():
+    model, updates = model_and_updates()
+    model["stem.running_var"][0] = 3e38
+    for update in updates:
+        update["stem.running_var"][0] = 1e38
+    change = federation_of(model, updates).finish().average.change["stem.running_var"]
+    assert change[0] == 0
+    assert change[1:].all()
+
+
+def test_false_logarithms_cannot_raise_a_variance(monkeypatch):
+    model, updates = model_and_updates()
+    name = "stem.running_var"
+    site_5_sends(monkeypatch, updates[5], lambda sent: sent | {f"log({name})": np.full(16, 2.0)})
+    outcome = federation_of(model, updates, {"rule": "auto", "enforce": False}).finish()
+    wanted = np.mean([each[name] for each in updates], 0).clip(0)
+    np.testing.assert_allclose(outcome.average.change[name], wanted, atol=1e-8)
+
+
+def test_a_tally_has_no_groups_whatever_its_tensors_are_named():
+    updates = [{"running_var": np.full(3, -1.0 - site)} for site in range(SITES)]
+    outcome = Simulator(SITES, "auto").begin(updates, tally=True).finish()
+    np.testing.assert_allclose(outcome.average.change["running_var"], -3.5, 1e-6)
+    assert outcome.warnings == ()
 
 
 def test_a_false_plain_change_cannot_lower_a_variance_below_the_geometric_mean(monkeypatch):
@@ -138,7 +238,7 @@ def test_under_privacy_variances_stay_positive_and_a_warning_names_the_layer():
     outcome = federation_of(model, updates, "none", privacy=privacy).finish()
     change = outcome.average.change
     assert (model["stem.running_var"] + change["stem.running_var"] > 0).all()
-    assert change["stem.running_var"].any()
+    assert 0 < np.count_nonzero(change["stem.running_var"]) < 16  # the rest keep their value
     assert not change["mask"].any()
     assert any("'body.running_var': GroupNorm" in warning for warning in outcome.warnings)
 
@@ -158,3 +258,9 @@ def test_a_size_is_rounded_up_by_at_most_a_quarter_of_an_octave():
     assert (bounds[1:] > sizes[1:]).all()
     assert (bounds[2:] <= 2**0.25 * sizes[2:]).all()
     assert np.isfinite(unpack_sizes(b"\xff\x7f\x00\x80")).all()
+
+
+def test_a_plan_in_the_first_format_averages_integers_as_it_was_signed_to():
+    updates = [{"w": np.ones(4), "num_batches_tracked": np.array(n)} for n in [0] * 5 + [60_000]]
+    outcome = federation_of(None, updates, "norm", format=1).finish()
+    assert outcome.average.change["num_batches_tracked"] == 10_000

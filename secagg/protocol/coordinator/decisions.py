@@ -7,7 +7,7 @@ from secagg.errors import RoundAborted
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection, odd_settings, prune
-from secagg.protocol.average import is_imprecise, larger_than_announced, unfiltered_fault
+from secagg.protocol.average import is_imprecise, unfiltered_fault
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.evidence import keep_evidence
 from secagg.protocol.coordinator.ledger import Ledger, Reputation
@@ -17,6 +17,7 @@ from secagg.protocol.judges.verdict import outsized
 from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.reasons import Cause, Reason
+from secagg.protocol.restraints import held_to_sizes
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.schemes.interface import CheckFailed
 from secagg.protocol.steps import Step, following
@@ -141,26 +142,15 @@ class Decisions:
                 != say.Verdict.unpack(ledger.signed_verdict().body).sketch_sum
             ):
                 raise CheckFailed("the opened sum does not match the accepted sketches")
-            total = self._within_announced(total)
+            if self._plan.grouped:
+                total, warnings = held_to_sizes(terms, ledger.accepted, total)
+                ledger.warn(*warnings)
             update_trend(ledger, total)
         elif fault := unfiltered_fault(terms, ledger.accepted, total):
             raise CheckFailed(fault)
         ledger.keep_sum(total)
         if not self._tally:
             ledger.remember(search=ledger.state.reputation.search.after_success(ledger.accepted))
-
-    def _within_announced(self, total: Words) -> Words:
-        """Return the sum, less any tensor that is larger than its sites said theirs were.
-
-        No sketch shows who understated a size. To void the round would let that site stop the run.
-        """
-        ledger = self._ledger
-        if oversized := larger_than_announced(ledger.terms, ledger.accepted, total):
-            total = total.copy()
-        for slot in oversized:
-            total[slot.start : slot.stop] = 0
-            ledger.warn(f"tensor {slot.name!r} keeps its value: its sum exceeds what was announced")
-        return total
 
     def _note_failure(self, error: RoundAborted) -> None:
         earlier = self._ledger.state.failure

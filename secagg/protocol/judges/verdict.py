@@ -22,7 +22,7 @@ from secagg.tensors.running_statistics import COUNTERS, matches
 ANNOUNCEMENT_CAP = 256
 SCORES = ("length", "trend_cosine", "nearest_cosine")
 Scores = dict[str, dict[str, float]]  # by site
-_SMALL_COUNT = 4096
+_SMALL_COUNT, _FEW_STEPS = 4096, 64
 _GROUPS = ("an update", "statistics")
 _LONGEST = {"float32": 2.0**120, "float64": 2.0**390}  # so that the mean and the trend stay finite
 
@@ -43,7 +43,8 @@ def outsized(terms: Terms) -> dict[str, str]:
                 found[site] = f"announced {what} about {value / median:.3g}× the median length"
     # No sketch covers integer tensors, and one huge step would put a counter out of range for good.
     for segment in terms.tensors[len(terms.layout.floats) :]:
-        small = 1 if matches(segment.slot.name, [COUNTERS]) else _SMALL_COUNT
+        is_counter = terms.plan.grouped and matches(segment.slot.name, [COUNTERS])
+        small = _FEW_STEPS if is_counter else _SMALL_COUNT
         median = max(statistics.median(segment.bounds.values()), small)
         for site, value in segment.bounds.items():
             if value > ANNOUNCEMENT_CAP * terms.allowances[site] * median:
@@ -91,7 +92,10 @@ def decide(
     ruling = load_rule(plan.filter.rule, plan.filter.options)(seen) if seen else Ruling({}, memory)
     if seen and len(terms.layout.groups) > 1:
         odd = odd_statistics(_observation(terms, judged, given, {}, group=1))
-        ruling = Ruling({**odd, **ruling.rejected}, ruling.memory)
+        # These come worst first, and never take the rejections to half of the sites.
+        room = max(0, (len(judged) - 1) // 2 - len(ruling.rejected))
+        more = [(site, why) for site, why in odd.items() if site not in ruling.rejected][:room]
+        ruling = Ruling({**ruling.rejected, **dict(more)}, ruling.memory)
     # The caps hold even for a rule that is only being watched, since the check rests on them.
     rejected = {**given.faulty, **too_long, **(ruling.rejected if plan.filter.enforce else {})}
     rejected |= prune(terms, set(given.candidates) - rejected.keys())

@@ -1,0 +1,94 @@
+"""What the coordinator holds an opened sum to, where no sketch could have shown a lie.
+
+None of this voids a round or gives a strike, since nothing here shows which site is at fault.
+"""
+
+import math
+import statistics
+from collections.abc import Collection
+
+import numpy as np
+
+from secagg.crypto.masks import CHUNK, WORD, Words
+from secagg.protocol.terms import Terms
+from secagg.tensors.change import peak
+from secagg.tensors.layout import Array, Tensors, spans
+from secagg.tensors.running_statistics import COUNTERS, MEANS, kept_positive, matches
+
+_FLOAT_SLACK = 1.01  # lengths are summed in float32
+_MORE_STEPS = 8  # how much further than most sites' the mean of a counter may move
+
+
+def held_to_sizes(terms: Terms, accepted: Collection[str], total: Words) -> tuple[Words, list[str]]:
+    """Return the sum with each tensor cut down to the sizes that its sites announced, and warnings.
+
+    An honest sum is within them. To drop a tensor that is not would let one site freeze the model.
+    """
+    slots = terms.layout.floats
+    warnings: list[str] = []
+    groups = [index for index, group in enumerate(terms.layout.groups) for _ in group.slots]
+    limits = np.zeros((len(slots), 2))
+    for site in accepted:
+        factors = np.array([terms.factor(site, index) for index in range(len(terms.layout.groups))])
+        limits += _FLOAT_SLACK * terms.sizes(site) * factors[groups][:, None]
+    for slot, (longest, highest) in zip(slots, limits.tolist(), strict=True):
+        rounding = len(accepted) / 2 * bool(longest)  # zeros are not rounded
+        longest, highest = longest + rounding * math.sqrt(slot.size), highest + rounding
+        words = total[slot.start : slot.stop]
+        if peak(words) > highest or _length(words) > longest:
+            clipped = np.clip(words, -highest, highest, dtype=np.float64)
+            total = total if warnings else total.copy()
+            total[slot.start : slot.stop] = (
+                clipped * min(1, longest / max(_length(clipped), 1))
+            ).astype(WORD)
+            warnings.append(
+                f"tensor {slot.name!r} is cut down: a site understated its change to it"
+            )
+    return total, warnings
+
+
+def hold_unjudged(terms: Terms, accepted: Collection[str], change: dict[str, Array]) -> list[str]:
+    """Limit the `change` of integer tensors and statistics to what most sites' announcements allow.
+
+    Where most sites leave one alone, as they do a frozen batch norm, there is no usual change by
+    which to judge the others.
+    """
+    layout, warnings = terms.layout, []
+    first = len(layout.parameters.slots)
+    lengths = np.array([terms.sizes(site)[first:, 0] for site in accepted]).T.tolist()
+    bounds = [
+        [each.bounds[site] for site in accepted] for each in terms.tensors[len(layout.floats) :]
+    ]
+    for slot, announced in zip(layout.slots[first:], lengths + bounds, strict=True):
+        name, usual = slot.name, statistics.median_low(announced)
+        if name in change and not usual and change[name].any():
+            warnings.append(f"tensor {name!r} keeps its value, since most sites did not change it")
+            change[name] = np.zeros_like(change[name])
+        elif slot.kind == "integer" and matches(name, [COUNTERS]):
+            furthest = _MORE_STEPS * usual * max(terms.allowances[site] for site in accepted)
+            change[name] = np.asarray(change[name].clip(0, furthest))
+    return warnings
+
+
+def hold_statistics(terms: Terms, model: Tensors | None, change: dict[str, Array]) -> list[str]:
+    """Keep statistics finite and variances positive, whatever lies or noise did to the mean."""
+    plan, variances = terms.plan, []
+    for name in (slot.name for slot in terms.statistics.model_layout.floats if slot.size):
+        if is_variance := matches(name, plan.variances):
+            variances.append(name)
+        if model and (is_variance or matches(name, (MEANS, *plan.filter.statistics))):
+            with np.errstate(over="ignore", invalid="ignore"):
+                finite = np.isfinite((model[name] + change[name]).astype(model[name].dtype))
+            held = np.where(finite, change[name], 0)
+            change[name] = kept_positive(held, model[name]) if is_variance else held
+    if not (variances and plan.privacy):
+        return []
+    return [
+        f"noise spoils running statistics such as {variances[0]!r}: GroupNorm and LayerNorm keep "
+        "none, and suit differential privacy better than batch norm"
+    ]
+
+
+def _length(values: Array) -> float:
+    chunks = (values[span].astype(np.float32) for span in spans(len(values), CHUNK))
+    return math.sqrt(math.fsum(float(np.einsum("i,i", chunk, chunk)) for chunk in chunks))
