@@ -13,7 +13,7 @@ from secagg.config.schema import Config
 from secagg.runs.results import SUMMARY, RoundReport, Summary
 from secagg.storage.model_file import MODEL
 
-_SCORES_EACH_ROUND = ("accuracy", "auroc", "rmse", "r2")
+_SCORES_EACH_ROUND = ("accuracy", "auroc", "rmse", "r2", "backdoor_success")
 _SCORES_AT_THE_END = ("accuracy", "sensitivity", "specificity", "auroc", "mae", "rmse", "r2")
 
 

@@ -204,9 +204,9 @@ def test_false_logarithms_cannot_raise_a_variance(monkeypatch):
 
 def test_a_tally_has_no_groups_whatever_its_tensors_are_named():
     updates = [{"running_var": np.full(3, -1.0 - site)} for site in range(SITES)]
-    outcome = Simulator(SITES, "auto").begin(updates, tally=True).finish()
-    np.testing.assert_allclose(outcome.average.change["running_var"], -3.5, 1e-6)
-    assert outcome.warnings == ()
+    federation = Simulator(SITES, "auto").begin(updates, tally=True)
+    np.testing.assert_allclose(federation.finish().average.change["running_var"], -3.5, 1e-6)
+    assert federation.replies("train")["site-0"].statistics is None
 
 
 def test_a_false_plain_change_cannot_lower_a_variance_below_the_geometric_mean(monkeypatch):
