@@ -21,7 +21,7 @@ _CLOSE = 0.1  # of the median length; where sites agree more closely, distances 
 
 
 def odd_statistics(seen: Observation) -> dict[str, str]:
-    """Return the sites whose statistics are unlike the others', but never half of the sites."""
+    """Return the sites whose statistics are unlike the others', the furthest from them first."""
     count, usual = len(seen.sites), typical(seen.lengths)
     if 2 * np.count_nonzero(seen.lengths) <= count:
         return {}
@@ -33,7 +33,8 @@ def odd_statistics(seen: Observation) -> dict[str, str]:
         found[site] = f"statistics {times(distances[site])} the median distance from the others'"
     for site in np.flatnonzero(seen.lengths > _LONGEST * usual * seen.allowances).tolist():
         found[site] = f"statistics {times(seen.lengths[site] / usual)} the median length"
-    return {seen.sites[site]: why for site, why in found.items()} if 2 * len(found) < count else {}
+    oddness = np.maximum(distances / room(seen), seen.lengths / usual / seen.allowances)
+    return {seen.sites[site]: found[site] for site in sorted(found, key=lambda s: -oddness[s])}
 
 
 def _odd_layers(seen: Observation) -> dict[int, str]:

@@ -163,6 +163,13 @@ def test_odd_statistics_never_take_the_rejections_to_half_of_the_sites():
     assert len(InMemoryFederation(SITES).aggregate(updates, model=model).excluded) == 2
 
 
+def test_one_odd_honest_site_does_not_shield_an_attacker_among_four():
+    model, updates = model_and_updates()
+    for site, factor in ((1, 1), (3, 20)):
+        updates[site]["stem.running_var"] = factor * model["stem.running_var"]
+    assert list(InMemoryFederation(4).aggregate(updates[:4], model=model).excluded) == [3]
+
+
 def test_statistics_that_a_huge_ratio_has_coarsened_are_warned_of():
     model, updates = model_and_updates()
     for update in updates:
