@@ -22,6 +22,7 @@ def eventually(condition, seconds=120):
 class Host:
     def __init__(self, folder, stack, **variables):
         folder.mkdir()
+        (folder / "answer").write_text("y\n")
         self.folder, self.log, self._stack = folder, folder / "output", stack
         self._environment = {**os.environ, **variables, "PATH": f"{BIN}:{os.environ['PATH']}"}
         self._holder = stack.enter_context(
@@ -47,18 +48,17 @@ class Host:
     def start(self, script):
         """Answers yes to any question."""
         command = ["nsenter", "--net", f"--target={self._holder.pid}", "bash", "-ec", script]
-        with self.log.open("ab") as log:
+        # From a file, since a pipe breaks if the command ends before the answer is written.
+        with self.log.open("ab") as log, (self.folder / "answer").open() as yes:
             process = subprocess.Popen(
                 command,
                 cwd=self.folder,
                 env=self._environment,
-                stdin=subprocess.PIPE,
+                stdin=yes,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
-        process.stdin.write(b"y\n")
-        process.stdin.close()
         self._stack.callback(kill, process)
         return process
 
