@@ -38,8 +38,7 @@ from flwr.simulation import run_simulation
 import secagg
 from secagg.crypto.masks import WORD, Mask, Masker
 from secagg.crypto.signing import verify_once
-from secagg.engines.environment import quiet_environment
-from secagg.engines.referee_process import referee_process
+from secagg.engines.environment import quiet_environment, referee_process
 from secagg.transports.flower.records import array_record, sole_tensors
 
 SCRATCH = Path(os.environ.get("SECAGG_BENCH", ""))

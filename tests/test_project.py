@@ -1,5 +1,6 @@
 """The docs' examples run, and a wheel holds everything."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -80,3 +81,12 @@ def test_a_wheel_holds_every_module_and_config(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
     (wheel,) = (tmp_path / "dist").iterdir()
     assert wanted - set(zipfile.ZipFile(wheel).namelist()) == set()
+
+
+def test_the_benchmarks_and_fuzzers_import_only_what_exists():
+    scripts = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("fuzz/*.py")]
+    nodes = [node for script in scripts for node in ast.walk(ast.parse(script.read_text()))]
+    ours = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("secagg")]
+    assert ours
+    for node in ours:
+        exec(ast.unparse(node), {})
