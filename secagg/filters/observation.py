@@ -62,6 +62,12 @@ class Ruling:
 Rule = Callable[[Observation], Ruling]
 
 
+def cosines_to_others(seen: Observation) -> Floats:
+    """Return a row for each site: its cosines to every other site."""
+    count = len(seen.sites)
+    return np.asarray(seen.cosines[~np.eye(count, dtype=bool)].reshape(count, count - 1))
+
+
 def typical(lengths: Floats) -> float:
     """The median length. A site that changed nothing says nothing about how long a step is."""
     moved = lengths[lengths > 0]

@@ -6,7 +6,7 @@ is judged by how far it moves each layer, and by how far it strays from the othe
 
 import numpy as np
 
-from secagg.filters.observation import Observation, times, typical
+from secagg.filters.observation import Observation, cosines_to_others, times, typical
 from secagg.filters.tensor_sizes import over_limits, room
 
 _LONGEST = 6  # times the median length of the whole group
@@ -25,7 +25,7 @@ def odd_statistics(seen: Observation) -> dict[str, str]:
     count, usual = len(seen.sites), typical(seen.lengths)
     if 2 * np.count_nonzero(seen.lengths) <= count:
         return {}
-    cosines = seen.cosines[~np.eye(count, dtype=bool)].reshape(count, -1).clip(0, 1)
+    cosines = cosines_to_others(seen).clip(0, 1)
     off_line = seen.lengths * np.median(np.sqrt(1 - cosines**2), axis=1)
     distances = off_line / max(float(np.median(off_line)), _CLOSE * usual)
     found = _odd_layers(seen)

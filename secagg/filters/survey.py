@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from secagg.filters.observation import Floats, Observation
+from secagg.filters.observation import Floats, Observation, cosines_to_others
 
 Reasons = dict[int, str]  # by a site's place in the observation
 
@@ -26,7 +26,7 @@ class Survey:
             self.multiples: Floats = seen.lengths / np.sort(seen.lengths)[count // 2]
         # Clipped, so that one empty or enormous update does not haunt a running average.
         self.sizes: Floats = np.clip(self.multiples / seen.allowances, 1e-3, 3)
-        self.to_others: Floats = seen.cosines[~np.eye(count, dtype=bool)].reshape(count, -1)
+        self.to_others = cosines_to_others(seen)
         self.lean = self.average("lean", seen.trend_cosines)
 
         # Limits widen where lengths vary a lot. Only the short side counts: attackers are long.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from secagg.filters.catalogue import load_rule
-from secagg.filters.observation import Observation, Ruling, TensorSizes, typical
+from secagg.filters.observation import Observation, Ruling, TensorSizes, cosines_to_others, typical
 from secagg.filters.statistics import odd_statistics
 from secagg.protocol import derivations
 from secagg.protocol.admission import prune
@@ -124,7 +124,7 @@ def decide(
 
 
 def _scores(seen: Observation) -> Scores:
-    nearest = np.where(np.eye(len(seen.sites), dtype=bool), -1, seen.cosines).max(axis=1)
+    nearest = cosines_to_others(seen).max(axis=1, initial=-1)
     columns = np.nan_to_num([seen.lengths / typical(seen.lengths), seen.trend_cosines, nearest])
     return {
         site: dict(zip(SCORES, values, strict=True))
