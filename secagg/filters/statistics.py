@@ -4,10 +4,13 @@ Honest sites' statistics move the same way, and further at a site that takes mor
 is judged by how far it moves each layer, and by how far it strays from the others' line.
 """
 
+import math
+
 import numpy as np
 
 from secagg.filters.observation import Observation, cosines_to_others, times, typical
 from secagg.filters.tensor_sizes import over_limits, room
+from secagg.tensors.running_statistics import log_name, variance_beside
 
 _LONGEST = 6  # times the median length of the whole group
 _LAYER = 3  # times the median length in one layer
@@ -15,7 +18,12 @@ _LAYER = 3  # times the median length in one layer
 # square may always move this far, and one of its channels `_CHANNEL` times as far.
 _FREE_MEAN = 0.25  # standard deviations
 _FREE_VARIANCE = 0.5  # of its value
+_FREE_LOG = 0.75  # so that a variance may halve
 _CHANNEL = 8
+# Another scanner moves the first layer alone, however closely the other sites agree.
+_FREE_LENGTH = math.hypot(_FREE_MEAN, _FREE_VARIANCE, _FREE_LOG)
+_OTHER = 6  # times the median length, for a tensor that is neither a mean nor a variance
+_FEW_VALUES = 6
 _FURTHEST = 4  # times the median distance from the others' line
 _CLOSE = 0.1  # of the median length; where sites agree more closely, distances are noise
 
@@ -29,9 +37,12 @@ def odd_statistics(seen: Observation) -> dict[str, str]:
     off_line = seen.lengths * np.median(np.sqrt(1 - cosines**2), axis=1)
     distances = off_line / max(float(np.median(off_line)), _CLOSE * usual)
     found = _odd_layers(seen)
-    for site in np.flatnonzero(distances > _FURTHEST * room(seen)).tolist():
+    judged = (seen.lengths > _FREE_LENGTH) & (not _has_few_values(seen))
+    for site in np.flatnonzero(judged & (distances > _FURTHEST * room(seen))).tolist():
         found[site] = f"statistics {times(distances[site])} the median distance from the others'"
-    for site in np.flatnonzero(seen.lengths > _LONGEST * usual * seen.allowances).tolist():
+    for site in np.flatnonzero(
+        judged & (seen.lengths > _LONGEST * usual * seen.allowances)
+    ).tolist():
         found[site] = f"statistics {times(seen.lengths[site] / usual)} the median length"
     oddness = np.maximum(distances / room(seen), seen.lengths / usual / seen.allowances)
     return {seen.sites[site]: found[site] for site in sorted(found, key=lambda s: -oddness[s])}
@@ -40,6 +51,21 @@ def odd_statistics(seen: Observation) -> dict[str, str]:
 def _odd_layers(seen: Observation) -> dict[int, str]:
     if (sizes := seen.tensors) is None:
         return {}
-    free = np.array([_FREE_MEAN if n.endswith("mean") else _FREE_VARIANCE for n in sizes.names])
-    free_peaks = _CHANNEL * free / np.sqrt(np.maximum(sizes.counts, 1))
-    return over_limits(sizes, _LAYER * room(seen)[:, None], free, free_peaks)
+    names, roots = set(sizes.names), np.sqrt(np.maximum(sizes.counts, 1))
+    variances = np.array([log_name(name) in names for name in sizes.names])
+    logs = np.isin(sizes.names, [log_name(name) for name in sizes.names])
+    means = np.array([variance_beside(name) in names for name in sizes.names])
+    free = np.where(variances | logs, _FREE_VARIANCE, _FREE_MEAN)
+    free_lengths = np.where(logs, _FREE_LOG, free)
+    # Nothing is known of how other statistics move, so they get a parameter's wide limits.
+    limits = np.where(variances | logs | means, _LAYER, _OTHER * np.exp(2.5 / roots))
+    return over_limits(sizes, limits * room(seen)[:, None], free_lengths, _CHANNEL * free / roots)
+
+
+def _has_few_values(seen: Observation) -> bool:
+    """Return whether a usual change lies in so few values that it is long or askew by chance."""
+    if (sizes := seen.tensors) is None:
+        return False
+    medians = np.median(sizes.lengths, axis=0)
+    parts = (medians / medians.max()) ** 2 if medians.any() else medians
+    return bool(parts.sum() ** 2 < _FEW_VALUES * (parts**2 / np.maximum(sizes.counts, 1)).sum())

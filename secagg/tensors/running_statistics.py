@@ -38,9 +38,7 @@ class RunningStatistics:
         floats = [slot for slot in self.model_layout.floats if slot.size]
         self._slots = {s.name: s for s in floats if matches(s.name, variances + others)}
         self._variances = [name for name in self._slots if matches(name, variances)]
-        logs: Specs = tuple(
-            (_log_name(n), self._slots[n].shape, "float64") for n in self._variances
-        )
+        logs: Specs = tuple((log_name(n), self._slots[n].shape, "float64") for n in self._variances)
         if taken := [name for name, _, _ in logs if name in self.model_layout.names]:
             raise VerificationError(f"the name {taken[0]!r} is reserved: rename that tensor")
         summed = {*self._slots, *(name for name, _, _ in logs)}
@@ -60,7 +58,7 @@ class RunningStatistics:
                 if model and (change < -(1 + _ROUNDING) * _variance(model[name])).any():
                     raise UpdateError(f"tensor {name!r} holds a negative variance")
                 logs = np.log1p(ratio.clip(_ROUNDING - 1)) if model else np.zeros(slot.shape)
-                sent[_log_name(name)] = np.asarray(logs * share)
+                sent[log_name(name)] = np.asarray(logs * share)
         return sent
 
     def restored(self, mean: Mapping[str, Array], model: Tensors | None) -> dict[str, Array]:
@@ -71,20 +69,29 @@ class RunningStatistics:
             if model and name in self._variances:
                 # True variances' arithmetic mean is never below their geometric one. So FedAvg's
                 # result stands, and a lie lowers a variance only as far as the judged logs allow.
-                logs = mean[_log_name(name)] * math.sqrt(slot.size)
+                logs = mean[log_name(name)] * math.sqrt(slot.size)
                 ratio = np.maximum(ratio, np.expm1(logs.clip(max=0)))
             with np.errstate(over="ignore"):
                 change[name] = np.asarray(ratio * self._unit(name, model), slot.dtype)
         return change
 
     def _unit(self, name: str, model: Tensors | None) -> Array | float:
-        """Return what a change is measured in: for a variance itself, for a mean the deviation."""
-        partner = name.removesuffix("running_mean") + "running_var"
-        if model and name in self._variances:
+        """Return what a change is measured in: for a variance itself, for a mean the deviation.
+
+        For any other statistic it is the root mean square of its finite values.
+        """
+        if not model:
+            return 1.0
+        if name in self._variances:
             return _floored(model[name])
-        if model and partner in self._variances and model[partner].shape == model[name].shape:
+        partner = variance_beside(name)
+        if partner in self._variances and model[partner].shape == model[name].shape:
             return np.asarray(np.sqrt(_floored(model[partner])))
-        return 1.0
+        values = np.where(np.isfinite(model[name]), model[name], 0).astype(np.float64)
+        largest = float(np.abs(values).max())  # a mask may hold values whose squares overflow
+        return (
+            largest * math.sqrt(np.square(values / largest).mean()) + _EPSILON if largest else 1.0
+        )
 
 
 def kept_positive(change: Array, old: Array) -> Array:
@@ -95,8 +102,13 @@ def kept_positive(change: Array, old: Array) -> Array:
     return np.asarray(np.maximum(change, floor), change.dtype)
 
 
-def _log_name(name: str) -> str:
+def log_name(name: str) -> str:
     return f"log({name})"
+
+
+def variance_beside(name: str) -> str:
+    """Return the name of the variance that would go with a running mean."""
+    return name.removesuffix("running_mean") + "running_var"
 
 
 def _variance(values: Array) -> Array:

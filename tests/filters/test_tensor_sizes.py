@@ -52,6 +52,7 @@ def test_a_bias_of_two_classes_may_be_next_to_zero_at_most_sites(bias, out):
 def statistics(usual):
     """Return 20 layers whose root mean square moves by about `usual`, as they are judged."""
     names = [f"{layer}.running_{kind}" for layer in range(20) for kind in ("mean", "var")]
+    names += [f"log({layer}.running_var)" for layer in range(20)]
     return {n: usual * rows / 8 for n, rows in changes(**dict.fromkeys(names, 64)).items()}
 
 
