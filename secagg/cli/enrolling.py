@@ -89,12 +89,11 @@ def propose(
     """Write a plan for the members that the bulletins list."""
     found = read_bulletins(bulletins)
     settings = load_config(find_config(config), overrides or (), proposal.organisations_of(found))
-    plan = proposal.propose(settings, found)
-    if not out.exists():
+    earlier = parse_plan(out, read_file(out)) if out.exists() else None
+    plan = proposal.propose(settings, found, earlier)
+    if earlier is None:
         write_public(out, plan_text(plan))
-    elif (earlier := parse_plan(out, read_file(out))) != plan.replace(
-        format=earlier.format, federation=earlier.federation
-    ):
+    elif earlier != plan:
         raise ConfigError(f"{out} holds another plan: move it away, or choose another --out")
     print(f"wrote {out}, for each organisation to sign")
 

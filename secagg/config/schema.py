@@ -324,8 +324,9 @@ class Config(StrictModel):
         weights: Sequence[float] | None = None,
         names: Sequence[str] | None = None,
         organisations: Mapping[str, str] | None = None,
+        buffers: Sequence[str] = (),
     ) -> Plan:
-        return draft_plan(
+        plan = draft_plan(
             names or self.sites,
             **self.aggregation.model_dump(include=_SAME_IN_A_PLAN),
             referee=bool(self.aggregation.referee),
@@ -336,6 +337,7 @@ class Config(StrictModel):
             evidence=self.identity.evidence,
             experiment=self.experiment(),
         )
+        return plan.with_statistics(buffers)
 
 
 def anchored(path: str, base: Path) -> str:

@@ -44,7 +44,7 @@ def prepared_apps(config: Config, scratch: Path, out: Path, report: Report) -> I
     federation = federation_in(state)
     client_app = build_client(config, federation)
     trainer = load_trainer(config)
-    plan = config.plan(trainer.weights)
+    plan = config.plan(trainer.weights, buffers=trainer.float_buffers)
     trainer.rehearse(0)
     make_private_folder(state)
     with ExitStack() as stack:

@@ -1,6 +1,7 @@
 """The plan that every organisation signed."""
 
-from collections.abc import Container
+import glob
+from collections.abc import Container, Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -13,7 +14,7 @@ from secagg.identity.revocation import Fingerprint
 from secagg.identity.tokens import Subject
 from secagg.protocol.schemes.traits import TRAITS, SchemeName, Traits
 from secagg.protocol.wire import MAX_SITES, BySite, Name, Record, is_unset
-from secagg.tensors.running_statistics import VARIANCES
+from secagg.tensors.running_statistics import COUNTERS, MEANS, VARIANCES, matches
 
 COORDINATOR = "coordinator"
 REFEREE = "referee"
@@ -150,6 +151,25 @@ class Plan(Record):
         return (VARIANCES, *self.filter.variances)
 
     @property
+    def statistics(self) -> tuple[str, ...]:
+        """The patterns of the names of the other running statistics."""
+        return (MEANS, *self.filter.statistics)
+
+    @property
+    def restrained(self) -> bool:
+        """Whether the model is kept finite, and its variances positive."""
+        return self.filtered or self.privacy is not None
+
+    def counts_forwards(self, name: str) -> bool:
+        """Return whether the tensor is a counter that may never move backwards."""
+        return self.format > 1 and self.filtered and matches(name, [COUNTERS])
+
+    def takes_no_step(self, name: str) -> bool:
+        """Return whether the tensor is a statistic or a counter, which a strategy only averages."""
+        patterns = (*self.variances, *self.statistics, COUNTERS)
+        return self.format > 1 and self.filtered and matches(name, patterns)
+
+    @property
     def traits(self) -> Traits:
         return TRAITS[self.scheme]
 
@@ -182,6 +202,12 @@ class Plan(Record):
     def for_round(self, tally: bool) -> Self:
         """Return the plan as it holds for one round. A tally has no filter, and 32 bits."""
         return self.replace(filter=self.filter.replace(rule=NO_FILTER), bits=32) if tally else self
+
+    def with_statistics(self, names: Iterable[str]) -> Self:
+        """Return a draft in which the tensors of these exact names are running statistics too."""
+        more = [glob.escape(name) for name in names if not self.takes_no_step(name)]
+        named = self.filter.replace(statistics=[*self.filter.statistics, *more])
+        return self.replace(filter=named) if self.grouped else self
 
     def organisation_of(self, name: str) -> str | None:
         return self.subject(name).organisation if name in (COORDINATOR, *self.members) else None

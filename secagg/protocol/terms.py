@@ -18,7 +18,7 @@ from secagg.tensors import sixteen_bits, sketch
 from secagg.tensors.change import bound, unpack_sizes
 from secagg.tensors.fixed_point import fit_scale
 from secagg.tensors.layout import Array, Group, Layout, Slot
-from secagg.tensors.running_statistics import MEANS, RunningStatistics
+from secagg.tensors.running_statistics import RunningStatistics
 from secagg.tensors.sketch import Sketch
 
 SKETCH_CAP = 1.5  # times the site's announced bound on its length
@@ -63,7 +63,7 @@ def statistics_of(plan: Plan, train: Train) -> RunningStatistics:
     """Return how the model's statistics are summed in this round, and so the vector's layout."""
     if not plan.for_round(train.tally).grouped:
         return _statistics(train.tensors, (), ())
-    return _statistics(train.tensors, plan.variances, (MEANS, *plan.filter.statistics))
+    return _statistics(train.tensors, plan.variances, plan.statistics)
 
 
 def own_scale_slots(plan: Plan, layout: Layout) -> tuple[Slot, ...]:

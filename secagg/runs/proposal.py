@@ -1,12 +1,12 @@
 """A plan made from a config and the organisations' bulletins, and a plan put in plain words."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from secagg.config.schema import Config
 from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.public_files import Bulletin
-from secagg.errors import ConfigError
+from secagg.errors import ConfigError, logger
 from secagg.identity.evidence import allowed_kinds
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
@@ -28,13 +28,16 @@ def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
     return homes
 
 
-def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
+def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | None = None) -> Plan:
+    """Return the config's plan. For comparison, it takes the id and format of `earlier`."""
     if config.baseline:
         raise ConfigError("baseline: it is unprotected, and cannot be deployed")
     _require_own_data_is_read(config)
     homes, config = organisations_of(bulletins), resolved(config)
     names = sorted(homes.keys() - {COORDINATOR, REFEREE})
     plan = config.plan(names=names, organisations=homes)
+    if earlier:
+        plan = plan.replace(format=earlier.format, federation=earlier.federation)
     if plan.referee and REFEREE not in homes:
         raise ConfigError(
             "the config needs a referee, and no bulletin lists one: enrol one, "
@@ -42,7 +45,12 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
         )
     if idle := sorted(bulletins.keys() - set(plan.organisations)):
         raise ConfigError(f"{idle[0]} has enrolled nobody who has a part: leave its bulletin out")
-    shares = [None] * len(names) if config.data.split == "own" else load_trainer(config).weights
+    shares: Sequence[int | None] = [None] * len(names)
+    if config.data.split != "own":
+        trainer = load_trainer(config)
+        shares, plan = trainer.weights, plan.with_statistics(trainer.float_buffers)
+    elif config.task.name and plan.grouped:
+        plan = plan.with_statistics(_buffers_if_known(config))
     sites = {
         name: PlannedSite(
             organisation=homes[name], weight=bulletins[homes[name]].members[name].weight or share
@@ -52,6 +60,19 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin]) -> Plan:
     roots = {name: bulletins[name].fingerprint for name in plan.organisations}
     with as_config_error():
         return Plan.model_validate({**dict(plan), "sites": sites, "roots": roots})
+
+
+def _buffers_if_known(config: Config) -> list[str]:
+    """Return the task's float buffers. With the sites' own data, a proposer may lack its code."""
+    try:
+        return load_trainer(config).float_buffers
+    except ConfigError as error:
+        logger.warning(
+            "secagg: the task's model cannot be built here, so its buffers other than batch "
+            "norm's are judged as parameters unless filter.statistics names them (%s)",
+            str(error).splitlines()[-1],
+        )
+        return []
 
 
 def _require_own_data_is_read(config: Config) -> None:

@@ -33,6 +33,12 @@ class Trainer(ABC):
         """Every site's number of training examples."""
         return [self.weight(site) for site in range(self.config.sites)]
 
+    @property
+    def float_buffers(self) -> list[str]:
+        """The names of the buffers that hold floats, which a filter judges as statistics."""
+        tensors = self.initial_model().items()
+        return [name for name, each in tensors if name in self.buffers and each.dtype.kind == "f"]
+
     @abstractmethod
     def weight(self, site: int) -> int:
         """Return the number of examples that the site trains on."""
