@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from secagg.crypto.hashing import digest
 from secagg.enrolment.planning import (
     FilterSettings,
@@ -27,8 +29,9 @@ from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import SITE_STEPS, Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet
-from secagg.tensors.conversion import shaped_like, to_tensors, type_names
-from secagg.tensors.layout import Layout, Tensors, specs_of
+from secagg.tensors.conversion import cast_like, shaped_like, to_tensors, type_names
+from secagg.tensors.layout import Array, Layout, Tensors, specs_of
+from secagg.tensors.running_statistics import matches
 
 _NO_MODEL = Instructions(digest("no model"), digest("no settings"))
 
@@ -103,6 +106,7 @@ class InMemoryFederation:
             trust_weights=True,
         )
         parties = parties_in_memory(plan, time.time())
+        self._variances = plan.variances if plan.filtered else ()
         self._names = list(plan.sites)
         self._sites = {name: Site(parties[name], MemoryStore()) for name in self._names}
         link = None
@@ -152,8 +156,12 @@ class InMemoryFederation:
             raise RoundAborted(f"{outcome.failure}{details}", excluded)
         for warning in outcome.average.warnings:
             warnings.warn(warning, stacklevel=2)
+        change = outcome.average.change
+        if current and isinstance(template, Mapping):
+            for name in (name for name in change if matches(name, self._variances)):
+                change[name] = _safe_to_round(change[name], current[name], template[name])
         return AggregationResult(
-            mean=shaped_like(template, outcome.average.change),
+            mean=shaped_like(template, change),
             accepted=[names.index(site) for site in outcome.weights],
             excluded=excluded,
             flagged={names.index(site): reason for site, reason in outcome.flagged.items()},
@@ -176,6 +184,12 @@ class InMemoryFederation:
 
 def _as_update(update: object, weight: float, current: Tensors | None) -> Update:
     return Update(to_tensors(update), None, weight, current=current)
+
+
+def _safe_to_round(change: Array, variance: Array, like: Any) -> Array:
+    """Return a variance's change, less each fall that would round too far in the type of `like`."""
+    (rounded,) = to_tensors(cast_like(change, like)).values()
+    return np.where(rounded < -variance.clip(0), 0, change)
 
 
 def _checked_model(model: object, tensors: TensorSpecs) -> Tensors:

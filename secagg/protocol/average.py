@@ -97,14 +97,14 @@ def average(
     change = terms.statistics.restored(change, model)
     if terms.plan.grouped:
         warnings += restraints.hold_unjudged(terms, accepted, change)
-    if terms.plan.filtered or terms.plan.privacy:
-        warnings += restraints.hold_statistics(terms, model, change)
+    if terms.plan.restrained:
+        warnings += restraints.hold_valid(terms, model, change)
     return Average(change, metrics, tuple(warnings))
 
 
 def _exceeds(terms: Terms, accepted: Collection[str], segment: Segment, total: Words) -> bool:
-    rounding = len(accepted) * segment.rounding
-    limit = segment.total(terms.weights, accepted) * terms.scale(segment) + rounding
+    announced = segment.total(terms.weights, accepted) * terms.scale(segment)
+    limit = announced and announced + len(accepted) * segment.rounding  # zeros are not rounded
     return peak(total[segment.slot.start : segment.slot.stop]) > limit
 
 

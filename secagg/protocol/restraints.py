@@ -8,12 +8,14 @@ import statistics
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from secagg.crypto.masks import CHUNK, WORD, Words
+from secagg.protocol.plan import Plan
 from secagg.protocol.terms import Terms
-from secagg.tensors.change import peak
+from secagg.tensors.change import kept_finite, peak
 from secagg.tensors.layout import Array, Tensors, spans
-from secagg.tensors.running_statistics import COUNTERS, MEANS, kept_positive, matches
+from secagg.tensors.running_statistics import COUNTERS, kept_positive, matches
 
 _FLOAT_SLACK = 1.01  # lengths are summed in float32
 _MORE_STEPS = 8  # how much further than most sites' the mean of a counter may move
@@ -70,23 +72,37 @@ def hold_unjudged(terms: Terms, accepted: Collection[str], change: dict[str, Arr
     return warnings
 
 
-def hold_statistics(terms: Terms, model: Tensors | None, change: dict[str, Array]) -> list[str]:
-    """Keep statistics finite and variances positive, whatever lies or noise did to the mean."""
+def hold_valid(terms: Terms, model: Tensors | None, change: dict[str, Array]) -> list[str]:
+    """Keep values finite, variances positive and counters from falling, despite lies and noise."""
     plan, variances = terms.plan, []
     for name in (slot.name for slot in terms.statistics.model_layout.floats if slot.size):
-        if is_variance := matches(name, plan.variances):
+        if model:
+            change[name] = kept_finite(change[name], model[name])
+        if plan.counts_forwards(name):  # which averaging has made a float
+            change[name] = np.asarray(change[name].clip(0))
+        if matches(name, plan.variances):
             variances.append(name)
-        if model and (is_variance or matches(name, (MEANS, *plan.filter.statistics))):
-            with np.errstate(over="ignore", invalid="ignore"):
-                finite = np.isfinite((model[name] + change[name]).astype(model[name].dtype))
-            held = np.where(finite, change[name], 0)
-            change[name] = kept_positive(held, model[name]) if is_variance else held
+            change[name] = kept_positive(change[name], model[name]) if model else change[name]
     if not (variances and plan.privacy):
         return []
     return [
         f"noise spoils running statistics such as {variances[0]!r}: GroupNorm and LayerNorm keep "
         "none, and suit differential privacy better than batch norm"
     ]
+
+
+def held_step(plan: Plan, name: str, old: Array, new: Array, dtype: DTypeLike) -> Array:
+    """Return a tensor after a strategy's own step. A value that it made invalid stays `old`.
+
+    Sites hold the tensor in `dtype`. This uses nothing of the mean, so it undoes nobody's noise.
+    """
+    largest = np.finfo(dtype).max if np.dtype(dtype).kind == "f" else np.finfo(np.float64).max
+    valid = (np.abs(new) <= largest) & np.isfinite(old)
+    if matches(name, plan.variances):
+        valid &= new > 0
+    if plan.counts_forwards(name):
+        valid &= new >= old
+    return new if valid.all() else np.asarray(np.where(valid, new, old), new.dtype)
 
 
 def _length(values: Array) -> float:

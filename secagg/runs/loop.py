@@ -68,7 +68,9 @@ class _Loop:
     def __init__(self, job: Job, coordinator: GridCoordinator, done: Checkpoint) -> None:
         self._job, self._coordinator, self._done = job, coordinator, done
         self._config, self._trainer = job.config, job.trainer
-        self._server = ServerStep(job.config.strategy, job.trainer.buffers, done.moments)
+        self._server = ServerStep(
+            job.config.strategy, coordinator.plan, job.trainer.buffers, done.moments
+        )
         self._watch = LinkWatch()
         self._first = True
         self._since = time.monotonic()

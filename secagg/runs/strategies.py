@@ -10,7 +10,8 @@ from flwr.serverapp import strategy as flower
 
 from secagg.config.schema import Strategy
 from secagg.errors import SecAggError
-from secagg.protocol.plan import WEIGHT_KEY
+from secagg.protocol.plan import WEIGHT_KEY, Plan
+from secagg.protocol.restraints import held_step
 from secagg.tensors.layout import Array, Tensors
 from secagg.transports.flower.records import array_record
 
@@ -20,11 +21,13 @@ _MOMENTS = ("m_t", "v_t")
 class ServerStep:
     """The coordinator's optimiser: it turns a round's mean into the next model."""
 
-    def __init__(self, settings: Strategy, buffers: Collection[str], state: Tensors) -> None:
+    def __init__(
+        self, settings: Strategy, plan: Plan, buffers: Collection[str], state: Tensors
+    ) -> None:
         # Flower would wait for ever for missing nodes. The plan says how many a round needs.
         anyone = {"min_train_nodes": 0, "min_available_nodes": 0}
         self._strategy: Any = getattr(flower, settings.name)(**anyone, **settings.arguments)
-        self._buffers = buffers
+        self._plan, self._buffers = plan, buffers
         for moment in (*_MOMENTS, "momentum_vector"):
             prefix = f"{moment}/"
             kept = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
@@ -61,11 +64,15 @@ class ServerStep:
         reply = Message(content, reply_to=request)
         with np.errstate(invalid="ignore"):  # a buffer may hold infinity, and its step is not used
             stepped: ArrayRecord = self._strategy.aggregate_train(number, [reply])[0]
-        # A step with momentum could make a running variance negative.
-        return {
-            name: cast(mean[name] if name in self._buffers else stepped[name].numpy(), old)
-            for name, old in model.items()
-        }
+        plan, moved = self._plan, {}
+        for name, old in model.items():
+            # A step with momentum could make a running variance negative.
+            averaged = name in self._buffers or plan.takes_no_step(name)
+            new = mean[name] if averaged else stepped[name].numpy()
+            if plan.restrained:
+                new = held_step(plan, name, old, new, old.dtype)
+            moved[name] = cast(new, old)
+        return moved
 
 
 def cast(values: Array, old: Array) -> Array:

@@ -15,6 +15,9 @@ MAX_MAGNITUDE = 400
 ZERO_MAGNITUDE = -MAX_MAGNITUDE
 _STEPS = 4  # to an octave, in the size of a single tensor
 _NO_SIZE = _STEPS * ZERO_MAGNITUDE
+_ROOM = (
+    1 - 2.0**-7
+)  # of a type's range: a change is rounded again, and bfloat16 ends a little early
 
 
 def magnitude(value: float) -> int:
@@ -98,6 +101,16 @@ def apply_change(layout: Layout, change: Tensors, model: Tensors) -> dict[str, A
     """The inverse of `stream_change`. Means of integer tensors keep their fractions."""
     moved = {slot.name: _origin(slot, model) + change[slot.name] for slot in layout.slots}
     return {name: np.asarray(moved[name]) for name in layout.names}
+
+
+def kept_finite(change: Array, old: Array) -> Array:
+    """Return a tensor's change, with zero for each value that it would take out of its type."""
+    limits = np.finfo(np.result_type(old.dtype, np.float16))
+    if peak(change) < limits.max * limits.eps / 8:  # even the largest value would round back
+        return change
+    with np.errstate(over="ignore", invalid="ignore"):
+        fits = np.abs(old.astype(np.float64) + change) < _ROOM * float(limits.max)
+    return np.asarray(np.where(fits, change, 0))
 
 
 def _origin(slot: Slot, model: Tensors) -> Array:

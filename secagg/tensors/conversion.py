@@ -54,7 +54,9 @@ def _from_torch(name: str, tensor: Any) -> Any:
     try:
         dense = tensor.detach().cpu().to_dense()
         narrow = dense.is_floating_point() and dense.element_size() < 4
-        return (dense.float() if narrow else dense).numpy(force=True)
+        # NumPy has float16, and whoever keeps a model finite must know that its range is small.
+        widened = narrow and dense.dtype != sys.modules["torch"].float16
+        return (dense.float() if widened else dense).numpy(force=True)
     except (TypeError, RuntimeError):  # NumPy lacks its type, or its device holds no values
         raise UpdateError(
             f"tensor {name!r} of type {tensor.dtype} on {tensor.device} cannot be averaged"
@@ -62,9 +64,12 @@ def _from_torch(name: str, tensor: Any) -> Any:
 
 
 def cast_like(mean: Array, like: Any) -> Any:
-    """Return `mean` in the type of `like`. An integer is rounded, and held within its range."""
+    """Return `mean` in the type of `like`. An integer is rounded.
+
+    An integer or a float16 is held within its range, which a site with a wider type can exceed.
+    """
     if _is_torch(like):
-        if not like.is_floating_point():
+        if not like.is_floating_point() or like.dtype == sys.modules["torch"].float16:
             mean = cast_like(mean, _to_array(_ONLY, like))
         return sys.modules["torch"].from_numpy(mean).to(like.device, like.dtype)
     if like.dtype.kind in "iub":
@@ -72,4 +77,6 @@ def cast_like(mean: Array, like: Any) -> Any:
     if like.dtype.kind in "iu":
         limits = np.iinfo(like.dtype)
         mean = np.clip(mean, limits.min, np.nextafter(limits.max + 1.0, 0))
+    if like.dtype == np.float16:
+        mean = np.clip(mean, np.finfo(np.float16).min, np.finfo(np.float16).max)
     return np.asarray(mean, like.dtype)

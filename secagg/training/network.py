@@ -120,7 +120,11 @@ class Network:
             raise ConfigError("the model's tensors are not those of this task's network")
         with torch.no_grad():
             for name, tensor in self._sent.items():
-                tensor.copy_(torch.tensor(model[name]))
+                values = torch.tensor(model[name])
+                if tensor.dtype == torch.float16:  # the model is float32, whose range is wider
+                    largest = torch.finfo(tensor.dtype).max
+                    values = values.where(values.isinf(), values.clamp(-largest, largest))
+                tensor.copy_(values)
 
     def _load_checkpoint(self, config: Config) -> None:
         state = self.module.state_dict(keep_vars=True)

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 
 from secagg import InMemoryFederation, Ruling, SecAggError
 
@@ -129,6 +130,8 @@ def test_one_layers_small_variances_are_judged_under_any_rule(settings, attack):
 
 def test_statistics_of_the_usual_length_are_rejected_if_they_point_another_way():
     model, updates = model_and_updates()
+    for update in updates:  # early in training, when all sites move the means far
+        update["body.running_mean"] += 0.6 * np.sqrt(model["body.running_var"])
     for name in [name for name in model if "running" in name]:
         updates[1][name] *= -2
     federation = InMemoryFederation(SITES, filter=f"{__name__}:accept_all")
@@ -276,3 +279,67 @@ def test_nan_beside_a_mask_still_excludes_its_site():
 def test_a_model_that_does_not_fit_the_updates_is_named(model, cause):
     with pytest.raises(SecAggError, match=f"^model: .*{cause}"):
         InMemoryFederation(SITES).aggregate(model_and_updates()[1], model=model)
+
+
+WATCHED = {"rule": "auto", "enforce": False}
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+@pytest.mark.parametrize("name", ["weight", "running_var"])
+def test_one_site_cannot_make_a_half_precision_model_infinite(convert, name):
+    model = {name: convert(np.full(4, 60_000, np.float16))}
+    updates = [{name: convert(np.full(4, step, np.float16))} for step in (500, 500, 500, 60_000)]
+    mean = InMemoryFederation(4, filter=WATCHED).aggregate(updates, model=model).mean
+    assert (model[name] + mean[name]).tolist() == [60_000] * 4
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_a_site_with_a_wider_type_cannot_make_a_half_precision_mean_infinite(convert):
+    updates = [convert(np.full(4, 4000, np.float16))] * 3 + [convert(np.full(4, 5e5, np.float32))]
+    assert InMemoryFederation(4, filter=WATCHED).aggregate(updates).mean.tolist() == [65504] * 4
+
+
+def test_a_fall_that_the_updates_coarse_type_rounds_leaves_no_variance_negative():
+    model = {"running_var": torch.full((4,), 0.999)}
+    updates = [{"running_var": torch.full((4,), -0.996, dtype=torch.bfloat16)}] * 3
+    updates.append({"running_var": -model["running_var"]})
+    mean = InMemoryFederation(4).aggregate(updates, [1, 1, 1, 20], model=model).mean
+    assert (model["running_var"] + mean["running_var"] > 0).all()
+
+
+def test_a_counter_that_is_held_as_a_float_does_not_run_backwards():
+    updates = [{"num_batches_tracked": np.array(step)} for step in (10.0, 10.0, 10.0, -25.0)]
+    result = InMemoryFederation(4, filter="norm").aggregate(updates, [1, 1, 1, 2])
+    assert (result.excluded, result.mean["num_batches_tracked"]) == ({}, 0)
+
+
+@pytest.mark.parametrize(("ratio", "left_out"), [(0.53, []), (1.45, []), (0.4, [2]), (1.6, [2])])
+def test_another_scanners_contrast_passes_and_a_larger_change_does_not(ratio, left_out):
+    model, updates = model_and_updates()
+    for update in updates:  # late in training, when the other sites' statistics have settled
+        update |= {name: 0.1 * values for name, values in update.items() if "running" in name}
+    updates[2]["stem.running_var"] = (ratio - 1) * model["stem.running_var"]
+    assert list(InMemoryFederation(SITES).aggregate(updates, model=model).excluded) == left_out
+
+
+def other_statistic(name, old, steps):
+    model, updates = model_and_updates()
+    updates = [each | {name: step} for each, step in zip(updates, steps, strict=True)]
+    federation = InMemoryFederation(SITES, filter={"rule": "norm", "statistics": [name]})
+    return federation.aggregate(updates, model=model | {name: old}), updates
+
+
+def test_one_number_that_wanders_about_zero_gets_nobody_left_out():
+    steps = np.array([0.01, 0.012, 0.008, 0.011, 0.002, -0.09])
+    assert other_statistic("level", np.array(0.002), steps)[0].excluded == {}
+
+
+def test_a_statistic_with_large_values_costs_the_others_no_precision():
+    steps = np.random.default_rng(0).normal(1e8, 1e7, (SITES, 32))
+    assert_plain_mean(*other_statistic("totals", np.full(32, 1e9), steps))
+
+
+def test_a_statistic_with_small_values_is_judged_against_its_own_size():
+    steps = np.random.default_rng(0).normal(0, 1e-4, (SITES, 32))
+    steps[4] = -0.01
+    assert list(other_statistic("vector", np.full(32, 0.01), steps)[0].excluded) == [4]

@@ -264,3 +264,11 @@ def test_a_plan_in_the_first_format_averages_integers_as_it_was_signed_to():
     updates = [{"w": np.ones(4), "num_batches_tracked": np.array(n)} for n in [0] * 5 + [60_000]]
     outcome = federation_of(None, updates, "norm", format=1).finish()
     assert outcome.average.change["num_batches_tracked"] == 10_000
+
+
+@pytest.mark.parametrize("name", ["num_batches_tracked", "positions"])
+def test_under_privacy_one_site_cannot_move_an_integer_by_the_allowance_for_rounding(name):
+    privacy = {"epsilon": 4.0, "delta": 1e-5, "clip": 1.0, "noise": noise_for(4.0, 1e-5, 1)}
+    updates = [{"w": np.ones(40), name: np.array(0)}] * SITES
+    federation = federation_of(None, updates, ACCEPT_ALL, privacy=privacy, weights=[0.1] * SITES)
+    assert federation.add_to_upload(5, {40: -3}).finish().average.change[name] == 0

@@ -40,3 +40,12 @@ def test_under_privacy_the_variances_stay_positive_and_the_run_names_the_layer(t
     summary, model = run(tmp_path, "filter.rule=none", "privacy.epsilon=4")
     assert (model["1.running_var"] > 0).all()
     assert any("'1.running_var': GroupNorm" in each for each in summary.rounds[0].warnings)
+
+
+def test_a_site_that_lowers_a_variance_by_twice_the_usual_length_harms_nothing(tmp_path):
+    attack = "sites=6", "attack.count=1", "attack.name=running-statistics", "attack.options={}"
+    summary, model = run(tmp_path / "attacked", *attack, "rounds=8")
+    honest, _ = run(tmp_path / "honest", "sites=6", "rounds=8")
+    assert (model["1.running_var"] > 0).all()
+    assert list(summary.rounds[-1].excluded) == ["site-5"]
+    assert summary.rounds[-1].metrics["accuracy"] > honest.rounds[-1].metrics["accuracy"] - 0.03

@@ -12,7 +12,7 @@ from secagg import SecAggError, SecureMod, SecureStrategy, provision
 from secagg.engines.local_grid import LocalGrid
 from secagg.protocol.session import Session
 from secagg.storage.party_folder import open_party
-from tests.transports.apps import SITES, client_app, initial_arrays
+from tests.transports.apps import SITES, client_app, initial_arrays, network
 
 
 @pytest.fixture
@@ -45,7 +45,6 @@ def clipped():
         (flower.FedAvg, "none"),
         (flower.FedAvg, "auto"),
         (lambda: flower.FedAdam(eta=0.01), "none"),
-        (lambda: flower.FedAdam(eta=0.01), "auto"),
         (flower.FedYogi, "none"),
         (lambda: flower.FedAdagrad(eta=0.01), "none"),
         (lambda: flower.FedProx(proximal_mu=0.1), "none"),
@@ -58,6 +57,13 @@ def test_a_plain_flower_app_gives_the_same_model_with_and_without_us(tmp_path, m
     assert_same_model(secure, plain)
     for kind in ("train_metrics_clientapp", "evaluate_metrics_clientapp"):
         assert dict(getattr(secure, kind)[3]) == pytest.approx(dict(getattr(plain, kind)[3]), 1e-4)
+
+
+def test_under_a_filter_fedadam_gives_the_same_parameters_as_without_us(fed):
+    plain = flower.FedAdam(eta=0.01).start(LocalGrid(client_app(), SITES), initial_arrays(), 3)
+    secure = secure_run(fed, flower.FedAdam(eta=0.01), rounds=3)
+    for name, _ in network().named_parameters():
+        np.testing.assert_allclose(secure.arrays[name].numpy(), plain.arrays[name].numpy(), 0, 2e-5)
 
 
 @pytest.mark.parametrize("settings", [{"referee": True}, {"scheme": "ckks"}])

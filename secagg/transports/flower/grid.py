@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from flwr.app import (
     Array,
     ArrayRecord,
@@ -13,10 +14,12 @@ from flwr.app import (
 )
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
+from numpy.typing import DTypeLike
 
 from secagg.errors import ConfigError, SecAggError, UpdateError, VerificationError, printable
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.messages import TensorSpecs
+from secagg.protocol.restraints import held_step
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, kind_of
 from secagg.transports.flower import records
@@ -38,6 +41,9 @@ class SecureGrid(Grid):
         self._grid, self._plan = coordinator.grid, coordinator.plan
         self._rounds = 0
         self._integer_tensors: set[str] = set()
+        self._types: dict[str, DTypeLike] = {}  # as first sent, since averaging widens them
+        self._sent: Tensors = {}  # the latest round's model
+        self._means: Tensors = {}  # and its mean of each tensor that takes no step
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -47,6 +53,19 @@ class SecureGrid(Grid):
         others = [each for each in batch if records.category(each) != MessageType.TRAIN]
         replies = self._train(training) if training else []
         return replies + (self._ask(others, timeout) if others else [])
+
+    def restore_means(self, stepped: ArrayRecord) -> None:
+        """Undo a strategy's own step on the tensors that no optimiser should move."""
+        for name, mean in self._means.items():
+            stepped[name] = Array(np.asarray(mean, stepped[name].dtype))
+
+    def hold_valid(self, stepped: ArrayRecord) -> None:
+        """Put back each value of the latest round's model that a strategy's step made invalid."""
+        for name, old in self._sent.items():
+            if name in stepped and (new := stepped[name].numpy()).shape == old.shape:
+                held = held_step(self._plan, name, old, new, self._types[name])
+                if held is not new:
+                    stepped[name] = Array(held)
 
     def get_node_ids(self) -> list[int]:
         return sorted(self._grid.get_node_ids())
@@ -72,6 +91,7 @@ class SecureGrid(Grid):
         _require_same_instructions(messages)
         model, tensors = self._model(first.content)
         self._rounds += 1
+        self._sent, self._means = model, {}
         by_node = {message.metadata.dst_node_id: message for message in messages}
         kind, label = first.metadata.message_type, f"training {self._rounds}"
         outcome = coordinator.run_round(kind, first.content, tensors, label, nodes=by_node)
@@ -80,6 +100,11 @@ class SecureGrid(Grid):
 
         by_name = {coordinator.directory.name_at(str(node)): each for node, each in by_node.items()}
         mean = apply_change(Layout(tensors), outcome.average.change, model)
+        self._means = {
+            name: values
+            for name, values in mean.items()
+            if name in self._integer_tensors or self._plan.takes_no_step(name)
+        }
         arrays = {name: Array(values) for name, values in mean.items()}
         replies = []
         for site, weight in outcome.weights.items():
@@ -95,8 +120,14 @@ class SecureGrid(Grid):
             kinds = {name: kind_of(name, values.dtype) for name, values in model.items()}
         except (VerificationError, UpdateError) as error:
             raise _no_model(error) from None
-        # Averaging turns a counter into a float. It must still stay out of the sketch.
-        self._integer_tensors |= {name for name, kind in kinds.items() if kind == "integer"}
+        self._types = {name: values.dtype for name, values in model.items()} | self._types
+        # Averaging turns a counter into a float, in this run or in the one that gave its first
+        # model. It must still stay out of the sketch.
+        self._integer_tensors |= {
+            name
+            for name, kind in kinds.items()
+            if kind == "integer" or self._plan.counts_forwards(name)
+        }
         return model, tuple(
             (name, values.shape, "integer" if name in self._integer_tensors else kinds[name])
             for name, values in model.items()

@@ -1,6 +1,8 @@
 """The wrapper that puts a Flower strategy behind the protocol, and which strategies it takes."""
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from flwr.app import ArrayRecord
@@ -53,7 +55,9 @@ class SecureStrategy:
         _require_weight_key(files.open_role(self._folder, COORDINATOR)[1].plan, weight_key)
         with GridCoordinator(grid, self._folder, self._referee, audit=self._audit) as coordinator:
             coordinator.await_nodes()
-            result = self._strategy.start(SecureGrid(coordinator), initial_arrays, *args, **kwargs)
+            secure_grid = SecureGrid(coordinator)
+            with _restrained(self._strategy, coordinator.plan, secure_grid):
+                result = self._strategy.start(secure_grid, initial_arrays, *args, **kwargs)
             if not result.arrays:  # as Flower leaves it when every round was void
                 result.arrays = initial_arrays
             if self._audit:
@@ -61,6 +65,39 @@ class SecureStrategy:
                 write_model(self._audit, data := model_bytes(model))
                 coordinator.finish(model, data)
         return result
+
+
+@contextmanager
+def _restrained(strategy: Strategy, plan: Plan, grid: SecureGrid) -> Iterator[None]:
+    """Keep a strategy's own step from undoing what the protocol promises of the mean."""
+    innermost = layers(strategy)[-1]
+    with ExitStack() as stack:
+        # A wrapper or a subclass may add noise for privacy, which the bare mean would take out.
+        if plan.format > 1 and any(_behaves_as(innermost, kind) for kind in _TAKE_A_STEP):
+            stack.enter_context(_after_aggregating(innermost, grid.restore_means))
+        if plan.restrained:
+            stack.enter_context(_after_aggregating(strategy, grid.hold_valid))
+        yield
+
+
+@contextmanager
+def _after_aggregating(strategy: Strategy, amend: Callable[[ArrayRecord], None]) -> Iterator[None]:
+    """Have `amend` change each new model in place, since FedAvgM keeps that very record."""
+    aggregate, own = strategy.aggregate_train, vars(strategy)
+    earlier = {name: own[name] for name in own.keys() & {"aggregate_train"}}
+
+    def aggregate_train(*args: Any, **kwargs: Any) -> Any:
+        arrays, metrics = aggregate(*args, **kwargs)
+        if arrays is not None:
+            amend(arrays)
+        return arrays, metrics
+
+    own["aggregate_train"] = aggregate_train
+    try:
+        yield
+    finally:
+        del own["aggregate_train"]
+        own.update(earlier)
 
 
 def _require_weight_key(plan: Plan, weight_key: str) -> None:
@@ -71,13 +108,11 @@ def _require_weight_key(plan: Plan, weight_key: str) -> None:
         )
 
 
+_TAKE_A_STEP = (flower.FedAvgM, flower.FedAdam, flower.FedYogi, flower.FedAdagrad)
 _NEED_ONLY_THE_MEAN = (
     flower.FedAvg,
     flower.FedProx,
-    flower.FedAvgM,
-    flower.FedAdam,
-    flower.FedYogi,
-    flower.FedAdagrad,
+    *_TAKE_A_STEP,
     flower.DifferentialPrivacyClientSideFixedClipping,
 )
 _USE_THE_FILTER = 'use FedAvg, and reject poisoned updates with provision(..., filter="auto")'
