@@ -4,8 +4,6 @@ Honest sites' statistics move the same way, and further at a site that takes mor
 is judged by how far it moves each layer, and by how far it strays from the others' line.
 """
 
-import math
-
 import numpy as np
 
 from secagg.filters.observation import Observation, cosines_to_others, times, typical
@@ -18,10 +16,8 @@ _LAYER = 3  # times the median length in one layer
 # square may always move this far, and one of its channels `_CHANNEL` times as far.
 _FREE_MEAN = 0.25  # standard deviations
 _FREE_VARIANCE = 0.5  # of its value
-_FREE_LOG = 0.75  # so that a variance may halve
+_FREE_LOG = 0.75  # so that a variance may halve, as under a scanner with less contrast
 _CHANNEL = 8
-# Another scanner moves the first layer alone, however closely the other sites agree.
-_FREE_LENGTH = math.hypot(_FREE_MEAN, _FREE_VARIANCE, _FREE_LOG)
 _OTHER = 6  # times the median length, for a tensor that is neither a mean nor a variance
 _FEW_VALUES = 6
 _FURTHEST = 4  # times the median distance from the others' line
@@ -37,13 +33,12 @@ def odd_statistics(seen: Observation) -> dict[str, str]:
     off_line = seen.lengths * np.median(np.sqrt(1 - cosines**2), axis=1)
     distances = off_line / max(float(np.median(off_line)), _CLOSE * usual)
     found = _odd_layers(seen)
-    judged = (seen.lengths > _FREE_LENGTH) & (not _has_few_values(seen))
-    for site in np.flatnonzero(judged & (distances > _FURTHEST * room(seen))).tolist():
-        found[site] = f"statistics {times(distances[site])} the median distance from the others'"
-    for site in np.flatnonzero(
-        judged & (seen.lengths > _LONGEST * usual * seen.allowances)
-    ).tolist():
-        found[site] = f"statistics {times(seen.lengths[site] / usual)} the median length"
+    if not _has_few_values(seen):
+        for site in np.flatnonzero(distances > _FURTHEST * room(seen)).tolist():
+            far = times(distances[site])
+            found[site] = f"statistics {far} the median distance from the others'"
+        for site in np.flatnonzero(seen.lengths > _LONGEST * usual * seen.allowances).tolist():
+            found[site] = f"statistics {times(seen.lengths[site] / usual)} the median length"
     oddness = np.maximum(distances / room(seen), seen.lengths / usual / seen.allowances)
     return {seen.sites[site]: found[site] for site in sorted(found, key=lambda s: -oddness[s])}
 

@@ -130,8 +130,6 @@ def test_one_layers_small_variances_are_judged_under_any_rule(settings, attack):
 
 def test_statistics_of_the_usual_length_are_rejected_if_they_point_another_way():
     model, updates = model_and_updates()
-    for update in updates:  # early in training, when all sites move the means far
-        update["body.running_mean"] += 0.6 * np.sqrt(model["body.running_var"])
     for name in [name for name in model if "running" in name]:
         updates[1][name] *= -2
     federation = InMemoryFederation(SITES, filter=f"{__name__}:accept_all")
@@ -316,10 +314,17 @@ def test_a_counter_that_is_held_as_a_float_does_not_run_backwards():
 @pytest.mark.parametrize(("ratio", "left_out"), [(0.53, []), (1.45, []), (0.4, [2]), (1.6, [2])])
 def test_another_scanners_contrast_passes_and_a_larger_change_does_not(ratio, left_out):
     model, updates = model_and_updates()
-    for update in updates:  # late in training, when the other sites' statistics have settled
-        update |= {name: 0.1 * values for name, values in update.items() if "running" in name}
+    rng = np.random.default_rng(0)
+    for update in updates:  # sites differ in a later layer, as those with different classes do
+        update["body.running_mean"] += rng.normal(0, 0.3, 64) * np.sqrt(model["body.running_var"])
     updates[2]["stem.running_var"] = (ratio - 1) * model["stem.running_var"]
     assert list(InMemoryFederation(SITES).aggregate(updates, model=model).excluded) == left_out
+
+
+def test_a_rise_that_is_free_in_one_layer_is_not_free_in_every_layer():
+    model, updates = model_and_updates()
+    updates[2] |= {name: 0.4 * model[name] for name in model if name.endswith("running_var")}
+    assert list(InMemoryFederation(SITES).aggregate(updates, model=model).excluded) == [2]
 
 
 def other_statistic(name, old, steps):
