@@ -200,6 +200,13 @@ def test_a_tensor_cannot_take_the_name_of_a_variances_logarithm():
         InMemoryFederation(SITES).aggregate(updates)
 
 
+def test_a_name_that_is_long_once_escaped_still_fits_in_a_reason():
+    name = "\\" * 300 + "running_var"
+    updates = [{"w": np.ones(9), name: np.full(2, step)} for step in (0.1, 0.1, 0.1, 2)]
+    model = {"w": np.ones(9), name: np.ones(2)}
+    assert list(InMemoryFederation(4).aggregate(updates, model=model).excluded) == [3]
+
+
 def test_a_large_sites_counter_counts_in_full():
     model, updates = model_and_updates()
     updates[0]["stem.num_batches_tracked"] = np.array(500)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from secagg.errors import printable
 from secagg.filters.catalogue import load_rule
 from secagg.filters.observation import Observation, Ruling, TensorSizes, cosines_to_others, typical
 from secagg.filters.statistics import odd_statistics
@@ -94,8 +95,8 @@ def decide(
         odd = odd_statistics(_observation(terms, judged, given, {}, group=1))
         # These come worst first, and never take the rejections to half of the sites.
         room = max(0, (len(judged) - 1) // 2 - len(ruling.rejected))
-        more = [(site, why) for site, why in odd.items() if site not in ruling.rejected][:room]
-        ruling = Ruling({**ruling.rejected, **dict(more)}, ruling.memory)
+        more = {s: printable(odd[s]) for s in [s for s in odd if s not in ruling.rejected][:room]}
+        ruling = Ruling({**ruling.rejected, **more}, ruling.memory)
     # The caps hold even for a rule that is only being watched, since the check rests on them.
     rejected = {**given.faulty, **too_long, **(ruling.rejected if plan.filter.enforce else {})}
     rejected |= prune(terms, set(given.candidates) - rejected.keys())
