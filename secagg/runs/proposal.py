@@ -124,6 +124,7 @@ def _promises(plan: Plan) -> Iterator[str]:
         if plan.grouped:
             yield "  So do 512 of any running statistics. With a crafted model, a coordinator that"
             yield "  sees those can read about 500 statistics of its choice in each round."
+            yield "  A referee can read a small model's statistics, of up to about 64 values."
             yield "  Every party learns how much each site changed each tensor, to within 19%."
         yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"
         if import_strings(plan.filter.rule):

@@ -65,6 +65,15 @@ def test_the_two_groups_are_sketched_under_different_maps():
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.3
 
 
+def test_as_the_docs_say_a_sketch_shows_the_sizes_of_few_values_even_without_its_map():
+    values = np.random.default_rng(0).normal(size=(SITES, 48))
+    federation = federation_of(None, [{"w": np.ones(9), "running_mean": v} for v in values], "norm")
+    federation.finish()
+    row = np.frombuffer(federation.replies("sketch")["site-0"].sketch, "<i8")[512:576]
+    read = np.abs(row[row != 0]) * 48**0.5 / federation.ledger.terms.factor("site-0", 1)
+    np.testing.assert_allclose(np.sort(read), np.sort(np.abs(values[0])), atol=1e-6)
+
+
 @pytest.mark.parametrize("group", ["length", "statistics"])
 def test_a_group_that_is_longer_than_announced_is_rejected(group):
     model, updates = model_and_updates()

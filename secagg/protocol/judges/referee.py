@@ -20,7 +20,8 @@ class RefereeJudge(Judge):
     must_be_honest = "coordinator and referee"
     caveat = (
         "It learned the updates' lengths and the angles between them, and chose who was "
-        "accepted. With the coordinator or any site, it could learn about a site's records."
+        "accepted. It could read most of a very small model, or of a small model's running "
+        "statistics. With the coordinator or any site, it could learn about a site's records."
     )
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
