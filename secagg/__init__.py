@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from secagg.training.task import Task as Task
     from secagg.transports.flower.mod import SecureMod as SecureMod
     from secagg.transports.flower.strategy import SecureStrategy as SecureStrategy
+    from secagg.transports.flower.workflow import SecureWorkflow as SecureWorkflow
 
 # Importing Flower takes seconds, so each name is loaded when it is first used.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Ruling": "secagg.filters.observation",
     "SecureMod": "secagg.transports.flower.mod",
     "SecureStrategy": "secagg.transports.flower.strategy",
+    "SecureWorkflow": "secagg.transports.flower.workflow",
     "Task": "secagg.training.task",
     "provision": "secagg.enrolment.provisioning",
 }

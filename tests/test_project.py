@@ -38,8 +38,9 @@ def test_the_flower_example_runs_and_the_manual_quotes_it(tmp_path):
     assert "slope 3.0" in output_of(["python", example], tmp_path)
     (log,) = tmp_path.glob("runs/*/audit.jsonl")
     assert "whole: 2 rounds" in list(audit(log))[-1]
-    (quoted,) = blocks("docs/flower.md", "py")
-    assert all(line in example.read_text() for line in quoted.splitlines())
+    quotes = blocks("docs/flower.md", "py")
+    for file, quoted in zip((example, ROOT / "examples/numpy_client.py"), quotes, strict=False):
+        assert all(line in file.read_text() for line in quoted.splitlines())
 
 
 def test_the_tutorial_runs(tmp_path):

@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import fixedclipping_mod
 from flwr.serverapp import strategy as flower
 
-from secagg import SecAggError, SecureMod, SecureStrategy, provision
+from secagg import RoundAborted, SecAggError, SecureMod, SecureStrategy, provision
 from secagg.engines.local_grid import LocalGrid
 from secagg.protocol.session import Session
 from secagg.storage.party_folder import open_party
@@ -217,9 +217,15 @@ def test_a_node_with_no_valid_identity_never_gets_the_model(fed, tmp_path, caplo
     assert any("claims to be site-3, but its signature" in text for text in warnings_in(caplog))
 
 
-def test_void_rounds_leave_the_model_as_it_was(fed):
-    result = secure_run(fed, flower.FedAdam(fraction_train=0.5), rounds=2)
-    assert result.arrays.object_id == initial_arrays().object_id
+def test_a_void_round_leaves_the_model_as_it_was_and_only_void_rounds_raise(fed):
+    def silent_in(rounds):
+        return Watched(client_app([SecureMod(fed)]), lambda site, at: site > 1 and at in rounds)
+
+    once = secure_run(fed, grid=silent_in([(2, "train")]), rounds=2, timeout=0.05)
+    assert_same_model(once, secure_run(fed))
+    with pytest.raises(RoundAborted, match="every round was void") as raised:
+        secure_run(fed, grid=silent_in([(1, "train"), (2, "train")]), rounds=2, timeout=0.05)
+    assert {2, 3} <= raised.value.excluded.keys()
 
 
 @pytest.mark.parametrize("scores", [{"other": 1.0}, {"num-examples": -75}, {"loss": [1.0, 2.0]}])

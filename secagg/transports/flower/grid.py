@@ -16,8 +16,16 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run as FlowerRun
 from numpy.typing import DTypeLike
 
-from secagg.errors import ConfigError, SecAggError, UpdateError, VerificationError, printable
+from secagg.errors import (
+    ConfigError,
+    RoundAborted,
+    SecAggError,
+    UpdateError,
+    VerificationError,
+    printable,
+)
 from secagg.protocol.coordinator.exchange import Failure
+from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.restraints import held_step
 from secagg.tensors.change import apply_change
@@ -37,9 +45,10 @@ class SecureGrid(Grid):
     """
 
     def __init__(self, coordinator: GridCoordinator) -> None:
-        self._coordinator = coordinator
+        self.coordinator = coordinator
         self._grid, self._plan = coordinator.grid, coordinator.plan
         self._rounds = 0
+        self._void: list[Outcome] = []
         self._integer_tensors: set[str] = set()
         self._types: dict[str, DTypeLike] = {}  # as first sent, since averaging widens them
         self._sent: Tensors = {}  # the latest round's model
@@ -48,11 +57,22 @@ class SecureGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        batch, self._coordinator.timeout = list(messages), timeout
+        batch, self.coordinator.timeout = list(messages), timeout
         training = [each for each in batch if records.category(each) == MessageType.TRAIN]
         others = [each for each in batch if records.category(each) != MessageType.TRAIN]
         replies = self._train(training) if training else []
         return replies + (self._ask(others, timeout) if others else [])
+
+    def require_trained(self) -> None:
+        """Raise if every round was void, since a strategy then returns as if it had trained."""
+        if self._void and len(self._void) == self._rounds:
+            last, sites = self._void[-1], list(self._plan.sites)
+            reasons = last.excluded_texts
+            details = "".join(f"; {site}: {why}" for site, why in reasons.items())
+            raise RoundAborted(
+                f"every round was void, the last because {last.failure}{details}",
+                {sites.index(site): why for site, why in reasons.items() if site in sites},
+            )
 
     def restore_means(self, stepped: ArrayRecord) -> None:
         """Undo a strategy's own step on the tensors that no optimiser should move."""
@@ -87,7 +107,7 @@ class SecureGrid(Grid):
         raise ConfigError("under SecureStrategy, a strategy must use grid.send_and_receive")
 
     def _train(self, messages: list[Message]) -> list[Message]:
-        coordinator, first = self._coordinator, messages[0]
+        coordinator, first = self.coordinator, messages[0]
         _require_same_instructions(messages)
         model, tensors = self._model(first.content)
         self._rounds += 1
@@ -96,6 +116,7 @@ class SecureGrid(Grid):
         kind, label = first.metadata.message_type, f"training {self._rounds}"
         outcome = coordinator.run_round(kind, first.content, tensors, label, nodes=by_node)
         if outcome.average is None:
+            self._void.append(outcome)
             return [error_reply(each, f"the round is void: {outcome.failure}") for each in messages]
 
         by_name = {coordinator.directory.name_at(str(node)): each for node, each in by_node.items()}
@@ -119,7 +140,7 @@ class SecureGrid(Grid):
             model = records.sole_tensors(content)
             kinds = {name: kind_of(name, values.dtype) for name, values in model.items()}
         except (VerificationError, UpdateError) as error:
-            raise _no_model(error) from None
+            raise no_model(error) from None
         self._types = {name: values.dtype for name, values in model.items()} | self._types
         # Averaging turns a counter into a float, in this run or in the one that gave its first
         # model. It must still stay out of the sketch.
@@ -134,10 +155,10 @@ class SecureGrid(Grid):
         )
 
     def _ask(self, messages: list[Message], timeout: float | None) -> list[Message]:
-        directory = self._coordinator.directory
+        directory = self.coordinator.directory
         addresses = [str(message.metadata.dst_node_id) for message in messages]
         if not set(addresses) <= set(directory.connected):
-            directory = self._coordinator.enrol(messages[0].metadata.message_type)
+            directory = self.coordinator.enrol(messages[0].metadata.message_type)
         # These may carry the model, so a node that has not proved who it is gets none.
         absences = list(zip(messages, map(directory.absence_at, addresses), strict=True))
         replies = [error_reply(each, str(why)) for each, why in absences if why]
@@ -160,7 +181,7 @@ class SecureGrid(Grid):
         ]
 
 
-def _no_model(error: SecAggError) -> ConfigError:
+def no_model(error: SecAggError) -> ConfigError:
     return ConfigError(f"the strategy's train message has no usable model: {error}")
 
 
@@ -174,7 +195,7 @@ def _require_same_instructions(messages: list[Message]) -> None:
             records.instructions_of(kind, each.content) for (kind, _), each in distinct.items()
         }
     except VerificationError as error:
-        raise _no_model(error) from None
+        raise no_model(error) from None
     if len(given) > 1:
         raise ConfigError(
             "the strategy sends sites different models or configs, which could expose one "

@@ -5,6 +5,7 @@ from functools import partial
 
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
+from flwr.common.constant import MessageTypeLegacy
 
 from secagg.enrolment.planning import checked_path
 from secagg.errors import (
@@ -26,9 +27,11 @@ from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import Step
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import keep_model, keep_receipt
-from secagg.transports.flower import records
+from secagg.transports.flower import legacy, records
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.scalars import excess
+
+_GIVE_SCALARS = (MessageType.EVALUATE, MessageType.QUERY, MessageTypeLegacy.GET_PROPERTIES)
 
 
 class SecureMod:
@@ -69,8 +72,13 @@ class SecureMod:
         if party.name not in party.plan.sites:
             raise ConfigError(f"{self._folder} is the {party.name}'s folder, not a site's")
         if records.HEADER not in message.content:
-            if records.category(message) not in (MessageType.EVALUATE, MessageType.QUERY):
-                raise PeerError(COORDINATOR, "asked for a plain update: it must use SecureStrategy")
+            if records.category(message) == MessageTypeLegacy.GET_PARAMETERS:
+                raise PeerError(COORDINATOR, "asked for a plain model: it needs initial_parameters")
+            if records.category(message) not in _GIVE_SCALARS:
+                raise PeerError(
+                    COORDINATOR,
+                    "asked for a plain update: it must use SecureStrategy or SecureWorkflow",
+                )
             party.policy.require_allows(party.plan, party.name)
             if party.plan.privacy:
                 raise Declined("under differential privacy no scores leave in the clear")
@@ -118,6 +126,8 @@ class SecureMod:
 def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:
     model = records.sole_tensors(message.content)
     content = _call(app, message, context)
+    if legacy.is_fit_result(content):
+        return legacy.update_in(content, model)
     try:
         tensors = records.sole_tensors(content)
     except VerificationError as error:
