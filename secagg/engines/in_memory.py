@@ -29,7 +29,7 @@ from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import SITE_STEPS, Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet
-from secagg.tensors.conversion import cast_like, shaped_like, to_tensors, type_names
+from secagg.tensors.conversion import cast_like, named, shaped_like, to_tensors, type_names
 from secagg.tensors.layout import Array, Layout, Tensors, specs_of
 from secagg.tensors.running_statistics import matches
 
@@ -125,7 +125,7 @@ class InMemoryFederation:
         """Run one round, and return the weighted mean of the updates that were accepted.
 
         Args:
-            updates: For each site a NumPy array, a tensor, or a mapping of names to those.
+            updates: For each site a NumPy array, a tensor, or a list or named mapping of those.
             weights: A positive number for each site. They count as declared.
             drop: Sites to silence in this call, by index, each from the named step on.
             model: The current model, shaped like an update, which is then a change to it.
@@ -157,9 +157,9 @@ class InMemoryFederation:
         for warning in outcome.average.warnings:
             warnings.warn(warning, stacklevel=2)
         change = outcome.average.change
-        if current and isinstance(template, Mapping):
+        if current:
             for name in (name for name in change if matches(name, self._variances)):
-                change[name] = _safe_to_round(change[name], current[name], template[name])
+                change[name] = _safe_to_round(change[name], current[name], named(template)[name])
         return AggregationResult(
             mean=shaped_like(template, change),
             accepted=[names.index(site) for site in outcome.weights],

@@ -1,4 +1,4 @@
-"""A caller's update (an array, a tensor, or a mapping of them) as NumPy arrays, and back."""
+"""A caller's update (a tensor, or a list or mapping of them) as NumPy arrays, and back."""
 
 import sys
 from collections.abc import Mapping
@@ -13,22 +13,27 @@ _ONLY = "update"  # the name of an update that is a single tensor
 
 
 def to_tensors(update: object) -> dict[str, Array]:
-    if not isinstance(update, Mapping):
-        return {_ONLY: _to_array(_ONLY, update)}
-    if not all(isinstance(name, str) for name in update):
+    if not all(isinstance(name, str) for name in named(update)):
         raise UpdateError("its update has a tensor whose name is not a string")
-    return {name: _to_array(name, value) for name, value in update.items()}
+    return {name: _to_array(name, value) for name, value in named(update).items()}
+
+
+def named(update: object) -> Mapping[str, Any]:
+    """Return an update's tensors as they are, by name. In a list, a position is the name."""
+    if isinstance(update, list | tuple):
+        return {str(position): value for position, value in enumerate(update)}
+    return update if isinstance(update, Mapping) else {_ONLY: update}
 
 
 def shaped_like(template: Any, mean: Tensors) -> Any:
-    if isinstance(template, Mapping):
-        return {name: cast_like(mean[name], value) for name, value in template.items()}
-    return cast_like(mean[_ONLY], template)
+    means = {name: cast_like(mean[name], value) for name, value in named(template).items()}
+    if isinstance(template, list | tuple):
+        return list(means.values())
+    return means if isinstance(template, Mapping) else means[_ONLY]
 
 
 def type_names(update: Any) -> tuple[str, ...]:
-    values = update.values() if isinstance(update, Mapping) else [update]
-    return tuple(sorted(str(value.dtype) for value in values))
+    return tuple(sorted(str(value.dtype) for value in named(update).values()))
 
 
 def _is_torch(value: object) -> bool:

@@ -16,6 +16,16 @@ def test_an_attacker_is_excluded_with_its_numbers():
     assert (float(ratio), words) == (pytest.approx(10, abs=2), " the median length")
 
 
+def test_lists_of_arrays_give_a_list_of_means():
+    updates = [[np.full((2, 3), site, np.float32), np.array(2 * site)] for site in range(4)]
+    updates[3].pop()
+    result = secagg.InMemoryFederation(4, filter="none").aggregate(updates, [1, 1, 2, 1])
+    assert [each.dtype for each in result.mean] == [np.float32, np.int64]
+    np.testing.assert_allclose(result.mean[0], np.full((2, 3), 1.25), atol=1e-6)
+    assert (type(result.mean), result.mean[1]) == (list, 2)
+    assert "no tensor named '1'" in result.excluded[3]
+
+
 def test_the_site_with_half_of_all_data_is_kept():
     updates = np.random.default_rng(0).normal(size=(5, 5000))
     updates[0] *= 3.9
@@ -51,7 +61,7 @@ def test_a_wrong_setting_is_refused_by_name(arguments, cause):
     [
         ({"updates": [np.ones(2)] * 2}, "updates: there are 2 for 3 sites"),
         ({"updates": {"w": np.ones(2)}}, "one update for each site"),
-        ({"updates": [[1.0]] * 3}, "of type list, not an array or a tensor"),
+        ({"updates": [[1.0]] * 3}, "of type float, not an array or a tensor"),
         ({"weights": [1, 2]}, "weights: there are 2 for 3 sites"),
         ({"weights": ["a", 1, 2]}, "weights: must be a list of numbers"),
         ({"weights": {1: 9, 2: 1, 3: 1}}, "weights: must be a list of numbers, in the order"),
