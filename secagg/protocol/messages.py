@@ -30,7 +30,7 @@ from secagg.protocol.wire import (
 )
 from secagg.tensors import sketch
 from secagg.tensors.change import MAX_MAGNITUDE, ZERO_MAGNITUDE
-from secagg.tensors.layout import Kind
+from secagg.tensors.layout import MAX_RECORDS, Kind, record_of
 
 MAX_VALUES = 2**32
 MAX_ENCRYPTED_VALUES = 2**28
@@ -178,6 +178,8 @@ class Train(Request):
             raise ValueError("two tensors have one name")
         if sum(math.prod(shape) for _, shape, _ in self.tensors) > MAX_VALUES:
             raise ValueError(f"the model has more than {MAX_VALUES} values")
+        if len({record_of(name) for name, _, _ in self.tensors}) > MAX_RECORDS:
+            raise ValueError(f"it has more than {MAX_RECORDS} ArrayRecords")
         return self
 
 
@@ -198,18 +200,20 @@ class Announcement(Statement):
     request: Digest
     settings: Digest
     weight: Weight
-    length: Magnitude  # of all parameters together; used with a filter
+    length: Magnitude  # of the parameters, or of the first record's; used with a filter
     magnitudes: tuple[Magnitude, ...]  # of each tensor that has a scale of its own
     metrics: Annotated[dict[MetricName, Metric], Field(max_length=MAX_METRICS)]
     limits: Limits
     unpaired: Names  # members of the cohort with whom it has no pair secret
     statistics: Magnitude | None = Field(None, exclude_if=is_unset)  # their length, as a group
     sizes: bytes = Field(b"", exclude_if=is_unset)  # each tensor's length and largest value
+    # The length of each record after the first, when several are summed.
+    records: tuple[Magnitude, ...] = Field((), max_length=MAX_RECORDS - 1, exclude_if=is_unset)
 
     @property
     def lengths(self) -> tuple[int, ...]:
         """The magnitude of each group's length."""
-        return (self.length,) if self.statistics is None else (self.length, self.statistics)
+        return (self.length, *self.records, *([] if self.statistics is None else [self.statistics]))
 
 
 class Announcements(Request):
@@ -263,7 +267,9 @@ class VerdictRequest(Request):
     uploads: BySite[Digest]
     statements: BySite[Signed]  # on the uploads, under CKKS
     reports: BySite[Signed]
-    trend: Annotated[tuple[_TrendValue, ...], _exactly(sketch.SIZE)]  # its sketch
+    trend: Annotated[
+        tuple[_TrendValue, ...], Field(max_length=MAX_RECORDS * sketch.SIZE)
+    ]  # by record
 
     @classmethod
     def label(cls) -> str:
@@ -364,7 +370,7 @@ class EnclosingClaims(Request):
 class Arbitration(EnclosingClaims):
     """Asks the referee whose claims do not add up to their sketches."""
 
-    residuals: BySite[Annotated[bytes, Field(max_length=2 * 4 * sketch.SIZE)]]
+    residuals: BySite[Annotated[bytes, Field(max_length=(MAX_RECORDS + 1) * 4 * sketch.SIZE)]]
 
 
 class Finding(Statement):

@@ -18,6 +18,7 @@ from secagg.tensors.layout import Array, Tensors, spans
 from secagg.tensors.running_statistics import COUNTERS, kept_positive, matches
 
 _FLOAT_SLACK = 1.01  # lengths are summed in float32
+_UNCHANGED = "tensor {!r} keeps its value, since most sites did not change it"
 _MORE_STEPS = 8  # how much further than most sites' the mean of a counter may move
 
 
@@ -53,9 +54,14 @@ def hold_unjudged(terms: Terms, accepted: Collection[str], change: dict[str, Arr
     """Limit the `change` of integer tensors and statistics to what most sites' announcements allow.
 
     Where most sites leave one alone, as they do a frozen batch norm, there is no usual change by
-    which to judge the others.
+    which to judge the others. The same holds for a whole record among several.
     """
     layout, warnings = terms.layout, []
+    for group, record in enumerate(layout.records if len(layout.records) > 1 else ()):
+        if not statistics.median_low(terms.lengths(group)[site] for site in accepted):
+            for name in (slot.name for slot in record.slots if change[slot.name].any()):
+                warnings.append(_UNCHANGED.format(name))
+                change[name] = np.zeros_like(change[name])
     first = len(layout.parameters.slots)
     lengths = np.array([terms.sizes(site)[first:, 0] for site in accepted]).T.tolist()
     bounds = [
@@ -64,7 +70,7 @@ def hold_unjudged(terms: Terms, accepted: Collection[str], change: dict[str, Arr
     for slot, announced in zip(layout.slots[first:], lengths + bounds, strict=True):
         name, usual = slot.name, statistics.median_low(announced)
         if name in change and not usual and change[name].any():
-            warnings.append(f"tensor {name!r} keeps its value, since most sites did not change it")
+            warnings.append(_UNCHANGED.format(name))
             change[name] = np.zeros_like(change[name])
         elif slot.kind == "integer" and matches(name, [COUNTERS]):
             furthest = _MORE_STEPS * usual * max(terms.allowances[site] for site in accepted)

@@ -63,7 +63,7 @@ def statistics_of(plan: Plan, train: Train) -> RunningStatistics:
     """Return how the model's statistics are summed in this round, and so the vector's layout."""
     if not plan.for_round(train.tally).grouped:
         return _statistics(train.tensors, (), ())
-    return _statistics(train.tensors, plan.variances, plan.statistics)
+    return _statistics(train.tensors, plan.variances, plan.statistics, by_record=True)
 
 
 def own_scale_slots(plan: Plan, layout: Layout) -> tuple[Slot, ...]:

@@ -30,7 +30,7 @@ Names = Annotated[tuple[Name, ...], Field(max_length=MAX_SITES)]
 
 def is_unset(value: object) -> bool:
     """Return whether to leave out a field that the first release lacks, so signed bytes stay."""
-    return value is None or value in ([], b"")
+    return value is None or value in ([], (), b"")
 
 
 class Record(StrictModel):

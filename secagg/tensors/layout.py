@@ -1,5 +1,6 @@
 """Which tensors a round sums, and where each lies in the flat vector."""
 
+import itertools
 import math
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,14 @@ Array = NDArray[Any]
 Tensors = Mapping[str, Array]
 Kind = Literal["float32", "float64", "integer"]
 Specs = tuple[tuple[str, tuple[int, ...], Kind], ...]
+
+OF_RECORD = "»"  # when several records are summed, a tensor is named RECORD»NAME
+MAX_RECORDS = 3
+
+
+def record_of(name: str) -> str:
+    """Return the record that a tensor is in, or "" if it is in the only one."""
+    return name.rpartition(OF_RECORD)[0]
 
 
 def kind_of(name: str, dtype: np.dtype[Any]) -> Kind:
@@ -70,21 +79,29 @@ class Group:
 class Layout:
     """The order of a model's tensors in the vector: parameters, statistics, then integers.
 
-    `groups` holds the parameters and, if there are any, the statistics.
+    `records` holds the parameters: as one group, or `by_record` as a group for each record.
+    `groups` holds those and, if there are any, the statistics.
     """
 
-    def __init__(self, tensors: Specs, statistics: Container[str] = ()) -> None:
+    def __init__(
+        self, tensors: Specs, statistics: Container[str] = (), by_record: bool = False
+    ) -> None:
+        def record(name: str) -> str:
+            return record_of(name) if by_record else ""
+
         self.names = tuple(name for name, _, _ in tensors)
         slots: list[Slot] = []
         for name, shape, kind in sorted(
-            tensors, key=lambda t: (t[2] == "integer", t[0] in statistics)
+            tensors, key=lambda t: (t[2] == "integer", t[0] in statistics, record(t[0]))
         ):
             slots.append(Slot(name, shape, kind, slots[-1].stop if slots else 0))
         self.slots = tuple(slots)
         self.floats = tuple(slot for slot in slots if slot.kind != "integer")
         self.parameters = Group(tuple(s for s in self.floats if s.name not in statistics))
         rest = self.floats[len(self.parameters.slots) :]
-        self.groups = (self.parameters, Group(rest)) if rest else (self.parameters,)
+        split = itertools.groupby(self.parameters.slots, lambda slot: record(slot.name))
+        self.records = tuple(Group(tuple(own)) for _, own in split) or (self.parameters,)
+        self.groups = (*self.records, Group(rest)) if rest else self.records
         self.integers = self.slots[len(self.floats) :]
         self.float_size = self.floats[-1].stop if self.floats else 0
         self.size = slots[-1].stop if slots else 0

@@ -32,7 +32,13 @@ class RunningStatistics:
     With no current model to go by, changes stay plain and the logarithms are zero.
     """
 
-    def __init__(self, specs: Specs, variances: tuple[str, ...], others: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        specs: Specs,
+        variances: tuple[str, ...],
+        others: tuple[str, ...],
+        by_record: bool = False,
+    ) -> None:
         """`variances` and `others` are patterns of names."""
         self.model_layout = Layout(specs)
         floats = [slot for slot in self.model_layout.floats if slot.size]
@@ -42,7 +48,7 @@ class RunningStatistics:
         if taken := [name for name, _, _ in logs if name in self.model_layout.names]:
             raise VerificationError(f"the name {taken[0]!r} is reserved: rename that tensor")
         summed = {*self._slots, *(name for name, _, _ in logs)}
-        self.layout = Layout(specs + logs, summed) if summed else self.model_layout
+        self.layout = Layout(specs + logs, summed, by_record)
 
     def relative(self, update: Tensors, start: Tensors | None, model: Tensors | None) -> Tensors:
         """Return what a site sends for each statistic. Its change is `update` less any `start`."""

@@ -231,4 +231,4 @@ def settle_cohort(ledger: Ledger) -> None:
                 f"if the claim is true, {remedy}"
             )
     if plan.filtered:
-        ledger.warn(*JUDGES[plan.judge].warnings(terms.layout.parameters.size))
+        ledger.warn(*JUDGES[plan.judge].warnings(min(each.size for each in terms.layout.records)))

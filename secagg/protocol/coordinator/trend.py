@@ -17,27 +17,35 @@ _ROOM = 2.0**20  # for its largest value: ample precision, and small enough for 
 
 
 def trend_sketch(ledger: Ledger) -> tuple[float, ...]:
-    trend = _stored(ledger)
+    """Return the sketches of the trend in each record, one after the other."""
+    trend, records = _stored(ledger), ledger.terms.layout.records
     if trend is None or not ledger.party.plan.filtered:
-        return (0.0,) * sketch.SIZE
-    scale = fit_scale(max(peak(trend), 2.0**-400), _ROOM)
-    return tuple((sketch.sketch(ledger.sketch_seed, encode([(trend, scale)])) / scale).tolist())
+        return (0.0,) * sketch.SIZE * len(records)
+    sketches: list[float] = []
+    for index, own in enumerate(trend[record.span] for record in records):
+        scale = fit_scale(max(peak(own), 2.0**-400), _ROOM)
+        sketches += (
+            sketch.sketch(ledger.sketch_seed, encode([(own, scale)]), index) / scale
+        ).tolist()
+    return tuple(sketches)
 
 
 def update_trend(ledger: Ledger, total: Words) -> None:
     terms, old = ledger.terms, _stored(ledger)
-    divisor = math.fsum(terms.factor(site) for site in ledger.accepted)
     place, dtype = _place(ledger)
     # Two keys take turns, so that a step that is done again after a crash counts once.
     key = f"{place}/{'b' if ledger.state.reputation.trend.endswith('/a') else 'a'}"
     ledger.remember(trend=key)
     ledger.store.erase(key)  # ext4 would flush a file that replaces another
     with ledger.store.writer(key, terms.layout.parameters.size * dtype.itemsize) as write:
-        for span in spans(terms.layout.parameters.size, CHUNK):
-            chunk = (total[span] * ((1 - KEEP) / divisor)).astype(dtype, copy=False)
-            if old is not None:
-                chunk += KEEP * old[span]
-            write(raw(chunk))
+        for index, record in enumerate(terms.layout.records):
+            divisor = math.fsum(terms.factor(site, index) for site in ledger.accepted)
+            for span in spans(record.size, CHUNK):
+                chunk = total[record.span][span] * ((1 - KEEP) / divisor)
+                chunk = chunk.astype(dtype, copy=False)
+                if old is not None:
+                    chunk += KEEP * old[record.span][span]
+                write(raw(chunk))
 
 
 def _place(ledger: Ledger) -> tuple[str, np.dtype[np.floating]]:

@@ -17,6 +17,7 @@ from secagg.protocol.messages import Verdict
 from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Scope
 from secagg.tensors import sketch
+from secagg.tensors.layout import OF_RECORD, record_of
 from secagg.tensors.running_statistics import COUNTERS, matches
 
 # All sites share one scale, so a bound this far above the median would cost the others 8 bits.
@@ -24,7 +25,6 @@ ANNOUNCEMENT_CAP = 256
 SCORES = ("length", "trend_cosine", "nearest_cosine")
 Scores = dict[str, dict[str, float]]  # by site
 _SMALL_COUNT, _FEW_STEPS = 4096, 64
-_GROUPS = ("an update", "statistics")
 _LONGEST = {"float32": 2.0**120, "float64": 2.0**390}  # so that the mean and the trend stay finite
 
 
@@ -34,7 +34,8 @@ def outsized(terms: Terms) -> dict[str, str]:
     longest = _LONGEST[
         "float32" if any(s.kind == "float32" for s in terms.layout.floats) else "float64"
     ]
-    for group, what in reversed(list(enumerate(_GROUPS[: len(terms.layout.groups)]))):
+    for group in reversed(range(len(terms.layout.groups))):
+        what = "an update" if group < len(terms.layout.records) else "statistics"
         bounds = terms.lengths(group)
         median = typical(np.array(list(bounds.values())))
         for site, value in bounds.items():
@@ -89,10 +90,9 @@ def decide(
     judged = plan.ordered(given.sketches.keys() - too_long.keys())
     # Among fewer sites, the figures in a reason would be about one of them alone.
     enough = len(judged) >= plan.min_sites
-    seen = _observation(terms, judged, given, memory) if enough else None
-    ruling = load_rule(plan.filter.rule, plan.filter.options)(seen) if seen else Ruling({}, memory)
-    if seen and len(terms.layout.groups) > 1:
-        odd = odd_statistics(_observation(terms, judged, given, {}, group=1))
+    seen, ruling = _ruling(terms, judged, given, memory) if enough else (None, Ruling({}, memory))
+    if seen and len(terms.layout.groups) > (last := len(terms.layout.records)):
+        odd = odd_statistics(_observation(terms, judged, given, {}, group=last))
         # These come worst first, and never take the rejections to half of the sites.
         room = max(0, (len(judged) - 1) // 2 - len(ruling.rejected))
         more = {s: printable(odd[s]) for s in [s for s in odd if s not in ruling.rejected][:room]}
@@ -124,6 +124,31 @@ def decide(
     )
 
 
+def _ruling(
+    terms: Terms, sites: tuple[str, ...], given: Submission, memory: Mapping[str, float]
+) -> tuple[Observation, Ruling]:
+    """Return what the rule saw of the first record, and its ruling on all of them.
+
+    It judges each record alone, or a long one would hide poison in a short one.
+    """
+    rule, records = (
+        load_rule(terms.plan.filter.rule, terms.plan.filter.options),
+        terms.layout.records,
+    )
+    if len(records) == 1:
+        return (seen := _observation(terms, sites, given, memory)), rule(seen)
+    observations, rejected, remembered = [], dict[str, str](), dict[str, float]()
+    for group, record in enumerate(record_of(each.slots[0].name) for each in records):
+        prefix = record + OF_RECORD
+        own = {k.removeprefix(prefix): v for k, v in memory.items() if k.startswith(prefix)}
+        observations.append(_observation(terms, sites, given, own, group))
+        ruling = rule(observations[-1])
+        for site, why in ruling.rejected.items():
+            rejected.setdefault(site, printable(f"in {record!r}: {why}"))
+        remembered |= {prefix + key: value for key, value in ruling.memory.items()}
+    return observations[0], Ruling(rejected, remembered)
+
+
 def _scores(seen: Observation) -> Scores:
     nearest = cosines_to_others(seen).max(axis=1, initial=-1)
     columns = np.nan_to_num([seen.lengths / typical(seen.lengths), seen.trend_cosines, nearest])
@@ -142,10 +167,10 @@ def _observation(
 ) -> Observation:
     """Return what is seen of one group. Only the parameters have a trend."""
     rows = [sketch.of_group(given.sketches[s], group) / terms.factor(s, group) for s in sites]
-    trend = np.zeros(sketch.SIZE) if group else np.array(given.trend)
+    trend = sketch.of_group(np.array([*given.trend, *[0.0] * sketch.SIZE]), group)
     slots, sizes = terms.layout.groups[group].slots, None
     if terms.plan.grouped:
-        first = len(terms.layout.parameters.slots) if group else 0
+        first = sum(len(each.slots) for each in terms.layout.groups[:group])
         own = np.array([terms.sizes(site)[first : first + len(slots)] for site in sites])
         counts = np.array([slot.size for slot in slots])
         sizes = TensorSizes(tuple(slot.name for slot in slots), counts, own[..., 0], own[..., 1])

@@ -86,6 +86,8 @@ def _judge(round_: RefereeRound, scheme: RefereePart, request: say.VerdictReques
     candidates = request.reports.keys() if terms.plan.filtered else request.uploads.keys()
     if not candidates <= request.uploads.keys() <= set(terms.cohort):
         raise PeerError(COORDINATOR, "asked for a verdict on a site with no upload in this cohort")
+    if len(request.trend) != sketch.SIZE * len(terms.layout.records):
+        raise PeerError(COORDINATOR, "sent a trend that does not fit this round's sketches")
 
     sealed = _sealed_sketches(round_, request, terms) if terms.plan.filtered else []
     sealed += [part for site in candidates for part in scheme.sealed_by(site, request, terms)]

@@ -125,7 +125,8 @@ def announce(
         },
         limits=party.policy.limits,
         unpaired=tuple(unpaired),
-        statistics=more[0] if more else None,
+        records=tuple(more[: len(layout.records) - 1]),
+        statistics=more[-1] if len(layout.groups) > len(layout.records) else None,
         sizes=pack_sizes(np.array(sizes)) if plan.grouped else b"",
     )
     return said.replace(**planned_sizes(plan, party.name, layout))

@@ -128,7 +128,7 @@ class GridCoordinator:
             sample(ready) if sample else ready,
             self._transport(message_type, content),
         )
-        model = None if instructions.tally else records.sole_tensors(content)
+        model = None if instructions.tally else records.all_tensors(content)
         outcome = self._run.aggregate(transport, cohort, tensors, instructions, absent, model)
         _log_outcome(outcome)
         return outcome

@@ -29,7 +29,7 @@ from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.restraints import held_step
 from secagg.tensors.change import apply_change
-from secagg.tensors.layout import Layout, Tensors, kind_of
+from secagg.tensors.layout import OF_RECORD, Layout, Tensors, kind_of
 from secagg.transports.flower import records
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.failures import error_reply
@@ -53,6 +53,7 @@ class SecureGrid(Grid):
         self._types: dict[str, DTypeLike] = {}  # as first sent, since averaging widens them
         self._sent: Tensors = {}  # the latest round's model
         self._means: Tensors = {}  # and its mean of each tensor that takes no step
+        self._prefix = ""  # of the model's names, if it is one of several records
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -76,14 +77,16 @@ class SecureGrid(Grid):
 
     def restore_means(self, stepped: ArrayRecord) -> None:
         """Undo a strategy's own step on the tensors that no optimiser should move."""
-        for name, mean in self._means.items():
-            stepped[name] = Array(np.asarray(mean, stepped[name].dtype))
+        for name in list(stepped):
+            if (mean := self._means.get(self._prefix + name)) is not None:
+                stepped[name] = Array(np.asarray(mean, stepped[name].dtype))
 
     def hold_valid(self, stepped: ArrayRecord) -> None:
         """Put back each value of the latest round's model that a strategy's step made invalid."""
-        for name, old in self._sent.items():
-            if name in stepped and (new := stepped[name].numpy()).shape == old.shape:
-                held = held_step(self._plan, name, old, new, self._types[name])
+        for name in list(stepped):
+            old = self._sent.get(whole := self._prefix + name)
+            if old is not None and (new := stepped[name].numpy()).shape == old.shape:
+                held = held_step(self._plan, whole, old, new, self._types[whole])
                 if held is not new:
                     stepped[name] = Array(held)
 
@@ -126,21 +129,30 @@ class SecureGrid(Grid):
             for name, values in mean.items()
             if name in self._integer_tensors or self._plan.takes_no_step(name)
         }
-        arrays = {name: Array(values) for name, values in mean.items()}
+        arrays = {key: records.array_record(own) for key, own in records.by_record(mean).items()}
         replies = []
         for site, weight in outcome.weights.items():
             metrics = MetricRecord({**outcome.average.metrics, self._plan.weight_key: weight})
-            content = RecordDict({"arrays": ArrayRecord(array_dict=arrays), "metrics": metrics})
+            content = RecordDict({key: ArrayRecord(dict(each)) for key, each in arrays.items()})
+            content["metrics"] = metrics
             replies.append(Message(content, reply_to=by_name.get(site, first)))
         left_out = [name for name in outcome.excluded if name in by_name]
         return replies + [error_reply(by_name[n], f"{n}: {outcome.excluded[n]}") for n in left_out]
 
     def _model(self, content: RecordDict) -> tuple[Tensors, TensorSpecs]:
         try:
-            model = records.sole_tensors(content)
+            model = records.all_tensors(content)
             kinds = {name: kind_of(name, values.dtype) for name, values in model.items()}
         except (VerificationError, UpdateError) as error:
             raise no_model(error) from None
+        if len(content.array_records) > 1 and self._plan.filtered and not self._plan.grouped:
+            raise ConfigError(
+                "this plan's filter sees several ArrayRecords as one, so a long one could hide "
+                "poison in another: provision a new folder"
+            )
+        # Of several records, it is the model that a strategy's aggregate_train returns.
+        key = records.MODEL if records.MODEL in content else next(iter(content.array_records))
+        self._prefix = key + OF_RECORD if len(content.array_records) > 1 else ""
         self._types = {name: values.dtype for name, values in model.items()} | self._types
         # Averaging turns a counter into a float, in this run or in the one that gave its first
         # model. It must still stay out of the sketch.

@@ -124,12 +124,18 @@ class SecureMod:
 
 
 def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:
-    model = records.sole_tensors(message.content)
+    model = records.all_tensors(message.content)
+    sent = set(message.content.array_records)
     content = _call(app, message, context)
     if legacy.is_fit_result(content):
         return legacy.update_in(content, model)
+    if len(given := sorted(content.array_records)) > 1 and set(given) != sent:
+        raise UpdateError(
+            f"its ClientApp's reply holds the ArrayRecords {given}, and the strategy sent "
+            f"{sorted(sent)}: it must send each that is summed, if only as zeros"
+        )
     try:
-        tensors = records.sole_tensors(content)
+        tensors = records.all_tensors(content)
     except VerificationError as error:
         raise UpdateError(f"its ClientApp's reply is no update: {error}") from None
     if message.metadata.message_type == records.TALLY:
@@ -156,7 +162,7 @@ def _train_silently(
         raise
     except Exception:
         logger.exception("secagg: training failed, so this site sends only noise")
-        model = records.sole_tensors(message.content)
+        model = records.all_tensors(message.content)
         return Update(model, model, 1.0)
 
 

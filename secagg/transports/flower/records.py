@@ -18,6 +18,7 @@ from secagg.protocol.derivations import model_digest
 from secagg.protocol.wire import Packet
 from secagg.tensors import layout
 
+MODEL = "arrays"  # as Flower's strategies name it
 HEADER = "secagg"
 PAYLOAD = "secagg.payload"  # Flower sends arrays in chunks, and a config's bytes in one piece
 TALLY = "query.secagg_tally"  # the one type of message whose reply may be summed with no filter
@@ -97,7 +98,7 @@ def without_packet(content: RecordDict) -> RecordDict:
 
 def instructions_of(message_type: str, content: RecordDict) -> Instructions:
     """Hash the model and its config: a learning rate of zero at all but one would expose it."""
-    model = model_digest(sole_tensors(content))
+    model = model_digest(all_tensors(content))
     return Instructions(
         model, digest("settings", message_type, *_parts(content)), tally=message_type == TALLY
     )
@@ -128,6 +129,31 @@ def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
         raise VerificationError(f"it holds {len(content.array_records)} ArrayRecords, not one")
     (record,) = content.array_records.values()
     return {name: _view(name, array) for name, array in record.items()}
+
+
+def all_tensors(content: RecordDict) -> dict[str, layout.Array]:
+    """Return the tensors of every ArrayRecord. Among several, a name holds its record's too."""
+    found = content.array_records
+    # Or a server could have any small tensor sketched apart, by the name that it gives it.
+    names = [*found, *(name for record in found.values() for name in record)]
+    if odd := [name for name in names if layout.OF_RECORD in name]:
+        raise VerificationError(f"the name {odd[0]!r} holds {layout.OF_RECORD}, which is reserved")
+    if len(found) < 2:
+        return sole_tensors(content)
+    return {
+        f"{key}{layout.OF_RECORD}{name}": _view(name, array)
+        for key in sorted(found)
+        for name, array in found[key].items()
+    }
+
+
+def by_record(tensors: layout.Tensors) -> dict[str, dict[str, layout.Array]]:
+    """The inverse of `all_tensors`. A sole record is named "arrays"."""
+    found: dict[str, dict[str, layout.Array]] = {}
+    for name, values in tensors.items():
+        key, mark, own = name.rpartition(layout.OF_RECORD)
+        found.setdefault(key if mark else MODEL, {})[own] = values
+    return found or {MODEL: {}}
 
 
 def _view(name: str, array: Array) -> layout.Array:
