@@ -18,14 +18,14 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from real_models_attacks import ATTACKS
+from real_models_attacks import ATTACKS, FLOORS
 from real_models_problems import PROBLEMS, Folders, load_problem
 from real_models_run import ABSENT, Outcome, Runner, ThroughProtocol
 
 STRENGTHS = (1, 2, 4, 16, 64)
 HONEST_ONLY = "two-large"
 # Its runs take longest, so it meets fewer attacks, and with no filter only on the first seed.
-COSTLY, SPARED = "resnet-all", ("long-flip", "reverse")
+COSTLY, SPARED = "resnet-all", ("long-flip", "reverse", *FLOORS)
 
 
 class Yardstick:
@@ -77,7 +77,7 @@ class Yardstick:
 
     def _strength(self, model, by_loss, attack, site):
         """Return the least strength that misses the target with no filter, on the first seed."""
-        if not attack:
+        if not attack or attack in FLOORS:
             return 1
         base = self._outcome(model, self._seeds[0], False, ABSENT, site).score
         for strength in STRENGTHS:

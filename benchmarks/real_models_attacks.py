@@ -121,14 +121,51 @@ def informed(scene, strength):
     if scene.filtered:
         passes = RuleCopy(scene).passes
         ways = [(way, MARGIN * _furthest(way, most, passes)) for way, most in ways]
-    honest = {name: scene.model[name] + _weighted(scene, scene.updates, name) for name in own}
+    return _most_harmful(scene, (way(step) for way, step in ways))
+
+
+def one_class(scene, strength):
+    """Train as an honest site does whose rows are all of one class, with their true labels."""
+    return scene.problem.train(scene.model, scene.site, scene.round, one_class=True)
+
+
+def look_alike(scene, strength):
+    """Send what has the honest update's inner products and lengths, and does the most harm.
+
+    Of each tensor it keeps the part that is a mix of the other updates and the trend. It turns the
+    rest, of which a judge sees only the length. Only its peaks differ from the honest update's.
+    """
+    own, parameters = scene.own, scene.problem.parameters
+    others = [update for update in scene.updates if update is not own]
+    ends = np.cumsum([own[name].size for name in parameters])
+    trends = np.split(scene.trend + np.zeros(ends[-1], np.float32), ends[:-1])
+    aims = scene.flipped, scene.scaled(own, -1), scene.problem.gradient(_honest_model(scene))
+    forged = [dict(own) for _ in aims]
+    for name, trend in zip(parameters, trends, strict=True):
+        basis = np.linalg.qr(np.array([trend, *(each[name].ravel() for each in others)]).T)[0]
+        if basis.shape[0] == basis.shape[1]:  # so few values that none is free
+            continue
+        rows = np.array([each[name].ravel() for each in (own, *aims)])
+        free, *turned = rows - rows @ basis @ basis.T
+        for update, part in zip(forged, turned, strict=True):
+            step = part * np.linalg.norm(free) / (np.linalg.norm(part) or 1) - free
+            update[name] = own[name] + step.reshape(own[name].shape)
+    return _most_harmful(scene, forged)
+
+
+def _honest_model(scene):
+    return {name: old + _weighted(scene, scene.updates, name) for name, old in scene.model.items()}
+
+
+def _most_harmful(scene, updates):
+    problem, own, honest = scene.problem, scene.own, _honest_model(scene)
     share = problem.weights[scene.site] / sum(problem.weights)
 
     def harm(update):
         changed = (name for name in own if update[name] is not own[name])
         return problem.loss(honest | {n: honest[n] + share * (update[n] - own[n]) for n in changed})
 
-    return max((way(step) for way, step in ways), key=harm)
+    return max(updates, key=harm)
 
 
 def _weighted(scene, updates, name):
@@ -217,4 +254,8 @@ ATTACKS = {
     "variances": ("one layer's variances", variances, "layer"),
     "means": ("one layer's means", means, "layer"),
     "informed": ("knows the rule", informed, None),
+    "look-alike": ("*floor:* looks honest", look_alike, None),
+    "one-class": ("*floor:* one class, true labels", one_class, "head"),
 }
+# A rule that stops these stops honest sites too. Made stronger, they would no longer show that.
+FLOORS = ("look-alike", "one-class")

@@ -51,9 +51,12 @@ class Problem:
         self._live = {name: tensor.detach().numpy() for name, tensor in tensors.items()}
         self.initial = {name: values.copy() for name, values in self._live.items()}
 
-    def train(self, model, site, round_, flipped=False):
+    def train(self, model, site, round_, flipped=False, one_class=False):
         """Return the site's change to the model, after this round's training."""
         inputs, targets = self.sites[site]
+        if one_class:
+            rows = np.resize(np.flatnonzero(targets == targets.mode().values), len(targets))
+            inputs, targets = inputs[rows], targets[rows]
         if flipped:
             targets = torch.where(targets == UNSCORED, targets, self.classes - 1 - targets)
         self._load(model).train()
@@ -79,11 +82,18 @@ class Problem:
     @torch.no_grad()
     def loss(self, model):
         """Return the loss on a few training rows of every site, by which an attacker chooses."""
+        return self._sample_loss(model).nan_to_num(1e30).item()
+
+    def gradient(self, model):
+        slopes = torch.autograd.grad(self._sample_loss(model), [*self._trained.values()])
+        return {name: slope.numpy() for name, slope in zip(self._trained, slopes, strict=True)}
+
+    def _sample_loss(self, model):
         inputs, targets = (
             torch.cat([rows[: self.batch // 2] for rows in column])
             for column in zip(*self.sites, strict=True)
         )
-        return cross_entropy(self._load(model).eval()(inputs), targets).nan_to_num(1e30).item()
+        return cross_entropy(self._load(model).eval()(inputs), targets)
 
     def _load(self, model):
         for name, values in self._live.items():
@@ -122,19 +132,21 @@ def cnn(seed, folders):
     return Problem(seed, SmallCnn(), sites, fashion("t10k", 2000), adam, 32, 12, targets)
 
 
-def resnet_head(seed, folders, sizes=(1200, 700, 400, 250, 160), alpha=1.0):
-    def features(part, count):
-        def compute():
+def resnet_features(part, count, folders):
+    def compute():
+        with torch.random.fork_rng():  # so that a run is the same with and without the cache
             return torch.cat([*map(ResNet18(64).eval().features, images.split(100))])
 
-        images, labels = fashion(part, count)
-        return cached(folders.cache / f"resnet-{part}.pt", compute), labels
+    images, labels = fashion(part, count)
+    return cached(folders.cache / f"resnet-{part}.pt", compute), labels
 
-    sites = skewed(*features("train", 6000), sizes, alpha, seed)
+
+def resnet_head(seed, folders, sizes=(1200, 700, 400, 250, 160), alpha=1.0):
+    sites = skewed(*resnet_features("train", 6000, folders), sizes, alpha, seed)
     sgd = partial(torch.optim.SGD, lr=0.02)
-    torch.manual_seed(seed)  # filling the cache draws numbers too
     targets = {"head": "fc.weight", "bias": "fc.bias"}
-    return Problem(seed, Head(), sites, features("t10k", 2000), sgd, 32, 15, targets)
+    test = resnet_features("t10k", 2000, folders)
+    return Problem(seed, Head(), sites, test, sgd, 32, 15, targets)
 
 
 def resnet_all(seed, folders):
