@@ -1,5 +1,6 @@
 """An experiment's config: its keys, and what of it goes into a plan."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,12 +21,13 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Filter, Plan
 from secagg.protocol.privacy import noise_for
 from secagg.protocol.schemes.traits import TRAITS, SchemeName, needs_referee
-from secagg.protocol.wire import MAX_SITES
+from secagg.protocol.wire import MAX_SITES, is_unset
 from secagg.storage.party_folder import POLICY
 from secagg.validation import StrictModel, as_config_error
 
 _Positive = Annotated[int, Field(gt=0)]
 _PositiveNumber = Annotated[float, Field(gt=0)]
+_Factors = Annotated[list[_PositiveNumber], Field(min_length=1)]
 
 _IN_PLAN = {
     "rounds",
@@ -41,6 +43,8 @@ _IN_PLAN = {
 }
 _SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites"}  # keys of [aggregation]
 _Share = Annotated[float, Field(ge=0, lt=1)]
+_LOWER_IS_BETTER = ("loss", "brier", "mae", "rmse")
+_HIGHER_IS_BETTER = ("accuracy", "sensitivity", "specificity", "auroc", "auprc", "r2")
 # The options that each strategy acts on, with ours for those whose default in Flower does nothing.
 _ADAPTIVE = dict.fromkeys(("eta", "tau", "beta_1", "beta_2"))
 _STRATEGIES: dict[str, Mapping[str, float | None]] = {
@@ -108,9 +112,29 @@ class Strategy(StrictModel):
 
 
 class Evaluation(StrictModel):
-    """The config's [evaluation]: how often the sites score the model."""
+    """The config's [evaluation]: how often the sites score the model, and which model is best."""
 
     every: _Positive = 1
+    best: str | None = Field(None, min_length=1, exclude_if=is_unset)
+    goal: Literal["min", "max"] | None = Field(None, exclude_if=is_unset)
+    patience: _Positive | None = Field(None, exclude_if=is_unset)
+
+    @model_validator(mode="after")
+    def _knows_which_way_is_better(self) -> Self:
+        if self.goal and not self.best:
+            raise ValueError("goal needs best, the name of a score")
+        if self.best and not self.goal and self.best not in (*_LOWER_IS_BETTER, *_HIGHER_IS_BETTER):
+            raise ValueError(f'{self.best!r} is not a built-in score: set goal to "min" or "max"')
+        return self
+
+    @property
+    def metric(self) -> str | None:
+        """The score that picks the best model, if the run keeps one."""
+        return self.best or ("loss" if self.patience else None)
+
+    @property
+    def maximised(self) -> bool:
+        return self.goal == "max" if self.goal else self.metric in _HIGHER_IS_BETTER
 
 
 class Faults(StrictModel):
@@ -129,6 +153,20 @@ class Training(StrictModel):
     learning_rate: _PositiveNumber = 0.05
     class_weights: Literal["balanced"] | list[_PositiveNumber] | None = None
     device: Literal["auto", "cpu"] = "auto"
+    schedule: Literal["cosine", "linear"] | _Factors | None = Field(None, exclude_if=is_unset)
+    warmup: _Positive | None = Field(None, exclude_if=is_unset)
+
+    def rate_in(self, round_: int, rounds: int) -> float:
+        """Return the learning rate in one of a run's `rounds`, which count from 1."""
+        # The coordinator names the round, and must not get a rate that the plan does not have.
+        done, warmup = min(max(round_, 1), rounds) - 1, self.warmup or 0
+        if done < warmup:
+            return self.learning_rate * (done + 1) / (warmup + 1)
+        if isinstance(self.schedule, list):
+            return self.learning_rate * self.schedule[min(done - warmup, len(self.schedule) - 1)]
+        share = (done - warmup) / (rounds - warmup)
+        factors = {None: 1, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
+        return self.learning_rate * factors[self.schedule]
 
 
 class Aggregation(StrictModel):
@@ -231,6 +269,8 @@ class Config(StrictModel):
                 'outside ε. Set filter.rule = "none", or privacy.accept = '
                 '["noise-hides-poison", "verdicts-leak"]'
             )
+        if self.privacy.epsilon and self.evaluation.metric and not self.has_test_set:
+            raise ValueError("evaluation: under privacy the sites give no scores to go by")
         if self.baseline:
             self._require_plain()
         return self

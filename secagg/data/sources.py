@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset, TensorDataset, default_collate
 
 from secagg.config.schema import Config
 from secagg.data.census import Statistics
@@ -122,7 +122,16 @@ class _DatasetExamples(Examples):
         return len(self.dataset)
 
     def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
-        inputs, targets = default_collate([self.dataset[row] for row in chosen.tolist()])
+        if type(self.dataset) is TensorDataset and len(self.dataset.tensors) == 2:
+            inputs, targets = self.dataset[torch.from_numpy(chosen)]  # many times faster
+            return inputs, targets
+        examples = [self.dataset[row] for row in chosen.tolist()]
+        if not (isinstance(examples[0], tuple | list) and len(examples[0]) == 2):
+            raise ConfigError(
+                "task.name: each example from data() must be a pair (input, target), "
+                "either of which may be a dict or a tuple"
+            )
+        inputs, targets = default_collate(examples)
         return inputs, targets
 
 

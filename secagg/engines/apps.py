@@ -45,7 +45,7 @@ def prepared_apps(config: Config, scratch: Path, out: Path, report: Report) -> I
     client_app = build_client(config, federation)
     trainer = load_trainer(config)
     plan = config.plan(trainer.weights, buffers=trainer.float_buffers)
-    trainer.rehearse(0)
+    trainer.rehearse_all()
     make_private_folder(state)
     with ExitStack() as stack:
         stack.enter_context(holding(state / ".lock", f"another run is using {state.parent}"))

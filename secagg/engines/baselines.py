@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -12,15 +13,19 @@ from flwr.serverapp.strategy.multikrum import select_multikrum
 
 from secagg.config.schema import Config
 from secagg.engines.local_grid import LocalGrid
+from secagg.errors import Declined
 from secagg.protocol.reasons import Cause
 from secagg.runs.lifecycle import Report, logging_to
 from secagg.runs.results import LINKS, RoundReport, finite, write_provenance
+from secagg.runs.stopping import is_over, keep_if_best
 from secagg.runs.strategies import cast
 from secagg.storage.disk import append
 from secagg.storage.model_file import model_bytes, sha256, write_model
-from secagg.tensors.layout import Tensors
+from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.catalogue import load_trainer
+from secagg.training.local_tensors import LocalTensors
+from secagg.training.scores import CalibrationPoint
 from secagg.transports.flower.records import array_record, sole_tensors
 from secagg.transports.links import LinkReport, Trip
 from secagg_clients.app import build as build_client
@@ -30,12 +35,15 @@ def run(config: Config, scratch: Path, out: Path, report: Report) -> None:
     with logging_to(out):
         baseline, length = _Baseline(config, scratch), 0
         write_provenance(out, config)
-        for number in range(1, config.rounds + 1):
-            started = time.monotonic()
+        rounds: list[RoundReport] = []
+        while not is_over(config, rounds):
+            number, started = len(rounds) + 1, time.monotonic()
             done, trips = baseline.round(number)
+            rounds.append(done)
             if config.baseline != "alone":
                 file = model_bytes(baseline.models[0], baseline.trainer.card())
                 write_model(out, file)
+                keep_if_best(config, rounds, out, file)
                 done.model_sha256 = sha256(file)
             links = LinkReport(
                 round=number, seconds=time.monotonic() - started, trips=trips, flags={}
@@ -46,15 +54,15 @@ def run(config: Config, scratch: Path, out: Path, report: Report) -> None:
 
 class _Baseline:
     def __init__(self, config: Config, scratch: Path) -> None:
-        self._config = config
+        self._config, self._scratch = config, scratch
         self.trainer = trainer = load_trainer(config)
-        trainer.rehearse(0)
+        trainer.rehearse_all()
         self._names = list(config.plan().sites)
         self._honest = range(config.sites - config.attack.count)
         self._grid = LocalGrid(build_client(config, scratch), config.sites)
-        self.models = [trainer.initial_model()] * (
-            len(self._honest) if config.baseline == "alone" else 1
-        )
+        local = trainer.initial_local if config.baseline in ("pooled", "alone") else {}
+        first: Tensors = {**trainer.initial_model(), **local}
+        self.models = [first] * (len(self._honest) if config.baseline == "alone" else 1)
         if census := trainer.census:
             for what in census.passes:
                 trainer.statistics = census.after(
@@ -76,7 +84,7 @@ class _Baseline:
         else:
             excluded, trips = self._federate(number)
             accepted = [name for name in self._names if name not in excluded]
-        found = [self._scores(model) for model in self.models]
+        found, calibrations = zip(*map(self._scores, self.models), strict=True)
         report = RoundReport(
             round=number,
             status="completed",
@@ -84,6 +92,8 @@ class _Baseline:
             excluded=excluded,
             causes=dict.fromkeys(excluded, Cause.REJECTED),
             metrics=finite({name: fmean(each[name] for each in found) for name in found[0]}),
+            calibration=calibrations[0] if len(found) == 1 else [],
+            warnings=list(trainer.warnings) if number == 1 else [],
             model_sha256=None,
         )
         return report, trips
@@ -117,7 +127,7 @@ class _Baseline:
         A mean would round them, and infinity in one would make all of Krum's distances NaN.
         """
         records = [reply.content.array_records["arrays"] for reply in replies]
-        for name in self.trainer.buffers:
+        for name in model.keys() & self.trainer.buffers:
             if all(np.array_equal(record[name].numpy(), model[name]) for record in records):
                 for record in records:
                     del record[name]
@@ -137,11 +147,19 @@ class _Baseline:
             if each.content is not chosen
         }
 
-    def _scores(self, model: Tensors) -> dict[str, float]:
+    def _scores(self, model: Tensors) -> tuple[dict[str, float], list[CalibrationPoint]]:
         if self._config.has_test_set:
-            return self.trainer.evaluate(model)
-        return scores.from_total(self._total(scores.SCORES, model), self.trainer.statistics)
+            return self.trainer.evaluate(model), []
+        total = self._total(scores.SCORES, model)
+        return self.trainer.finish_scores(total) if total else {}, scores.calibration(total)
 
     def _total(self, what: str, model: Tensors) -> Tensors:
-        parts = [self.trainer.tally(what, model, site) for site in range(self._config.sites)]
-        return {name: np.sum([part[name] for part in parts], axis=0) for name in parts[0]}
+        total: dict[str, Array] = {}
+        for site in range(self._config.sites):
+            local = LocalTensors.of_site(
+                self._config, self._scratch, site, self.trainer.initial_local
+            )
+            with suppress(Declined):  # it holds out no example
+                part = self.trainer.tally(what, {**local.latest(), **model}, site)
+                total = {name: total.get(name, 0) + values for name, values in part.items()}
+        return total

@@ -13,7 +13,7 @@ from secagg.protocol.plan import COORDINATOR
 from secagg.runs.checkpoint import STATE, federation_in
 from secagg.runs.lifecycle import Report, keeping_results
 from secagg.runs.results import REPORT, ROUNDS, SUMMARY, Summary
-from secagg.storage.model_file import MODEL
+from secagg.storage.model_file import BEST, MODEL
 from secagg.storage.party_folder import party_folder
 from secagg.training.catalogue import load_trainer, resolved
 
@@ -40,7 +40,7 @@ def checked(config: Config) -> Config:
     load_attack(config)
     trainer = load_trainer(config)
     config.plan(trainer.weights)
-    trainer.rehearse(0)
+    trainer.rehearse_all()
     return config
 
 
@@ -77,5 +77,5 @@ def _forget_unfinished_baseline(out: Path) -> None:
     """Erase a stopped baseline's results. It has no checkpoint, so it starts again."""
     earlier = Summary.find(out)
     if earlier and earlier.status != "completed" and not (out / STATE).exists():
-        for name in (MODEL, SUMMARY, REPORT, ROUNDS):
+        for name in (MODEL, BEST, SUMMARY, REPORT, ROUNDS):
             (out / name).unlink(missing_ok=True)

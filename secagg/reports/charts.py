@@ -8,6 +8,7 @@ from itertools import groupby
 from secagg.reports.comparison import Spread, StoredRun
 from secagg.reports.figures import NAMES, SHARES
 from secagg.runs.results import RoundReport
+from secagg.training.scores import CalibrationPoint
 
 PAGE = 880  # the width of the page's column, in the units of every chart
 _ROUNDS_IN_A_MAP = 100
@@ -26,12 +27,12 @@ class Curve:
     name: str
     line: str
     band: str
-    end: tuple[float, float]
+    dots: list[tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class LineChart:
-    """One metric over the rounds, placed for the template to draw."""
+    """Curves over the rounds or another `axis`, placed for the template to draw."""
 
     title: str
     width: int
@@ -41,6 +42,7 @@ class LineChart:
     across: list[Tick]
     up: list[Tick]
     curves: list[Curve]
+    axis: str = "round"
 
 
 def line_chart(
@@ -64,10 +66,27 @@ def line_chart(
             line = [(x(number), y(spread.mean)) for number, spread in points.items()]
             band = [(x(number), y(spread.high)) for number, spread in points.items()]
             band += [(x(number), y(spread.low)) for number, spread in points.items()][::-1]
-            curves.append(Curve(style, name, _points(line), _points(band), line[-1]))
+            curves.append(Curve(style, name, _points(line), _points(band), line[-1:]))
     across = [Tick(x(number), str(number)) for number in _round_marks(1, last, width // 70)]
     up = [Tick(y(v), f"{v * 100:.4g}%" if metric in SHARES else f"{v:.5g}") for v in levels]
     return LineChart(NAMES.get(metric, metric), width, height, left, right, across, up, curves)
+
+
+def calibration_chart(points: Sequence[CalibrationPoint], side: int) -> LineChart:
+    """Return how often predictions came true by their probability, beside the ideal diagonal."""
+    left, right, top, bottom = 46, side - 18, 10, side - 36
+    levels = _levels(0, max(0.01, *(max(p.predicted, p.observed) for p in points)), share=True)
+
+    def place(predicted: float, observed: float) -> tuple[float, float]:
+        x, y = predicted / levels[-1], observed / levels[-1]
+        return round(left + (right - left) * x, 1), round(bottom - (bottom - top) * y, 1)
+
+    dots = [place(point.predicted, point.observed) for point in points]
+    ideal = _points([place(0, 0), place(levels[-1], levels[-1])])
+    curves = [Curve(1, "ideal", ideal, "", []), Curve(0, "this model", _points(dots), "", dots)]
+    across, up = ([Tick(place(v, v)[n], f"{v * 100:.4g}%") for v in levels] for n in (0, 1))
+    title, axis = "share that came true", "predicted probability"
+    return LineChart(title, side, side, left, right, across, up, curves, axis)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ METRICS = {
     "rmse": "RMSE",
     "auroc": "AUROC",
     "backdoor_success": "backdoor success",
+    "auprc": "AUPRC",
+    "brier": "Brier score",
     "sensitivity": "sensitivity",
     "specificity": "specificity",
     "mae": "MAE",
@@ -34,9 +36,12 @@ NOTHING = "—"
 
 
 def metrics_among(names: Collection[str]) -> list[str]:
-    """Return the names that are metrics: the known ones first, then a task's own."""
-    own = sorted(name for name in names if name not in NAMES and name != "scored_sites")
-    return [name for name in METRICS if name in names] + own
+    """Return the names that are metrics: a task's own first, as they are what it is about."""
+    return own_metrics(names) + [name for name in METRICS if name in names]
+
+
+def own_metrics(names: Collection[str]) -> list[str]:
+    return [name for name in names if name not in NAMES and name != "scored_sites"]
 
 
 def shown(name: str, value: float) -> str:
@@ -65,7 +70,7 @@ class Cell:
         if (figure := group.figure(name)) is None:
             return cls(NOTHING)
         low, high = shown(name, figure.low), shown(name, figure.high)
-        varies = len(group.runs) > 1 and name in METRICS
+        varies = len(group.runs) > 1 and bool(metrics_among([name]))
         return cls(shown(name, figure.mean), f"{low.rstrip('%')} to {high}" if varies else "")
 
 
@@ -92,7 +97,7 @@ class ComparisonTable:
     @classmethod
     def of(cls, groups: Sequence[Group]) -> Self:
         runs = [run for group in groups for run in group.runs]
-        scores = metrics_among({name for run in runs for name in metrics_among(run.figures)[:1]})
+        scores = metrics_among(sorted({n for run in runs for n in metrics_among(run.figures)[:1]}))
         # A backdoor leaves the headline score as it was, so that alone would hide it.
         if any("backdoor_success" in run.figures for run in runs):
             scores = list(dict.fromkeys([*scores, "backdoor_success"]))

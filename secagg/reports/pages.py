@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secagg.errors import ConfigError
-from secagg.reports.charts import PAGE, Stretch, line_chart, site_maps, stretches
+from secagg.reports.charts import PAGE, Stretch, calibration_chart, line_chart, site_maps, stretches
 from secagg.reports.comparison import Group, StoredRun, read_groups
 from secagg.reports.figures import (
     NAMES,
@@ -39,6 +39,7 @@ def write_run_report(folder: Path) -> Path:
     abreast = 2 if len(metrics) in (1, 2, 4) else 3
     width = (PAGE - 24 * (abreast - 1)) // abreast
     warnings = [warning for report in run.summary.rounds for warning in report.warnings]
+    calibrated = next((each for each in reversed(run.summary.rounds) if each.calibration), None)
     return _write(
         "run.html",
         folder / REPORT,
@@ -47,6 +48,8 @@ def write_run_report(folder: Path) -> Path:
         tiles=_tiles(run),
         charts=[line_chart(name, [("", alone.series(name))], width, 190) for name in metrics],
         abreast=abreast,
+        calibrated=calibrated,
+        calibration=calibrated and calibration_chart(calibrated.calibration, (PAGE - 24) // 2),
         maps=site_maps(run),
         reasons=_reasons(run),
         voids=[report for report in run.summary.rounds if report.status == "void"],

@@ -19,7 +19,7 @@ from secagg.protocol.derivations import model_digest
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.results import REPORT, ROUNDS, SUMMARY, RoundReport, write_provenance
 from secagg.storage.disk import write_private
-from secagg.storage.model_file import MODEL
+from secagg.storage.model_file import BEST, MODEL
 from secagg.storage.party_folder import open_role, read_file
 from secagg.tensors.layout import Array, Tensors
 
@@ -92,7 +92,9 @@ def has_begun(state: Path) -> bool:
 
 def require_no_results(out: Path, *more: str) -> None:
     if taken := [
-        name for name in (SUMMARY, MODEL, AUDIT_LOG, REPORT, ROUNDS, *more) if (out / name).exists()
+        name
+        for name in (SUMMARY, MODEL, BEST, AUDIT_LOG, REPORT, ROUNDS, *more)
+        if (out / name).exists()
     ]:
         raise ConfigError(f"{out} already holds {taken[0]}: choose another folder with --out")
 

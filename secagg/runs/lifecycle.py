@@ -18,7 +18,11 @@ from secagg.runs.checkpoint import (
     require_same_config,
     run_in,
 )
-from secagg.runs.results import LOG, RoundReport, Summary
+from secagg.runs.results import LOG, SITES, RoundReport, Summary
+from secagg.runs.stopping import best_round
+from secagg.storage.audit_files import MODELS
+from secagg.storage.disk import write_public
+from secagg.storage.model_file import LOCAL, MODEL
 from secagg.storage.party_folder import STATE as STORE
 
 Report = Callable[[RoundReport], None]
@@ -44,6 +48,7 @@ def keeping_results(
     def report(round_: RoundReport) -> None:
         summary.rounds.append(round_)
         summary.model_sha256 = round_.model_sha256
+        summary.best_round = best_round(config, summary.rounds)
         summary.write(out)
         show(round_)
 
@@ -92,13 +97,17 @@ def _keep_last_word(summary: Summary, out: Path) -> None:
 
 
 def _erase_state(out: Path, coordinator: Path) -> None:
-    """The run's keys go, and any evidence against a liar stays, as do simulated sites' receipts."""
+    """Erase the run's keys. Evidence stays, as do simulated sites' receipts and local tensors."""
     if run := run_in(out / STATE):
         for case in (coordinator / STORE / EVIDENCE).glob(f"{run.hex()}-*"):
             shutil.copytree(case, out / EVIDENCE / case.name, dirs_exist_ok=True)
     for kept in federation_in(out / STATE).glob(f"sites/*/{RECEIPTS}"):
         (out / "receipts").mkdir(exist_ok=True)
         kept.replace(out / "receipts" / f"{kept.parent.name}.jsonl")
+    for kept in federation_in(out / STATE).glob(f"sites/*/{MODELS}/*/{LOCAL}"):
+        site = out / SITES / kept.parents[2].name
+        write_public(site / MODEL, (out / MODEL).read_bytes())
+        kept.replace(site / LOCAL)
     shutil.rmtree(out / STATE, ignore_errors=True)
 
 

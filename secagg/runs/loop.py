@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +13,12 @@ from flwr.app import ConfigRecord, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from secagg.config.schema import Config
-from secagg.errors import SecAggError
+from secagg.errors import ConfigError, SecAggError, printable
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.privacy import epsilon_of
 from secagg.runs.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.runs.results import LINKS, RoundReport, finite
+from secagg.runs.stopping import is_over, keep_if_best
 from secagg.runs.strategies import ServerStep
 from secagg.storage.disk import append
 from secagg.storage.model_file import model_bytes, sha256, write_model
@@ -83,7 +85,7 @@ class _Loop:
         for report in self._done.rounds:
             self._job.report(report)
         self._take_census()
-        while len(self._done.rounds) < self._config.rounds:
+        while not is_over(self._config, self._done.rounds):
             self._score(self._done.unscored or self._train(len(self._done.rounds) + 1))
         self._coordinator.finish(self._done.model, self._file)
 
@@ -101,8 +103,7 @@ class _Loop:
             else:
                 # A hostile site's sums may have spoilt the means, so a resumed run starts over.
                 self._keep(statistics=self._done.statistics.model_copy(update={"passes": 0}))
-                reasons = "".join(f"; {site}: {why}" for site, why in outcome.excluded.items())
-                raise SecAggError(f"the {what} could not be summed: {outcome.failure}{reasons}")
+                raise SecAggError(f"the {what} could not be summed: {_why(outcome)}")
 
     def _train(self, number: int) -> RoundReport:
         self._await_sites()
@@ -121,6 +122,7 @@ class _Loop:
         self._change(model=model, moments=self._server.state, protocol_round=outcome.round)
         self._file = self._model_file()
         report = _report(number, outcome, sha256(self._file))
+        report.warnings += self._trainer.warnings if number == 1 else ()
         if privacy := coordinator.plan.privacy:
             spent = epsilon_of(outcome.uploads * privacy.noise**-2, privacy.delta)
             report.epsilon = min(spent, privacy.epsilon)  # beyond which every site declines
@@ -134,23 +136,35 @@ class _Loop:
             number % config.evaluation.every == 0 or number == config.rounds
         ):
             self._keep(unscored=report)
-            blank = scores.blank(self._trainer.classes, backdoor=self._trainer.tallies_backdoor)
-            total, outcome = self._tally(scores.SCORES, f"scores {number}", blank)
-            if total:
-                found = scores.from_total(total, self._done.statistics)
-                found["scored_sites"] = len(outcome.weights)
-            else:
-                report.warnings.append(f"round {number} has no scores: {outcome.failure}")
+            found = self._scores_of_sites(report)
         report.metrics = finite(found) | report.metrics
         links = self._watch.report(number, self._coordinator.take_trips())
         report.warnings += [f"{site}: {links.flags[site]}" for site in self._watch.newly_flagged]
         links.seconds, self._since = time.monotonic() - self._since, time.monotonic()
         line = f"{links.model_dump_json()}\n".encode()
         length = append(self._job.out / LINKS, line, self._done.links_bytes)
-        self._keep(rounds=[*self._done.rounds, report], unscored=None, links_bytes=length)
+        rounds = [*self._done.rounds, report]
+        keep_if_best(config, rounds, self._job.out, self._file)  # first, or a crash could lose it
+        self._keep(rounds=rounds, unscored=None, links_bytes=length)
         write_model(self._job.out, self._file)
         self._job.watch(report, links)
         self._job.report(report)
+
+    def _scores_of_sites(self, report: RoundReport) -> dict[str, float]:
+        """Return the scores on the sites' held-out rows, or warn in the report why it has none."""
+        blank = self._trainer.blank_scores()
+        total, outcome = self._tally(scores.SCORES, f"scores {report.round}", blank)
+        if not total:
+            report.warnings.append(f"round {report.round} has no scores: {_why(outcome)}")
+            return {}
+        report.calibration = scores.calibration(total)
+        try:
+            found = self._trainer.finish_scores(total)
+        except ConfigError as error:  # one hostile site's sums could set this off
+            cause = printable(str(error).splitlines()[-1])
+            report.warnings.append(f"round {report.round} lacks the task's metrics: {cause}")
+            found = scores.from_total(total, self._done.statistics)
+        return found | {"scored_sites": len(outcome.weights)}
 
     def _tally(self, what: str, label: str, blank: Tensors) -> tuple[Tensors | None, Outcome]:
         """Return the sum of what the sites count, shaped like `blank`, or None if that failed."""
@@ -194,6 +208,15 @@ class _Loop:
 
     def _model_file(self) -> bytes:
         return model_bytes(self._done.model, self._trainer.card())
+
+
+def _why(outcome: Outcome) -> str:
+    """Return why a tally failed, with each reason for leaving sites out."""
+    sites = defaultdict(list)
+    for site, reason in outcome.excluded_texts.items():
+        sites[reason].append(site)
+    reasons = "".join(f"; {', '.join(names)}: {reason}" for reason, names in sites.items())
+    return f"{outcome.failure}{reasons}"
 
 
 def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 import tomli_w
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from secagg.protocol.reasons import Cause
+from secagg.protocol.wire import is_unset
 from secagg.storage.disk import write_public
+from secagg.training.scores import CalibrationPoint
 
 RESOLVED = "resolved.toml"
 REPORT = "report.html"
@@ -22,6 +24,7 @@ SWEEP = "sweep.json"
 SUMMARY = "summary.json"
 LINKS = "links.jsonl"
 LOG = "engine.log"
+SITES = "sites"  # each simulated site's model, if it has local tensors
 
 
 class RoundReport(BaseModel):
@@ -39,6 +42,7 @@ class RoundReport(BaseModel):
     model_sha256: str | None  # none if each site trains alone
     scores: dict[str, dict[str, float]] = {}  # what the filter saw of each site, with no referee
     epsilon: float | None = None  # the most that any site has spent in this run
+    calibration: list[CalibrationPoint] = Field([], exclude_if=is_unset)
 
     def cause(self, site: str) -> Cause:
         """Return why an excluded site was. An older summary holds only the reason's text."""
@@ -53,6 +57,7 @@ class Summary(BaseModel):
     deployed: bool = False  # or else one person held every key
     failure: str | None = None
     model_sha256: str | None = None
+    best_round: int | None = None  # whose model is best.safetensors
     rounds: list[RoundReport] = []
 
     @classmethod

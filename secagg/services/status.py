@@ -14,6 +14,7 @@ from secagg.runs.results import Summary
 from secagg.services import control
 from secagg.storage.audit_files import MODELS
 from secagg.storage.disk import DiskStore
+from secagg.storage.model_file import MODEL
 from secagg.storage.party_folder import PLAN, ROOT_KEY, open_party, read_party_key, vouched_until
 
 
@@ -63,8 +64,8 @@ def _of_site(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
     yield "running" if control.is_held(folder / control.SERVING) else "not running"
     progress = latest_progress(store)
     yield f"has begun {progress.begun if progress else 0} rounds"
-    if latest := max((folder / MODELS).glob("*"), default=None):
-        yield f"its latest model is in {latest}"
+    if latest := max((folder / MODELS).glob(f"*/{MODEL}"), default=None):
+        yield f"its latest model is in {latest.parent}"
     if notice := Site(party, store).notice():
         yield f"the coordinator says that it is {notice}"
 

@@ -49,6 +49,10 @@ def keep_model(site: Path, packet: Packet) -> Path:
     leave, data = Leave.unpack(Signed.unpack(packet.message).body), bytes(packet.bulk)
     if not holds(data, leave.model):
         raise PeerError(COORDINATOR, "sent a last model other than the one that ends its log")
-    started = datetime.fromtimestamp(run_started(leave.run), UTC)
-    write_model(folder := site / MODELS / f"{started:%Y%m%d-%H%M%S}", data)
+    write_model(folder := model_folder(site, leave.run), data)
     return folder
+
+
+def model_folder(site: Path, run: bytes) -> Path:
+    """Return where a site keeps the model of this run."""
+    return site / MODELS / f"{datetime.fromtimestamp(run_started(run), UTC):%Y%m%d-%H%M%S}"

@@ -18,6 +18,8 @@ from secagg.tensors.layout import Array, Tensors
 from secagg.validation import reading_file
 
 MODEL = "model.safetensors"
+BEST = "best.safetensors"
+LOCAL = "local.safetensors"  # the tensors that one site keeps to itself
 
 _CARD = "secagg"  # one key, since safetensors writes several in no fixed order
 

@@ -1,7 +1,8 @@
-"""A task's PyTorch module: running it, stepping it, and the tensors of it that are sent."""
+"""A task's PyTorch module: running it, and the tensors of it that are sent."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,14 @@ from secagg.storage.model_file import file_sha256
 from secagg.tensors.layout import Tensors
 from secagg.training.task import Task
 
+_SAMPLED = 2**14  # values of each frozen tensor, for its fingerprint
+
 
 class Network:
     """A network holds a task's module on its device, and exchanges its tensors as NumPy arrays.
 
     A frozen parameter or a quantised tensor is not exchanged, and a tied one is exchanged once.
+    Those named in `local` are exchanged like the others, and it is for the site not to send them.
     """
 
     def __init__(self, task: Task, config: Config) -> None:
@@ -29,8 +33,7 @@ class Network:
         # The shipped image network stays on the CPU, where its results repeat exactly.
         wants_gpu = config.training.device == "auto" and not config.has_test_set
         self.device = torch.device("cuda" if wants_gpu and torch.cuda.is_available() else "cpu")
-        self._rate = config.training.learning_rate
-        self._proximal_mu = config.strategy.arguments.get("proximal_mu", 0.0)
+        self._task = task
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(config.seed)
             module = task.model()
@@ -51,17 +54,36 @@ class Network:
         self.buffers = {n for n, each in self._sent.items() if not isinstance(each, nn.Parameter)}
         if not self.parameters:
             raise ConfigError("task.name: the model has no parameter that is not frozen")
+        self.local = _local_names(task, self.module, self._sent)
+        if self._sent.keys() <= self.local | self.buffers:
+            raise ConfigError("task.name: local_tensors leaves no parameter for the sites to share")
         if config.model.init_sha256:
             self._load_checkpoint(config)
 
-    def __call__(self, inputs: Any) -> torch.Tensor:
+    def frozen_fingerprint(self) -> float | None:
+        """Return a number that tells one set of frozen parameters from another, if it has any.
+
+        A hash would not do, as the same random layers have other last bits on another CPU.
+        """
+        parts = []
+        for index, tensor in enumerate(self.module.parameters()):
+            if not tensor.requires_grad and tensor.is_floating_point():
+                sample = tensor.detach().flatten()[:: tensor.numel() // _SAMPLED + 1]
+                values = np.nan_to_num(sample.cpu().double().numpy(), posinf=0, neginf=0)
+                direction = np.sin(np.arange(len(values)) ** 2 + index)
+                length = np.linalg.norm(values)
+                parts.append(values @ direction / (length or 1) + np.log1p(length))
+        return round(float(sum(parts)), 7) if parts else None
+
+    def __call__(self, inputs: Any) -> Any:
         """Return the module's outputs for one batch."""
-        outputs: torch.Tensor = self.module(self.on_device(inputs))
-        return outputs
+        return self._task.call_model(self.module, self.on_device(inputs))
 
     def on_device(self, value: Any) -> Any:
         """Return an array, or a list or dict of them, as tensors on the module's device."""
-        if isinstance(value, np.ndarray):  # the commonest case, by the quickest way
+        if isinstance(value, torch.Tensor):
+            return value.to(self.device)
+        if isinstance(value, np.ndarray):
             return torch.from_numpy(value).to(self.device)
         if isinstance(value, Mapping):
             return {key: self.on_device(each) for key, each in value.items()}
@@ -78,32 +100,17 @@ class Network:
             generator.manual_seed(int(np.random.SeedSequence(seed).generate_state(1)[0]))
             self._write(model)
             self.module.train()
-            self._anchors = [each.detach().clone() for each in self.parameters if self._proximal_mu]
-            yield
+            try:
+                yield
+            finally:  # or a task's loop could carry gradients over to another round or site
+                for parameter in self.parameters:
+                    parameter.grad = None
 
     def evaluating(self, model: Tensors) -> torch.no_grad:
         """Load `model` for evaluation, and return a context in which no gradient is kept."""
         self._write(model)
         self.module.eval()
         return torch.no_grad()
-
-    def step(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer | None) -> None:
-        """Take one step down the gradient of `loss`, within `training`.
-
-        With no optimiser it is plain SGD, since torch.optim takes seconds to start in a process.
-        """
-        gradients = torch.autograd.grad(loss, self.parameters, allow_unused=True)
-        with torch.no_grad():
-            for index, parameter in enumerate(self.parameters):
-                gradient = gradients[index]
-                if gradient is not None and self._proximal_mu:  # FedProx: towards the round's model
-                    gradient = gradient + self._proximal_mu * (parameter - self._anchors[index])
-                if optimizer:
-                    parameter.grad = gradient
-                elif gradient is not None:
-                    parameter.sub_(gradient, alpha=self._rate)
-        if optimizer:
-            optimizer.step()
 
     def read(self) -> Tensors:
         """Return a copy of the tensors that are sent. Those of 16-bit floats become float32.
@@ -132,14 +139,39 @@ class Network:
             raise ConfigError('the plan starts from a checkpoint: put init = "PATH" in policy.toml')
         given = _read_checkpoint(Path(config.model.init), config.model.init_sha256)
         loaded = {id(state[name]) for name in given if name in state}
+        shared = {name: each for name, each in self._sent.items() if name not in self.local}
         if extra := [name for name in given if name not in state]:
             raise ConfigError(f"model.init: the model has no tensor {extra[0]!r}")
-        if missing := [name for name, tensor in self._sent.items() if id(tensor) not in loaded]:
+        if missing := [name for name, tensor in shared.items() if id(tensor) not in loaded]:
             raise ConfigError(f"model.init: it lacks the tensor {missing[0]!r}")
         if odd := [name for name in given if given[name].shape != state[name].shape]:
             found, wanted = (tuple(each[odd[0]].shape) for each in (given, state))
             raise ConfigError(f"model.init: {odd[0]!r} has shape {found}, and the model's {wanted}")
         self.module.load_state_dict(given, strict=False)
+
+
+def _local_names(task: Task, module: nn.Module, sent: Mapping[str, torch.Tensor]) -> set[str]:
+    """Return the tensors that `local_tensors` picks. A tied one is picked by any of its names."""
+    state, given, local = module.state_dict(keep_vars=True), task.local_tensors, set()
+    for wanted in [given] if isinstance(given, str | type) else given:
+        if isinstance(wanted, str):
+            patterns = (wanted, f"{wanted}.*")
+            picked = [t for name, t in state.items() if any(fnmatchcase(name, p) for p in patterns)]
+        elif isinstance(wanted, type):
+            layers = (each for each in module.modules() if isinstance(each, wanted))
+            picked = [t for each in layers for t in each.state_dict(keep_vars=True).values()]
+        else:
+            raise ConfigError("task.name: local_tensors takes tensors' names and layers' classes")
+        ids = set(map(id, picked))
+        # A misspelt name must not send what its author meant to keep.
+        if not (names := {name for name, tensor in sent.items() if id(tensor) in ids}):
+            raise ConfigError(
+                f"task.name: local_tensors: {getattr(wanted, '__name__', wanted)!r} matches no "
+                f"tensor that is trained; their names run from {next(iter(sent))!r} to "
+                f"{list(sent)[-1]!r}"
+            )
+        local |= names
+    return local
 
 
 def _is_sent(entry: object) -> bool:

@@ -19,14 +19,9 @@ from secagg.data.poisons import (
 )
 from secagg.data.sources import Batch, DataSource, Examples
 from secagg.errors import ConfigError, UpdateError
-from secagg.training.task import Task
+from secagg.training.task import Task, overrides
 
 _SAMPLE = 256  # examples that show the range of a task's own inputs and labels
-
-
-def has_own_trigger(task: Task) -> bool:
-    """Return whether the task overrides `add_trigger`."""
-    return type(task).add_trigger is not Task.add_trigger
 
 
 def target_of(task: Task, source: DataSource, training: Examples) -> Target:
@@ -35,10 +30,12 @@ def target_of(task: Task, source: DataSource, training: Examples) -> Target:
         trigger, numbers = source.trigger, NumberLabels()
     else:
         inputs, labels = _sample(training)
+        if not isinstance(labels, np.ndarray):
+            raise ConfigError("attack.name: to poison the data, its targets must be one tensor")
         spread = labels.std(axis=0)
         trigger = _default_trigger(inputs)
         numbers = NumberLabels(labels.mean(axis=0), np.where(spread > 0, spread, 1))
-    if has_own_trigger(task):
+    if overrides(task, "add_trigger"):
         trigger = partial(_own_trigger, task)
     return Target(ClassLabels(len(task.classes)) if task.classes else numbers, trigger)
 

@@ -1,5 +1,6 @@
 """Predictions for a new table, from a model and the card that it carries."""
 
+import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,16 @@ from secagg.config.schema import Config
 from secagg.data.census import Statistics
 from secagg.data.table_source import features, schema_of
 from secagg.data.tables.reader import load_table
-from secagg.errors import ConfigError, describe
+from secagg.errors import ConfigError, describe, logger
 from secagg.protocol.policy import Reading
-from secagg.storage.model_file import read_model
+from secagg.storage.model_file import LOCAL, read_model
 from secagg.storage.spreadsheet import write_csv
-from secagg.tensors.layout import Array, spans
+from secagg.tensors.layout import Array, Tensors, spans
 from secagg.training.catalogue import load_trainer
-from secagg.training.trainer import Trainer
+from secagg.training.trainer import WEIGHTED, Trainer
 
 _BATCH = 4096
+_ROUNDING = 1e-5  # of the frozen layers' fingerprint
 
 
 def predict(
@@ -29,18 +31,11 @@ def predict(
 
     `config` is the run's, and is needed only if the run had a task of its own.
     """
-    model, card = read_model(model_path)
-    if "table" not in card:
+    if "table" not in (card := read_model(model_path)[1]):
         raise ConfigError(f"{model_path} was not trained on a table: load it with safetensors")
-    if card.get("task") and (config is None or config.task.import_string != card["task"]):
-        # A model's file may come from anywhere, so it does not get to name the code that runs.
-        remedy = "this config names another, or none" if config else "give its --config"
-        raise ConfigError(f"{model_path} needs its task, {card['task']!r}: {remedy}")
-    try:
-        trainer = _trainer(card, config or Config(), reading)
-    except (ValidationError, KeyError, TypeError) as error:
-        cause = describe(error) if isinstance(error, ValidationError) else repr(error)
-        raise ConfigError(f"{model_path} has a damaged card: {cause}") from None
+    trainer, model = rebuild(model_path, config, reading)
+    if card.get("weighted"):
+        logger.warning("secagg: %s", WEIGHTED)
     data, statistics = trainer.config.data, trainer.statistics
     schema = schema_of(data)
     table = load_table(data, schema, file, labelled=False)
@@ -66,14 +61,68 @@ def write_predictions(path: Path, identifiers: pd.DataFrame, columns: dict[str, 
     write_csv(path, [*identifiers.columns, *columns], rows)
 
 
+def rebuild(model_path: Path, config: Config | None, reading: Reading) -> tuple[Trainer, Tensors]:
+    """Return a trainer whose network is the run's, and the tensors to load into that.
+
+    They include the local tensors beside the model's file. No site's data is read.
+    """
+    model, card = read_model(model_path)
+    if card.get("task") and (config is None or config.task.import_string != card["task"]):
+        # A model's file may come from anywhere, so it does not get to name the code that runs.
+        remedy = "this config names another, or none" if config else "give its --config"
+        raise ConfigError(f"{model_path} needs its task, {card['task']!r}: {remedy}")
+    try:
+        trainer = _trainer(card, config or Config(), reading)
+        _require_same_frozen_layers(model_path, card, trainer)
+    except (ValidationError, KeyError, TypeError) as error:
+        cause = describe(error) if isinstance(error, ValidationError) else repr(error)
+        raise ConfigError(f"{model_path} has a damaged card: {cause}") from None
+    if trainer.initial_local.keys() - model.keys():
+        if not (local := model_path.with_name(LOCAL)).exists():
+            raise ConfigError(
+                f"{model_path} lacks the tensors that stay at each site: give a site's folder "
+                f"with {LOCAL}, under its models/ or under the run's sites/"
+            )
+        model |= read_model(local)[0]
+    return trainer, model
+
+
 def _trainer(card: dict[str, Any], config: Config, reading: Reading) -> Trainer:
+    if "table" not in card:
+        return load_trainer(config)
     table = dict(card["table"])
     statistics = Statistics(mean=table.pop("mean"), scale=table.pop("scale"))
     trainer = load_trainer(
         config.changed(
             data={**table, "name": "table", "classes": card["classes"], "reading": reading},
             model={**config.model.model_dump(), "hidden": card["hidden"]},
+            privacy={},  # which is about training, and would ask for the scaling to be declared
         )
     )
     trainer.statistics = statistics
     return trainer
+
+
+def _require_same_frozen_layers(model_path: Path, card: dict[str, Any], trainer: Trainer) -> None:
+    """They are in no model's file, so a config that builds others would predict nonsense."""
+    built = trainer.card().get("frozen")
+    if "frozen" in card:
+        same = isinstance(built, float) and abs(built - card["frozen"]) <= _ROUNDING
+    else:
+        same = built is None or _starts_as_the_run_did(model_path, trainer.config)
+    if not same:
+        raise ConfigError(
+            f"{model_path} was trained with other frozen layers than this config builds: "
+            "give the run's own, with the same model.init, seed and task.options"
+        )
+
+
+def _starts_as_the_run_did(model_path: Path, config: Config) -> bool:
+    """The first release's cards say nothing of frozen layers, but its results hold the config."""
+    try:
+        run = tomllib.loads(model_path.with_name("resolved.toml").read_text("utf-8"))
+    except (OSError, ValueError):
+        logger.warning("secagg: %s cannot show if this config builds its frozen layers", model_path)
+        return True
+    init = run["model"].get("init_sha256")
+    return bool(init == config.model.init_sha256 and (init or run["seed"] == config.seed))

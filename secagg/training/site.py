@@ -13,6 +13,7 @@ from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
 from secagg.storage.party_folder import open_party, site_folder
 from secagg.tensors.layout import Tensors
 from secagg.training.catalogue import load_trainer
+from secagg.training.local_tensors import LocalTensors
 from secagg.training.trainer import Trained, Trainer
 
 Settings = Mapping[str, object]  # what the coordinator sends beside the model
@@ -29,16 +30,21 @@ class SiteTraining:
 
     def train(self, site: int, model: Tensors, settings: Settings) -> Trained:
         """Return the site's new model, and metrics that include its weight."""
-        trainer = self._trainer_for(model, settings)
-        trained, metrics = trainer.train(model, site, int(str(settings["server-round"])))
-        return trained, {**metrics, WEIGHT_KEY: trainer.weight(site)}
+        trainer, round_ = self._trainer_for(model, settings), int(str(settings["server-round"]))
+        local = LocalTensors.of_site(self.config, self.federation, site, trainer.initial_local)
+        before = local.before(round_)
+        trained, metrics = trainer.train({**model, **before}, site, round_)
+        local.keep(round_, before, {name: trained[name] for name in before})
+        shared = {name: values for name, values in trained.items() if name not in before}
+        return shared, {**metrics, WEIGHT_KEY: trainer.weight(site)}
 
     def tally(self, site: int, model: Tensors, settings: Settings) -> Tensors:
         """Return the site's part of the secure sum of statistics or scores that is asked for."""
         trainer, what = self._trainer_for(model, settings), str(settings["tally"])
         if what == VARIANCES:
             limit_probing(site_folder(self.federation, site), trainer.statistics)
-        return trainer.tally(what, model, site)
+        local = LocalTensors.of_site(self.config, self.federation, site, trainer.initial_local)
+        return trainer.tally(what, {**model, **local.latest()}, site)
 
     def _trainer_for(self, model: Tensors, settings: Settings) -> Trainer:
         trainer = cached_trainer(self.config.model_dump_json(), self.federation)

@@ -1,9 +1,9 @@
 """The trainer for every PyTorch model, whether shipped or a user's own."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,35 @@ from pydantic import JsonValue
 
 from secagg.config.schema import Config
 from secagg.data.census import Census, Statistics
-from secagg.data.images import batch_positions
+from secagg.data.images import Indices, batch_positions
 from secagg.data.poisons import Poison, Target, TrainingBatch
 from secagg.data.sources import Batch, DataSource, Examples, ImageSource, TaskSource, pooled
 from secagg.errors import ConfigError, Declined
 from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.network import Network
-from secagg.training.poisoning import as_arrays, has_own_trigger, poisoned, target_of
-from secagg.training.task import Task
+from secagg.training.optimizers import PlainSGD, proximal
+from secagg.training.poisoning import poisoned, target_of
+from secagg.training.scoring import Scorer
+from secagg.training.task import Task, loss_value, overrides
 from secagg.training.task_loading import user_traceback
-from secagg.training.trainer import Trained, Trainer
+from secagg.training.trainer import WEIGHTED, Trained, Trainer
 
 _SCORING_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """A round's batches, each read only when it is needed."""
+
+    positions: list[Indices]
+    read: Callable[[Indices], Batch]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.read, self.positions)
 
 
 class TorchTrainer(Trainer):
@@ -42,12 +58,17 @@ class TorchTrainer(Trainer):
         self.statistics, self.classes = source.declared, len(task.classes or ())
         self.census = self._needed_census()
         # A plan from before `add_trigger` may name a backdoor of its own, and its sums must stay.
-        has_known_trigger = ":" not in config.attack.name or has_own_trigger(task)
+        has_known_trigger = ":" not in config.attack.name or overrides(task, "add_trigger")
         self.tallies_backdoor = config.attack.plants_backdoor and has_known_trigger
         with user_traceback(self._name):
             self.network = Network(task, config)
+            self._scorer = Scorer(task)
         self.buffers = self.network.buffers
-        self._initial = self.network.read()
+        self._whole, local = self.network.read(), self.network.local
+        self._initial = {name: each for name, each in self._whole.items() if name not in local}
+        self.initial_local = {name: each for name, each in self._whole.items() if name in local}
+        self._frozen = self.network.frozen_fingerprint()
+        self.warnings = [WEIGHTED] if config.training.class_weights else []
 
     def weight(self, site: int) -> int:
         return len(self._examples(site)[0])
@@ -58,10 +79,7 @@ class TorchTrainer(Trainer):
     def train(
         self, model: Tensors, site: int, round_: int, poison: Poison | None = None
     ) -> Trained:
-        batches = self._batches(self._examples(site)[0], site, round_)
-        if poison:
-            target = self._target(site)
-            batches = (poisoned(batch, poison, target) for batch in batches)
+        batches = self._batches(self._examples(site)[0], site, round_, poison)
         return self._fit(model, batches, site, round_)
 
     def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:
@@ -72,6 +90,9 @@ class TorchTrainer(Trainer):
         training, held_out = self._examples(site)
         with user_traceback(self._name):
             if what == scores.SCORES and not self.config.has_test_set:
+                # Zeros would count towards `min_sites`, and hide nothing of the others' scores.
+                if not len(held_out):
+                    raise Declined("it holds out no example to score")
                 return self._score_sums(model, site, len(held_out))
             if self.census is None or what not in self.census.passes:
                 raise Declined("the plan has no such tally")
@@ -90,16 +111,30 @@ class TorchTrainer(Trainer):
             metrics["backdoor_success"] = self._test(model, triggered)["accuracy"]
         return metrics
 
-    def rehearse(self, site: int) -> None:
+    def blank_scores(self) -> dict[str, Array]:
+        return self._scorer.blank(backdoor=self.tallies_backdoor)
+
+    def finish_scores(self, total: Tensors) -> dict[str, float]:
+        with user_traceback(self._name):
+            return self._scorer.finish(total, self.statistics)
+
+    def rehearse(self, site: int) -> Collection[str]:
         statistics, (training, held_out) = self.statistics, self._examples(site)
         if columns := self._source.unscaled_columns:
             self.statistics = Statistics(mean=[0] * columns, scale=[1] * columns)
         try:
-            self._fit(self._initial, islice(self._batches(training, site, 0), 1), site, 0)
-            self._score_sums(self._initial, site, min(len(held_out), 2))
+            batches = self._batches(training, site, 0)
+            first = batches.positions[0]
+            self._fit(self._initial, _Batches([first], batches.read), site, 0)
             if self.tallies_backdoor:  # also where this site holds out no row
-                with user_traceback(self._name), self.network.evaluating(self._initial):
-                    self._try_backdoor(next(self._batches(training, site, 0)), self._target(site))
+                with user_traceback(self._name), self.network.evaluating(self._whole):
+                    self._try_backdoor(training.batch(first, self.statistics), self._target(site))
+            if not len(held_out):
+                return ()
+            found = self.finish_scores(self._score_sums(self._whole, site, min(len(held_out), 2)))
+            if self.config.evaluation.metric:
+                self.require_metric_among(self.evaluate(self._whole) or found)
+            return found
         finally:
             self.statistics = statistics
 
@@ -111,6 +146,10 @@ class TorchTrainer(Trainer):
             "hidden": self.config.model.hidden,
             "classes": None if self.task.classes is None else [str(c) for c in self.task.classes],
         }
+        if self._frozen is not None:
+            card["frozen"] = self._frozen
+        if self.config.training.class_weights:
+            card["weighted"] = True
         if layout := self._source.layout:
             card["table"] = layout | self.statistics.model_dump(include={"mean", "scale"})
         return card
@@ -140,21 +179,36 @@ class TorchTrainer(Trainer):
             raise ConfigError(f"privacy: sums for {key} would have no noise, so declare it instead")
         return Census(columns, self.classes if wanted == "balanced" else 0)
 
-    def _batches(self, examples: Examples, site: int, round_: int) -> Iterator[Batch]:
-        chosen = batch_positions(self.config, len(examples), site, round_)
-        return (examples.batch(rows, self.statistics) for rows in chosen)
+    def _batches(
+        self, examples: Examples, site: int, round_: int, poison: Poison | None = None
+    ) -> _Batches:
+        def read(rows: Indices) -> Batch:
+            batch = examples.batch(rows, self.statistics)
+            inputs, targets = poisoned(batch, poison, self._target(site)) if poison else batch
+            return self.network.on_device(inputs), self.network.on_device(targets)
 
-    def _fit(self, model: Tensors, batches: Iterable[Batch], site: int, round_: int) -> Trained:
-        """Take a step on each batch, and return the new model and the mean loss."""
-        config, network, losses = self.config, self.network, []
-        with user_traceback(self._name), network.training(model, seed=[config.seed, site, round_]):
-            optimizer = self.task.optimizer(network.parameters, config.training.learning_rate)
-            weights = self._class_weights()
-            for inputs, targets in batches:
-                loss = self.task.loss(network(inputs), network.on_device(targets), weights)
-                network.step(loss, optimizer)
-                losses.append(loss.item())
-        return network.read(), {"train_loss": float(np.mean(losses))}
+        return _Batches(list(batch_positions(self.config, len(examples), site, round_)), read)
+
+    def _fit(self, model: Tensors, batches: _Batches, site: int, round_: int) -> Trained:
+        """Run the task's loop on the batches, and return the new model and the mean loss."""
+        config, network, task = self.config, self.network, self.task
+        whole, seed = {**self.initial_local, **model}, [config.seed, site, round_]
+        with user_traceback(self._name), network.training(whole, seed):
+            optimizer = self._optimizer(config.training.rate_in(round_, config.rounds))
+            task._training_weights = self._class_weights()
+            mu = config.strategy.arguments.get("proximal_mu", 0.0)
+            with proximal(optimizer, network.parameters, mu):
+                loss = task.training_loop(network.module, batches, optimizer)
+        metrics = {} if loss is None else {"train_loss": loss_value("training_loop", loss)}
+        return {name: each for name, each in network.read().items() if name in model}, metrics
+
+    def _optimizer(self, rate: float) -> Any:
+        parameters = self.network.parameters
+        if own := self.task.optimizer(parameters, rate):
+            return own
+        if overrides(self.task, "training_step", "training_loop"):
+            return torch.optim.SGD(parameters, rate)
+        return PlainSGD(parameters, rate)
 
     def _test(self, model: Tensors, batch: Batch) -> dict[str, float]:
         with self.network.evaluating(model):
@@ -165,15 +219,12 @@ class TorchTrainer(Trainer):
     def _score_sums(self, model: Tensors, site: int, count: int) -> Tensors:
         """Return the sums that the scores are made from, over the first `count` held-out rows."""
         network, examples = self.network, self._examples(site)[1]
-        part = scores.blank(self.classes, backdoor=self.tallies_backdoor)
+        part = self.blank_scores()
         size = self.config.training.batch_size if self._name else _SCORING_BATCH
         with user_traceback(self._name), network.evaluating(model):
-            for rows in np.array_split(np.arange(count), math.ceil(count / size)) if count else ():
-                inputs, given = examples.batch(rows, self.statistics)
-                outputs, targets = network(inputs), network.on_device(given)
-                loss = self.task.loss(outputs, targets, None).item()
-                outputs = outputs if self.classes else outputs.reshape(targets.shape)
-                scores.add(part, outputs.cpu().double().numpy(), targets.cpu().numpy(), loss)
+            for rows in np.array_split(np.arange(count), math.ceil(count / size)):
+                inputs, targets = examples.batch(rows, self.statistics)
+                self._scorer.add(part, len(rows), network(inputs), network.on_device(targets))
                 if self.tallies_backdoor:
                     batch = examples.batch(rows, self.statistics)  # the model may alter its inputs
                     part["backdoor"] += self._try_backdoor(batch, self._target(site))
@@ -182,8 +233,11 @@ class TorchTrainer(Trainer):
     def _try_backdoor(self, batch: Batch, target: Target) -> tuple[int, int]:
         """Return how many rows lack the backdoor's label, and how many the trigger gives it."""
         inputs, _ = poisoned(batch, partial(TrainingBatch.with_backdoor, share=1), target)
-        outputs, labels = as_arrays(self.network(inputs)), as_arrays(batch[1])
-        predicted = outputs.argmax(axis=1) if self.classes else outputs.reshape(labels.shape)
+        found = self._scorer.comparable(self.network(inputs), self.network.on_device(batch[1]))
+        if found is None:
+            return 0, 0
+        outputs, labels = found
+        predicted = outputs.argmax(axis=1) if self.classes else outputs
         tried = ~target.labels.is_planted(labels)
         return int(tried.sum()), int(target.labels.is_planted(predicted)[tried].sum())
 
@@ -198,7 +252,7 @@ class TorchTrainer(Trainer):
 
 
 def _source_for(config: Config, task: Task) -> DataSource:
-    if type(task).data is not Task.data:
+    if overrides(task, "data"):
         return TaskSource(lambda site: task.data(site, config.data.path_at(site)))
     if config.data.name == "table":
         from secagg.data.table_source import TableSource  # pandas is slow to import

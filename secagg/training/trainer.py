@@ -8,20 +8,30 @@ from pydantic import JsonValue
 from secagg.config.schema import Config
 from secagg.data.census import Census, Statistics
 from secagg.data.poisons import Poison
+from secagg.errors import ConfigError
 from secagg.tensors.layout import Array, Tensors
+from secagg.training import scores
 
 Trained = tuple[Tensors, dict[str, float]]  # a site's new model, and its training metrics
+
+WEIGHTED = (
+    "training.class_weights makes a class with more weight seem more likely than it is, so the "
+    "model's probabilities are not risks: for risks, train without it and choose a threshold"
+)
 
 
 class Trainer(ABC):
     """A trainer trains and scores one kind of model, which it exchanges as named NumPy arrays.
 
-    It loads a site's data only when asked about that site, so a coordinator needs none.
+    It loads a site's data only when asked about that site, so a coordinator needs none. The model
+    that it is given to score or to predict with must include a site's local tensors.
     """
 
     buffers: Collection[str] = ()  # tensors that no optimiser should step
     census: Census | None = None  # the statistics to sum over the sites before training
     classes: int = 0  # none for a regression
+    initial_local: Tensors = {}  # the tensors that stay at a site, as they begin
+    warnings: Sequence[str] = ()  # about the config, for the first round's report
     tallies_backdoor: bool = False  # whether the sites' scores say how often a backdoor works
 
     def __init__(self, config: Config) -> None:
@@ -45,7 +55,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def initial_model(self) -> Tensors:
-        """Return the model that the first round starts from, which is the same for every party."""
+        """Return the shared tensors that the first round starts from, the same for every party."""
 
     @abstractmethod
     def train(
@@ -54,7 +64,8 @@ class Trainer(ABC):
         """Train on the site's data for one round, and return the new model and its metrics.
 
         The same arguments must give the same result. An attacker passes `poison`, to be applied to
-        each batch: raise an UpdateError if that cannot be done.
+        each batch: raise an UpdateError if that cannot be done. The new model has the names of
+        `model`; local tensors that this lacks begin as `initial_local`.
         """
 
     @abstractmethod
@@ -63,7 +74,10 @@ class Trainer(ABC):
 
     @abstractmethod
     def tally(self, what: str, model: Tensors, site: int) -> Tensors:
-        """Return the site's part of a secure sum: `scores.SCORES`, or a pass of the census."""
+        """Return the site's part of a secure sum: `scores.SCORES`, or a pass of the census.
+
+        It raises Declined if the site has no part in that sum.
+        """
 
     @abstractmethod
     def predict(self, model: Tensors, batches: Iterable[Array]) -> Array:
@@ -73,13 +87,50 @@ class Trainer(ABC):
         """Return the model's metrics on the central test set, if `config.has_test_set`."""
         return {}
 
-    def rehearse(self, site: int) -> None:
-        """Try the site's data before a run, so that an error shows on the user's own machine."""
+    def blank_scores(self) -> Tensors:
+        """Return the tally of scores for no examples, which shows the tensors to expect."""
+        return scores.blank(self.classes, backdoor=self.tallies_backdoor)
+
+    def finish_scores(self, total: Tensors) -> dict[str, float]:
+        """Return the scores from all sites' tally."""
+        return scores.from_total(total, self.statistics)
+
+    def rehearse(self, site: int) -> Collection[str]:
+        """Try the site's data before a run, so that an error shows on the user's own machine.
+
+        Return the names of the scores that the site can give.
+        """
         self.weight(site)
+        return ()
+
+    def require_metric_among(self, names: Collection[str]) -> None:
+        """Raise a ConfigError unless the score that picks the best model is one of these."""
+        if (metric := self.config.evaluation.metric) and metric not in names:
+            have = f"its scores are {', '.join(names)}" if names else "no site holds out an example"
+            raise ConfigError(f"evaluation.best: this task has no {metric!r}: {have}")
+
+    def rehearse_all(self) -> None:
+        """Try every site whose data may differ in kind, and require the same scores of them."""
+        found: dict[frozenset[str], int] = {}
+        for site in range(self.config.sites if self.config.task.name else 1):
+            try:
+                if names := self.rehearse(site):
+                    found.setdefault(frozenset(names), site)
+            except ConfigError as error:
+                raise ConfigError(f"at site {site}: {error}" if site else str(error)) from None
+        if not found and not self.config.has_test_set:
+            self.require_metric_among(())
+        if len(found) > 1:
+            (one, first), (other, second), *_ = found.items()
+            raise ConfigError(
+                f"task.name: sites {first} and {second} differ in whether they give "
+                f"{', '.join(sorted(one ^ other))}: their targets must be of one kind"
+            )
 
     def card(self) -> dict[str, JsonValue]:
         """Return the model card: what someone needs to know to use the model's file.
 
-        `secagg predict` reads its keys `task`, `hidden`, `classes` and `table`.
+        `secagg predict` reads its keys `task`, `hidden`, `classes`, `table`, `frozen` and
+        `weighted`.
         """
         return {}

@@ -40,7 +40,8 @@ class ConstantTrainer(Trainer):
 
     def tally(self, what, model, site):
         part = scores.blank(classes=0)
-        scores.add(part, self.predict(model, [self.labels]), self.labels, 0.0)
+        scores.add(part, self.predict(model, [self.labels]), self.labels)
+        part["rows"] += len(self.labels)
         return part
 
 

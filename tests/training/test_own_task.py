@@ -52,8 +52,8 @@ class Mine(secagg.Task):
         return kind(inputs[:32], labels[:32]), TensorDataset(inputs[32:], labels[32:])
 
     def loss(self, outputs, targets, class_weights):
-        self.calls = getattr(self, "calls", 0) + 1
-        if self.fails == "later" and self.calls > 2:
+        self.steps = getattr(self, "steps", 0) + outputs.requires_grad
+        if self.fails == "later" and self.steps > self.sites:  # past the rehearsal
             raise KeyError("patient 1234")
         return super().loss(outputs, targets, class_weights)
 """

@@ -178,7 +178,7 @@ def test_auroc_from_histograms_holds_for_timid_and_for_confident_models(classes,
     rng = np.random.default_rng(1)
     labels = rng.integers(classes, size=300)
     logits = spread * (rng.normal(size=(300, classes)) + np.eye(classes)[labels])
-    scores.add(part := scores.blank(classes), logits, labels, 0)
+    scores.add(part := scores.blank(classes), logits, labels)
     odds = [logits[:, c] - np.logaddexp.reduce(np.delete(logits, c, 1), 1) for c in range(classes)]
     wanted = np.mean([metrics.roc_auc_score(labels == c, odds[c]) for c in range(classes)])
     assert scores.from_total(part)["auroc"] == pytest.approx(wanted, abs=0.005)

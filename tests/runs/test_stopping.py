@@ -1,0 +1,71 @@
+"""Early stopping, and the best model beside the last."""
+
+import pytest
+from pydantic import ValidationError
+
+from secagg.config.schema import Config
+from secagg.errors import ConfigError
+from secagg.experiments.runner import run_config
+from secagg.runs.results import RoundReport
+from secagg.runs.stopping import best_round, is_over
+from secagg.storage.model_file import file_sha256
+from tests.training.tasks import Rows, config_for
+
+# The rate leaps in round 3, and the model gets worse.
+DIVERGING = {"batch_size": 8, "learning_rate": 0.1, "schedule": [1, 1, 300]}
+
+
+@pytest.mark.parametrize("baseline", [None, "fedavg"])
+def test_a_run_stops_when_it_no_longer_improves_and_keeps_its_best_model(tmp_path, baseline):
+    settings = {"training": DIVERGING, "evaluation": {"patience": 1}, "baseline": baseline}
+    config = config_for(Rows, rounds=9, **settings)
+
+    def interrupt(report):
+        if report.round == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_config(config, tmp_path, interrupt)
+    summary = run_config(config, tmp_path, print, resume=True)
+    assert (summary.status, len(summary.rounds), summary.best_round) == ("completed", 3, 2)
+    assert file_sha256(tmp_path / "best.safetensors") == summary.rounds[1].model_sha256
+    assert file_sha256(tmp_path / "model.safetensors") == summary.rounds[2].model_sha256
+    assert "stopped early, after round 3" in (tmp_path / "report.html").read_text()
+
+
+def rounds_with(*scores):
+    """None is a round with no scores, and a negative score is that of a void round."""
+    return [
+        RoundReport(
+            round=number,
+            status="void" if score and score < 0 else "completed",
+            accepted=[],
+            excluded={},
+            metrics={} if score is None else {"auroc": abs(score)},
+            model_sha256=None,
+        )
+        for number, score in enumerate(scores, 1)
+    ]
+
+
+def test_only_scored_rounds_that_moved_the_model_use_up_patience():
+    config = Config(evaluation={"best": "auroc", "patience": 2})
+    waiting = (0.6, 0.8, None, -0.8, -0.8, 0.8)
+    assert best_round(config, rounds_with(*waiting)) == 2
+    assert not is_over(config, rounds_with(*waiting))
+    assert not is_over(config, rounds_with(*waiting, 0.9))
+    assert is_over(config, rounds_with(*waiting, 0.7))
+    assert (
+        best_round(Config(evaluation={"best": "auroc", "goal": "min"}), rounds_with(*waiting)) == 1
+    )
+
+
+def test_a_score_that_the_run_will_not_have_stops_it_before_it_starts(tmp_path):
+    with pytest.raises(ConfigError, match="has no 'rmse': its scores are loss, accuracy"):
+        run_config(config_for(Rows, evaluation={"best": "rmse"}), tmp_path, pytest.fail)
+    with pytest.raises(ConfigError, match="has no 'auroc': its scores are accuracy, loss"):
+        run_config(Config(engine="inprocess", evaluation={"best": "auroc"}), tmp_path, pytest.fail)
+    with pytest.raises(ValidationError, match="set goal"):
+        config_for(Rows, evaluation={"best": "dice"})
+    with pytest.raises(ValidationError, match="the sites give no scores"):
+        config_for(Rows, evaluation={"patience": 1}, privacy={"epsilon": 1})
