@@ -239,6 +239,18 @@ def test_odd_scores_from_one_site_do_not_end_the_run(fed, scores):
     assert list(result.evaluate_metrics_clientapp[1]) == ["loss"]
 
 
+def test_sites_with_no_test_rows_do_not_outvote_those_with_scores(fed):
+    scores = {0: {"num-examples": 10, "accuracy": 0.4}, 1: {"num-examples": 30, "accuracy": 0.6}}
+
+    def score(site, content):
+        if "arrays" not in content:
+            content["metrics"] = MetricRecord(scores.get(site, {"num-examples": 0}))
+        return content
+
+    result = secure_run(fed, grid=LocalGrid(client_app([SecureMod(fed)], score), SITES))
+    assert result.evaluate_metrics_clientapp[1]["accuracy"] == pytest.approx(0.55)
+
+
 def test_a_folder_serves_one_run_after_another_and_keeps_no_secret_of_them(fed):
     assert_same_model(secure_run(fed), secure_run(fed))
     assert Session.load(open_party(fed / "sites/site-0")[1], "session").sealing_key == b""

@@ -36,16 +36,16 @@ def _scalars(value: object) -> int:
 
 def odd_scores(replies: Mapping[int, RecordDict], weight_key: str) -> dict[int, str]:
     """Replies to `evaluate` on which a strategy would raise, ending the run for everyone."""
-    outlines = {node: _outline(content) for node, content in replies.items()}
-    usual = Counter(outlines.values()).most_common(1)
     odd = {}
     for node, content in replies.items():
         weights = [record.get(weight_key, 1) for record in content.metric_records.values()]
-        if outlines[node] != usual[0][0]:
-            odd[node] = "its scores are not named and shaped like the other sites'"
-        elif any(isinstance(weight, list) or not 0 < weight < math.inf for weight in weights):
+        if any(isinstance(weight, list) or not 0 < weight < math.inf for weight in weights):
             odd[node] = f"its {weight_key!r} is not a positive number"
-    return odd
+    # Sites with no test rows may be the most, and have no say in what the scores are called.
+    outlines = {node: _outline(content) for node, content in replies.items() if node not in odd}
+    usual = Counter(outlines.values()).most_common(1)
+    misfits = [node for node, outline in outlines.items() if outline != usual[0][0]]
+    return odd | dict.fromkeys(misfits, "its scores are not named and shaped like the other sites'")
 
 
 def _outline(content: RecordDict) -> frozenset[object]:
