@@ -10,8 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from secagg.config.schema import Config
+from secagg.reports.figures import own_metrics
 from secagg.runs.results import SUMMARY, RoundReport, Summary
-from secagg.storage.model_file import MODEL
+from secagg.storage.model_file import BEST, MODEL
 
 _SCORES_EACH_ROUND = ("accuracy", "auroc", "rmse", "r2", "backdoor_success")
 _SCORES_AT_THE_END = ("accuracy", "sensitivity", "specificity", "auroc", "mae", "rmse", "r2")
@@ -86,8 +87,14 @@ class RunDisplay:
         self._print(
             Text(f"{where} {scores or 'scores missing'} after {seconds:.0f} s", "bold green")
         )
-        files = [MODEL] * bool(summary.model_sha256) + [SUMMARY]
-        self._print(Text(f"wrote {', '.join(files)} and report.html to {out}"))
+        files = [MODEL] * bool(summary.model_sha256)
+        if summary.best_round:
+            best, metric = summary.rounds[summary.best_round - 1], self._config.evaluation.metric
+            line = f"best {metric} {best.metrics[metric or '']:.3f}, in round {best.round}"
+            early = len(summary.rounds) < self._config.rounds
+            self._print(Text(f"{line}, so the run stopped early" if early else line))
+            files += [BEST] * len(files)
+        self._print(Text(f"wrote {', '.join([*files, SUMMARY])} and report.html to {out}"))
 
     def _print(self, text: Text) -> None:
         # A terminal that is not UTF-8 gets a stand-in for a sign like ×, not a crash.
@@ -97,6 +104,7 @@ class RunDisplay:
 
 
 def _scores(report: RoundReport, names: Sequence[str]) -> str:
-    return "  ".join(
-        f"{name} {report.metrics[name]:.3f}" for name in names if name in report.metrics
-    )
+    """Return the task's own metrics and those named. With none of the latter, the loss."""
+    usual = [name for name in names if name in report.metrics] or ["loss"]
+    shown = [name for name in (*own_metrics(report.metrics), *usual) if name in report.metrics]
+    return "  ".join(f"{name} {report.metrics[name]:.3f}" for name in shown)

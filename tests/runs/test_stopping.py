@@ -9,6 +9,7 @@ from secagg.experiments.runner import run_config
 from secagg.runs.results import RoundReport
 from secagg.runs.stopping import best_round, is_over
 from secagg.storage.model_file import file_sha256
+from tests.commands import secagg
 from tests.training.tasks import Rows, config_for
 
 # The rate leaps in round 3, and the model gets worse.
@@ -31,6 +32,19 @@ def test_a_run_stops_when_it_no_longer_improves_and_keeps_its_best_model(tmp_pat
     assert file_sha256(tmp_path / "best.safetensors") == summary.rounds[1].model_sha256
     assert file_sha256(tmp_path / "model.safetensors") == summary.rounds[2].model_sha256
     assert "stopped early, after round 3" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("task", "best", "shown"), [("Counted", "said yes", "accuracy"), ("Dicts", "loss", "loss")]
+)
+def test_the_terminal_shows_the_scores_that_a_task_has(tmp_path, task, best, shown):
+    (path := tmp_path / "c.toml").write_text(
+        f'sites = 3\nrounds = 1\ntask.name = "tests.training.tasks:{task}"\n'
+        f'evaluation = {{ best = "{best}", goal = "min" }}'
+    )
+    printed = secagg(f"run {path} --engine inprocess --out {tmp_path}/out")
+    assert f"round 1/1  {best} " in printed and f" {shown} " in printed
+    assert f"best {best} " in printed and "best.safetensors" in printed
 
 
 def rounds_with(*scores):
