@@ -37,7 +37,7 @@ def secagg(
         threading.Thread(target=lambda: os._exit(not os.read(0, 1)), daemon=True).start()
 
 
-for each in (using.init, running.run, using.predict, comparing.compare):
+for each in (using.init, running.run, using.predict, using.export, comparing.compare):
     app.command()(each)
 for command in (enrolling.accept, running.submit, serving.status):
     app.command(rich_help_panel="Deployment")(command)
