@@ -36,10 +36,11 @@ class Census:
         """The names of the sums that are needed, in order."""
         return PASSES if self.numbers else PASSES[:1]
 
-    def part(self, what: str, columns: list[Array], labels: Array, known: Statistics) -> Tensors:
+    def part(self, what: str, columns: list[Array], classes: Array, known: Statistics) -> Tensors:
         """Return one site's part of the pass `what`, given what earlier passes have made `known`.
 
-        Each sum is a tensor of its own, and so is precise relative to itself.
+        `classes` holds each one's count. Each sum is a tensor of its own, and so is precise
+        relative to itself.
         """
         counts, sums = [], {}
         for index, column in enumerate(columns):
@@ -51,13 +52,13 @@ class Census:
             sums[f"sum {index}"] = np.asarray(values.sum())
         tensors = {"counts": np.array(counts, np.float64), **sums}
         if what == MEANS:
-            tensors["classes"] = np.bincount(labels, minlength=self.classes).astype(np.float64)
+            tensors["classes"] = classes.astype(np.float64)
         return tensors
 
     def blank(self, what: str) -> Tensors:
         """Return the part of a site with no rows, which shows the tensors to expect."""
         nothing = [np.zeros(0)] * self.numbers
-        return self.part(what, nothing, np.zeros(0, np.int64), Statistics(mean=[0] * self.numbers))
+        return self.part(what, nothing, np.zeros(self.classes), Statistics(mean=[0] * self.numbers))
 
     def after(self, what: str, total: Tensors, known: Statistics) -> Statistics:
         """Return the statistics, updated with all sites' `total` for the pass `what`."""

@@ -35,10 +35,13 @@ class Examples(ABC):
     def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
         """Return the examples at the positions `chosen`. A table is scaled by `statistics`."""
 
-    def labels(self) -> Array:
-        """Return every example's class."""
-        one_by_one = (self.batch(np.array([row]), Statistics())[1] for row in range(len(self)))
-        return np.array([int(label[0]) for label in one_by_one], np.int64)
+    def class_counts(self, classes: int) -> Array:
+        """Return how many labels each class has. An example may have one for each of its pixels."""
+        counts = np.zeros(classes, np.int64)
+        for row in range(len(self)):
+            labels = np.asarray(self.batch(np.array([row]), Statistics())[1]).astype(np.int64)
+            counts += np.bincount(labels[(labels >= 0) & (labels < classes)], minlength=classes)
+        return counts
 
     def columns(self) -> list[Array]:
         """Return the raw values of each column that is standardised."""
@@ -108,8 +111,8 @@ class _Shard(Examples):
     def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
         return self.images.take(self.rows[chosen]).as_batch()
 
-    def labels(self) -> Array:
-        return self.images.labels[self.rows]
+    def class_counts(self, classes: int) -> Array:
+        return np.bincount(self.images.labels[self.rows], minlength=classes)
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,9 @@ class Rows(Examples):
     def labels(self) -> Array:
         return _labels(self.table)[self.rows]
 
+    def class_counts(self, classes: int) -> Array:
+        return np.bincount(self.labels(), minlength=classes)
+
     def columns(self) -> list[Array]:
         """Return the number columns. A label that is a number comes last."""
         numbers = [column[self.rows] for column in self.table.numbers.T]

@@ -16,11 +16,11 @@ from secagg.engines.local_grid import LocalGrid
 from secagg.errors import Declined
 from secagg.protocol.reasons import Cause
 from secagg.runs.lifecycle import Report, logging_to
-from secagg.runs.results import LINKS, RoundReport, finite, write_provenance
+from secagg.runs.results import LINKS, RoundReport, finite, keep_site_model, write_provenance
 from secagg.runs.stopping import is_over, keep_if_best
 from secagg.runs.strategies import cast
 from secagg.storage.disk import append
-from secagg.storage.model_file import model_bytes, sha256, write_model
+from secagg.storage.model_file import LOCAL, model_bytes, sha256, write_model
 from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.catalogue import load_trainer
@@ -50,6 +50,9 @@ def run(config: Config, scratch: Path, out: Path, report: Report) -> None:
             )
             length = append(out / LINKS, f"{links.model_dump_json()}\n".encode(), length)
             report(done)
+        for site, name in enumerate(config.plan().sites):
+            if (kept := baseline.local_tensors(site).folder / LOCAL).exists():
+                keep_site_model(out, name, kept)
 
 
 class _Baseline:
@@ -97,6 +100,9 @@ class _Baseline:
             model_sha256=None,
         )
         return report, trips
+
+    def local_tensors(self, site: int) -> LocalTensors:
+        return LocalTensors.of_site(self._config, self._scratch, site, self.trainer.initial_local)
 
     def _federate(self, number: int) -> tuple[dict[str, str], list[Trip]]:
         (model,), replies, trips = self.models, {}, []
@@ -156,10 +162,8 @@ class _Baseline:
     def _total(self, what: str, model: Tensors) -> Tensors:
         total: dict[str, Array] = {}
         for site in range(self._config.sites):
-            local = LocalTensors.of_site(
-                self._config, self._scratch, site, self.trainer.initial_local
-            )
+            local = self.local_tensors(site).latest()
             with suppress(Declined):  # it holds out no example
-                part = self.trainer.tally(what, {**local.latest(), **model}, site)
+                part = self.trainer.tally(what, {**local, **model}, site)
                 total = {name: total.get(name, 0) + values for name, values in part.items()}
         return total

@@ -18,11 +18,10 @@ from secagg.runs.checkpoint import (
     require_same_config,
     run_in,
 )
-from secagg.runs.results import LOG, SITES, RoundReport, Summary
+from secagg.runs.results import LOG, RoundReport, Summary, keep_site_model
 from secagg.runs.stopping import best_round
 from secagg.storage.audit_files import MODELS
-from secagg.storage.disk import write_public
-from secagg.storage.model_file import LOCAL, MODEL
+from secagg.storage.model_file import LOCAL
 from secagg.storage.party_folder import STATE as STORE
 
 Report = Callable[[RoundReport], None]
@@ -105,9 +104,7 @@ def _erase_state(out: Path, coordinator: Path) -> None:
         (out / "receipts").mkdir(exist_ok=True)
         kept.replace(out / "receipts" / f"{kept.parent.name}.jsonl")
     for kept in federation_in(out / STATE).glob(f"sites/*/{MODELS}/*/{LOCAL}"):
-        site = out / SITES / kept.parents[2].name
-        write_public(site / MODEL, (out / MODEL).read_bytes())
-        kept.replace(site / LOCAL)
+        keep_site_model(out, kept.parents[2].name, kept)
     shutil.rmtree(out / STATE, ignore_errors=True)
 
 

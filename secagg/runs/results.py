@@ -14,7 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from secagg.protocol.reasons import Cause
 from secagg.protocol.wire import is_unset
-from secagg.storage.disk import write_public
+from secagg.storage.disk import write_private, write_public
+from secagg.storage.model_file import LOCAL, MODEL
 from secagg.training.scores import CalibrationPoint
 
 RESOLVED = "resolved.toml"
@@ -78,6 +79,12 @@ def write_provenance(out: Path, config: BaseModel) -> None:
     write_public(
         out / "versions.json", f"{json.dumps(versions, indent=2, sort_keys=True)}\n".encode()
     )
+
+
+def keep_site_model(out: Path, site: str, local: Path) -> None:
+    """Give a simulated site a folder with the last model and its file of local tensors."""
+    write_public(out / SITES / site / MODEL, (out / MODEL).read_bytes())
+    write_private(out / SITES / site / LOCAL, local.read_bytes())
 
 
 @cache

@@ -96,9 +96,9 @@ class TorchTrainer(Trainer):
                 return self._score_sums(model, site, len(held_out))
             if self.census is None or what not in self.census.passes:
                 raise Declined("the plan has no such tally")
-            labels = training.labels() if self.census.classes else np.zeros(0, np.int64)
+            counts = training.class_counts(self.classes) if self.census.classes else np.zeros(0)
             columns = training.columns() if self.census.numbers else []
-            return self.census.part(what, columns, labels, self.statistics)
+            return self.census.part(what, columns, counts, self.statistics)
 
     def predict(self, model: Tensors, batches: Iterable[Array]) -> Array:
         with user_traceback(self._name), self.network.evaluating(model):
@@ -126,9 +126,11 @@ class TorchTrainer(Trainer):
             batches = self._batches(training, site, 0)
             first = batches.positions[0]
             self._fit(self._initial, _Batches([first], batches.read), site, 0)
-            if self.tallies_backdoor:  # also where this site holds out no row
-                with user_traceback(self._name), self.network.evaluating(self._whole):
+            with user_traceback(self._name), self.network.evaluating(self._whole):
+                if self.tallies_backdoor:  # also where this site holds out no row
                     self._try_backdoor(training.batch(first, self.statistics), self._target(site))
+                if self.config.training.class_weights == "balanced":
+                    self._require_countable(batches.read(first))
             if not len(held_out):
                 return ()
             found = self.finish_scores(self._score_sums(self._whole, site, min(len(held_out), 2)))
@@ -178,6 +180,13 @@ class TorchTrainer(Trainer):
             key = "data.scaling" if columns else "training.class_weights"
             raise ConfigError(f"privacy: sums for {key} would have no noise, so declare it instead")
         return Census(columns, self.classes if wanted == "balanced" else 0)
+
+    def _require_countable(self, batch: Batch) -> None:
+        if self._scorer.comparable(self.network(batch[0]), batch[1]) is None:
+            raise ConfigError(
+                'training.class_weights: "balanced" needs a logit for each class, and one integer '
+                "label for each example, pixel or token: give a list of weights instead"
+            )
 
     def _batches(
         self, examples: Examples, site: int, round_: int, poison: Poison | None = None

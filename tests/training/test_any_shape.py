@@ -53,6 +53,17 @@ def test_padding_counts_in_neither_the_loss_nor_the_accuracy():
     assert 0 < found["accuracy"] == pytest.approx((logits.argmax(2) == tags)[known].double().mean())
 
 
+def test_balanced_weights_count_pixels_and_are_refused_for_several_labels():
+    balanced = {"training": {"class_weights": "balanced"}}
+    trainer = load_trainer(config_for(tasks.Pixels, **balanced))
+    trainer.rehearse_all()
+    masks = trainer.task.data(0, None)[0].tensors[1]
+    counts = trainer.tally("means", trainer.initial_model(), 0)["classes"]
+    assert counts.tolist() == masks.flatten().bincount().tolist()
+    with pytest.raises(ConfigError, match="give a list of weights instead"):
+        load_trainer(config_for(tasks.Labels, **balanced)).rehearse_all()
+
+
 def test_own_sums_are_added_over_batches_and_sites_before_they_are_finished(tmp_path):
     found = run_config(config_for(Counted), tmp_path, print).rounds[0].metrics
     module = Counted().model()

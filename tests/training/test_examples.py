@@ -88,5 +88,5 @@ def test_with_no_filter_it_matches_a_plain_loop(example, tmp_path, name):
     wanted = fedavg(task.model, datasets, loss, optimizer, rates, size, epochs, clip)[0]
     found = load_file(tmp_path / "model.safetensors")
     assert found.keys() == wanted.keys()
-    for key, values in wanted.items():
-        np.testing.assert_allclose(found[key], values, atol=2e-5, rtol=0)
+    gaps = np.concatenate([abs(found[key] - values).ravel() for key, values in wanted.items()])
+    assert gaps.max() < 1e-5

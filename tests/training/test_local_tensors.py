@@ -97,7 +97,16 @@ def test_a_personal_head_survives_a_crash_just_after_it_was_stored(tmp_path, mon
 
 def test_the_unprotected_baseline_keeps_them_at_the_sites_too(tmp_path):
     summary = run_config(config_for(FedBN, rounds=2, baseline="fedavg"), tmp_path, print)
-    assert summary.rounds[-1].metrics["loss"] == pytest.approx(plain_loss(plain(NORM, 2)), abs=1e-5)
+    assert_matches(tmp_path, wanted := plain(NORM, 2), NORM)
+    assert summary.rounds[-1].metrics["loss"] == pytest.approx(plain_loss(wanted), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"baseline": "pooled"}, {"baseline": "alone"}, {"attack": {"count": 1}}]
+)
+def test_other_baselines_and_drills_run_with_them(tmp_path, settings):
+    (report,) = run_config(config_for(FedBN, **settings), tmp_path, print).rounds
+    assert len(report.accepted) == 3 and "auroc" in report.metrics
 
 
 def test_a_coordinator_cannot_ask_for_them_by_sending_them(tmp_path):
