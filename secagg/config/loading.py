@@ -26,7 +26,7 @@ _PLAN_KEYS = {
     "bits": "aggregation.bits",
     "evidence": "identity.evidence",
 }
-_IMPORTS = (("filter", "rule"), ("attack", "name"), ("task", "name"))
+_IMPORTS = (("filter", "rule"), ("attack", "name"), ("task", "name"), ("strategy", "name"))
 # These keys hold text, even if it looks like a number.
 _WORDS = {"data.label", "data.by", "data.group", "data.path"}
 

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from secagg.config.data import Data
 from secagg.enrolment.code_pins import import_strings
@@ -62,6 +69,12 @@ def _names_a_class(name: str) -> str:
     return name
 
 
+def _names_a_strategy(name: str) -> str:
+    if name not in _STRATEGIES and (".py:" in name or not re.fullmatch(r"[\w.]+:[\w.]+", name)):
+        raise ValueError(f'choose from {", ".join(_STRATEGIES)}, or give "module:Class"')
+    return name
+
+
 class Model(StrictModel):
     """The config's [model]: the default network's layers, and a checkpoint to start from."""
 
@@ -90,25 +103,41 @@ class Task(StrictModel):
 class Strategy(StrictModel):
     """The config's [strategy]: the coordinator's optimiser, and the share of sites asked."""
 
-    name: Literal["FedAvg", "FedProx", "FedAvgM", "FedAdam", "FedYogi"] = "FedAvg"
-    options: dict[str, Annotated[float, Field(ge=0)]] = {}
+    name: Annotated[str, AfterValidator(_names_a_strategy)] = "FedAvg"
+    options: dict[str, JsonValue] = {}
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    mean_only: bool | None = Field(None, exclude_if=is_unset)
 
-    @model_validator(mode="after")
-    def _knows_its_options(self) -> Self:
-        known = _STRATEGIES[self.name]
-        for option, value in self.options.items():
+    @field_validator("options")
+    @classmethod
+    def _knows_its_options(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if (known := _STRATEGIES.get(name := info.data.get("name", ""))) is None:
+            return given  # for the constructor of one's own
+        for option, value in given.items():
             if option not in known:
-                raise ValueError(f"{self.name} has no option {option!r}, only {list(known)}")
+                raise ValueError(f"{name} has no option {option!r}, only {list(known)}")
+            if type(value) not in (int, float) or not 0 <= value < 2.0**1023:
+                raise ValueError(f"{option} must be a number, 0 or more")
             if value >= 1 and option in ("beta_1", "beta_2", "server_momentum"):
                 raise ValueError(f"{option} must be below 1")
             if not value and option in ("eta", "tau", "server_learning_rate"):
                 raise ValueError(f"{option} must be above 0")
-        return self
+        return {option: float(value) for option, value in given.items()}
 
     @property
-    def arguments(self) -> dict[str, float]:
-        return {k: v for k, v in _STRATEGIES[self.name].items() if v is not None} | self.options
+    def is_own(self) -> bool:
+        """Whether it is named by an import string."""
+        return self.name not in _STRATEGIES
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        usual = _STRATEGIES.get(self.name, {})
+        return {k: v for k, v in usual.items() if v is not None} | self.options
+
+    @property
+    def proximal_mu(self) -> float:
+        """How strongly sites pull towards the round's model. They run no strategy's own code."""
+        return 0.0 if self.is_own else float(self.arguments.get("proximal_mu", 0.0))
 
 
 class Evaluation(StrictModel):
@@ -342,7 +371,7 @@ class Config(StrictModel):
 
     @property
     def coordinator_imports(self) -> list[str]:
-        return import_strings(self.task.import_string or "", self.filter.rule)
+        return import_strings(self.task.import_string or "", self.filter.rule, self.strategy.name)
 
     def changed(self, **tables: object) -> "Config":
         with as_config_error():

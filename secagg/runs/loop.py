@@ -70,9 +70,9 @@ class _Loop:
     def __init__(self, job: Job, coordinator: GridCoordinator, done: Checkpoint) -> None:
         self._job, self._coordinator, self._done = job, coordinator, done
         self._config, self._trainer = job.config, job.trainer
-        self._server = ServerStep(
-            job.config.strategy, coordinator.plan, job.trainer.buffers, done.moments
-        )
+        self._server = ServerStep(job.config.strategy, coordinator.plan, job.trainer.buffers)
+        if any(each and each.status == "completed" for each in (*done.rounds, done.unscored)):
+            self._server.restore(done.moments)
         self._watch = LinkWatch()
         self._first = True
         self._since = time.monotonic()

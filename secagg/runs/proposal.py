@@ -164,6 +164,9 @@ def _experiment(plan: Plan) -> Iterator[str]:
         yield f"  As a drill, {hostile} will ATTACK the model: {attack}"
     for name in config.site_imports:
         yield f"  Sites RUN the code {_quoted(name)}, once their policy pins it."
+    if config.strategy.is_own:
+        name = _quoted(config.strategy.name)
+        yield f"  The coordinator alone RUNS the code {name}, once its policy pins it."
 
 
 def _quoted(value: object) -> str:

@@ -16,7 +16,7 @@ _LIBRARY = Path(__file__).parents[1]
 
 
 @contextmanager
-def user_traceback(name: str | None) -> Iterator[None]:
+def user_traceback(name: str | None, what: str = "task") -> Iterator[None]:
     """Turn an error in the task `name` into a ConfigError, with a traceback of the user's frames.
 
     The text may quote the user's data. SecureMod keeps every ConfigError on the site.
@@ -31,7 +31,9 @@ def user_traceback(name: str | None) -> Iterator[None]:
         trace = traceback.TracebackException.from_exception(error)
         theirs = [frame for frame in trace.stack if _LIBRARY not in Path(frame.filename).parents]
         trace.stack = traceback.StackSummary.from_list(theirs or trace.stack[-1:])
-        raise ConfigError(f"the task {name} failed:\n{''.join(trace.format()).rstrip()}") from None
+        raise ConfigError(
+            f"the {what} {name} failed:\n{''.join(trace.format()).rstrip()}"
+        ) from None
 
 
 def load_task(config: Config, kinds: tuple[type, ...]) -> object:

@@ -205,8 +205,7 @@ class TorchTrainer(Trainer):
         with user_traceback(self._name), network.training(whole, seed):
             optimizer = self._optimizer(config.training.rate_in(round_, config.rounds))
             task._training_weights = self._class_weights()
-            mu = config.strategy.arguments.get("proximal_mu", 0.0)
-            with proximal(optimizer, network.parameters, mu):
+            with proximal(optimizer, network.parameters, config.strategy.proximal_mu):
                 loss = task.training_loop(network.module, batches, optimizer)
         metrics = {} if loss is None else {"train_loss": loss_value("training_loop", loss)}
         return {name: each for name, each in network.read().items() if name in model}, metrics

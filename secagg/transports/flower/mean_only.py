@@ -67,7 +67,7 @@ class Strategies:
                     )
             if vouched:
                 continue
-            if not self._behaves_as(layer, _NEED_ONLY_THE_MEAN):
+            if not self.aggregates_as_flower(layer):
                 raise ConfigError(
                     f"{name} aggregates in a way of its own, and each reply will hold the same "
                     "mean: if it needs only that mean, pass mean_only=True"
@@ -76,6 +76,10 @@ class Strategies:
                 logger.warning(
                     "secagg: %s will see each metric's mean, for every site", self.metrics_function
                 )
+
+    def aggregates_as_flower(self, strategy: object) -> bool:
+        """Return whether it makes the next model just as one of Flower's, from the mean alone."""
+        return self._behaves_as(strategy, _NEED_ONLY_THE_MEAN)
 
     @contextmanager
     def restrained(
