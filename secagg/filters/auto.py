@@ -13,7 +13,7 @@ import numpy as np
 from secagg.filters import few_sites, groups
 from secagg.filters.observation import Observation, Ruling, too_long
 from secagg.filters.survey import Reasons, Survey
-from secagg.filters.tensor_sizes import outsized_tensors
+from secagg.filters.tensor_sizes import lopsided_tensors, outsized_tensors
 
 _FEW_PARAMETERS = 100  # in so few dimensions, updates line up by chance
 _FEWEST_PARAMETERS = 20  # for the signals of few sites, whose limit allows for chance
@@ -49,6 +49,7 @@ def _signals(survey: Survey) -> Iterator[Callable[[Survey], Reasons]]:
                 yield from (groups.private, groups.opposed, groups.dissenting, groups.lagging)
     if _has_few_sites(survey) and count >= 4:
         yield from (few_sites.overpowering, few_sites.contrary)
+        yield lambda survey: lopsided_tensors(survey.seen)
     # A successful attack bends the trend, and then honest sites lean against it.
     yield _against_trend
 

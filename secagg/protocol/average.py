@@ -16,6 +16,7 @@ from secagg.tensors.layout import Array, Tensors
 TENSOR_PRECISION = 1e-6  # with no filter, of each tensor's largest value
 LENGTH_PRECISION = 1e-8  # with a filter, of the longest update's length, for each site
 _FAINT_UNITS = 16
+_OWN_ROUNDING = 2.0**-21  # four steps of a 32-bit float
 
 Metrics = dict[str, float | list[float]]
 
@@ -92,9 +93,9 @@ def average(
     reported = {name for said in terms.announcements.values() for name in said.metrics}
     if partial := sorted(reported - {segment.slot.name for segment in terms.metrics}):
         warnings.append(f"metric {partial[0]!r} is left out: not every site gave a finite value")
-    if terms.plan.filtered:
-        warnings += _faint(terms, len(accepted), total)
     change = terms.statistics.restored(change, model)
+    if terms.plan.filtered:
+        warnings += _faint(terms, len(accepted), total, change, model)
     if terms.plan.grouped:
         warnings += restraints.hold_unjudged(terms, accepted, change)
     if terms.plan.restrained:
@@ -108,13 +109,17 @@ def _exceeds(terms: Terms, accepted: Collection[str], segment: Segment, total: W
     return peak(total[segment.slot.start : segment.slot.stop]) > limit
 
 
-def _faint(terms: Terms, sites: int, total: Words) -> list[str]:
+def _faint(
+    terms: Terms, sites: int, total: Words, change: Tensors, model: Tensors | None
+) -> list[str]:
     # A tensor that sums to exactly zero is most likely frozen, and is not worth a warning.
     faint = [
         slot.name
         for slot in terms.layout.floats
         if slot.name in terms.statistics.model_layout.names
         and 0 < peak(total[slot.start : slot.stop]) < _FAINT_UNITS * sites
+        # Nor is one that moves by its own rounding, as a bias before a batch norm does.
+        and not (model and peak(change[slot.name]) < _OWN_ROUNDING * peak(model[slot.name]))
     ]
     if not faint:
         return []

@@ -179,6 +179,18 @@ def test_statistics_that_a_huge_ratio_has_coarsened_are_warned_of():
         InMemoryFederation(SITES).aggregate(updates, model=model)
 
 
+@pytest.mark.parametrize(("value", "warned"), [(0.3, False), (1e-6, True)])
+def test_a_change_that_is_only_the_tensors_own_rounding_is_not_warned_of(value, warned):
+    model, updates = model_and_updates()
+    model["body.bias"] = np.full(64, value, np.float32)
+    for update in updates:
+        update["body.bias"] = np.full(64, 3e-9, np.float32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        InMemoryFederation(SITES).aggregate(updates, model=model)
+    assert any("'body.bias' is close" in str(each.message) for each in caught) == warned
+
+
 def test_statistics_of_unusual_kinds_are_averaged():
     model, updates = model_and_updates()
     more = {

@@ -49,6 +49,34 @@ def test_a_bias_of_two_classes_may_be_next_to_zero_at_most_sites(bias, out):
     assert list(auto(seen_of(tensors)).rejected) == out
 
 
+@pytest.mark.parametrize(("size", "out"), [(3e-8, []), (0.3, ["0"])])
+def test_a_tensor_that_moves_only_by_rounding_is_measured_against_the_other_tensors(size, out):
+    tensors = changes(body=5000, head=100, bias=32)
+    tensors["bias"] *= np.array([size, *[1e-9] * 4])[:, None]
+    assert list(auto(seen_of(tensors)).rejected) == out
+
+
+def deep():
+    return changes(**{f"layer{number}": 2000 for number in range(8)}, head=400)
+
+
+@pytest.mark.parametrize(
+    ("body", "weights", "out"), [(1, None, ["0"]), (2, None, []), (1, [2, 1, 1, 1, 1], [])]
+)
+def test_among_few_sites_one_tensor_may_not_be_far_longer_than_the_sites_others(body, weights, out):
+    tensors = deep()
+    for name, rows in tensors.items():
+        rows[0] *= -4 if name == "head" else body
+    assert list(auto(seen_of(tensors, weights)).rejected) == out
+
+
+@pytest.mark.parametrize("usual", [0, 0.02])
+def test_a_tensor_that_most_sites_do_not_train_is_not_lopsided(usual):
+    tensors = deep()
+    tensors["head"] *= np.array([4 * (usual or 1), *[usual] * 4])[:, None]
+    assert not auto(seen_of(tensors)).rejected
+
+
 def statistics(usual):
     """Return 20 layers whose root mean square moves by about `usual`, as they are judged."""
     names = [f"{layer}.running_{kind}" for layer in range(20) for kind in ("mean", "var")]
