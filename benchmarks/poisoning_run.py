@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import secagg
+from secagg.attacks.adaptive import announced_sizes
 from secagg.attacks.adversary import Adversary
-from secagg.attacks.coalition import apply_update, flat_update
+from secagg.attacks.coalition import apply_update, flat_update, places_in
 from secagg.filters.catalogue import load_rule
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.penalties import Penalties
@@ -62,7 +63,7 @@ class PlainMean:
 
 
 class OnSketches:
-    """The product's sketch, rule and quarantine, with no masks, signatures or tensors' sizes."""
+    """The product's sketch, rule and quarantine, with no masks or signatures."""
 
     def __init__(self, config, weights):
         self._rule = load_rule(config.filter.rule, config.filter.options)
@@ -78,7 +79,7 @@ class OnSketches:
             for site, standing in enumerate(self._standings)
             if not standing.is_out(self._round) and np.isfinite(updates[site]).all()
         ]
-        ruling = self._rule(self._observe(updates, sites)) if sites else secagg.Ruling()
+        ruling = self._rule(self._observe(updates, sites, model)) if sites else secagg.Ruling()
         accepted = [site for site in sites if f"site-{site}" not in ruling.rejected]
         if len(accepted) < 3:  # the round would be void
             return np.zeros_like(updates[0]), []
@@ -88,7 +89,7 @@ class OnSketches:
         self.memory, self._trend = ruling.memory, KEEP * self._trend + (1 - KEEP) * mean
         return mean, accepted
 
-    def _observe(self, updates, sites):
+    def _observe(self, updates, sites, model):
         seed, weights = secrets.token_bytes(32), self._weights[sites]
         vectors = [*updates[sites], self._trend + np.zeros_like(updates[0])]
         return secagg.Observation(
@@ -98,6 +99,7 @@ class OnSketches:
             gram=sketch.inner_products(np.array([_sketched(seed, each) for each in vectors])),
             dimension=updates.shape[1],
             memory=self.memory,
+            tensors=announced_sizes(updates[sites], places_in(model)),
         )
 
 

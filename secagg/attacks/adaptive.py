@@ -4,7 +4,7 @@ The trend is the running mean of the model's recent changes, which the default r
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
@@ -16,7 +16,16 @@ from secagg.data.poisons import TrainingBatch
 from secagg.filters.observation import Observation, Rule, Ruling, TensorSizes
 from secagg.protocol.coordinator.trend import KEEP
 from secagg.tensors.change import pack_sizes, peak, unpack_sizes
-from secagg.tensors.layout import Array, Tensors
+from secagg.tensors.layout import Tensors
+
+
+def announced_sizes(updates: Vectors, places: Mapping[str, slice]) -> TensorSizes:
+    """Return the sizes that sites with these updates would announce, rounded as they would be."""
+    pieces = ([row[place] for place in places.values()] for row in updates)
+    exact = np.array([[(np.linalg.norm(each), peak(each)) for each in row] for row in pieces])
+    sizes = unpack_sizes(pack_sizes(exact)).reshape(exact.shape)
+    counts = np.array([place.stop - place.start for place in places.values()])
+    return TensorSizes(tuple(places), counts, sizes[..., 0], sizes[..., 1])
 
 
 class FilterCopy:
@@ -45,7 +54,7 @@ class FilterCopy:
         self._known = np.vstack([honest, self.trend])
         self._known_gram = self._known @ self._known.T
         self._places = places_in(parameters)
-        self._honest_sizes = self._sizes(honest)
+        self._honest_sizes = announced_sizes(honest, self._places)
 
     def passes(self, forged: Vectors) -> bool:
         """Return whether the rule would accept every one of the hostile updates in `forged`."""
@@ -55,16 +64,10 @@ class FilterCopy:
         """Remember what the rule will remember of a round in which `sent` was sent."""
         self.memory = self._ruling(sent).memory
 
-    def _sizes(self, updates: Vectors) -> Array:
-        """Return the length and the peak of each tensor in each update."""
-        pieces = ([row[place] for place in self._places.values()] for row in updates)
-        return np.array([[(np.linalg.norm(each), peak(each)) for each in row] for row in pieces])
-
     def _announced(self, forged: Vectors) -> TensorSizes:
-        exact = np.vstack([self._honest_sizes, self._sizes(forged)])
-        sizes = unpack_sizes(pack_sizes(exact)).reshape(exact.shape)
-        counts = np.array([place.stop - place.start for place in self._places.values()])
-        return TensorSizes(tuple(self._places), counts, sizes[..., 0], sizes[..., 1])
+        own = announced_sizes(forged, self._places)
+        lengths = np.vstack([self._honest_sizes.lengths, own.lengths])
+        return replace(own, lengths=lengths, peaks=np.vstack([self._honest_sizes.peaks, own.peaks]))
 
     def _ruling(self, forged: Vectors) -> Ruling:
         honest, count = len(self._known) - 1, len(self._weights)
