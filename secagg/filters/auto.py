@@ -46,7 +46,12 @@ def _signals(survey: Survey) -> Iterator[Callable[[Survey], Reasons]]:
             # Where most sites point one way (IID data, or two classes), honest sites that hold
             # the remaining class look exactly like conspirators.
             if survey.varied:
-                yield from (groups.private, groups.opposed, groups.dissenting, groups.lagging)
+                yield from (groups.private, groups.opposed, groups.dissenting)
+                if not survey.few:
+                    yield groups.undoing
+                    if groups.trend_is_bent(survey):
+                        return  # the signals below would reject the group's victims
+                yield groups.lagging
     if _has_few_sites(survey) and count >= 4:
         yield from (few_sites.overpowering, few_sites.contrary)
         yield lambda survey: lopsided_tensors(survey.seen)
