@@ -239,7 +239,8 @@ def test_odd_scores_from_one_site_do_not_end_the_run(fed, scores):
     assert list(result.evaluate_metrics_clientapp[1]) == ["loss"]
 
 
-def test_sites_with_no_test_rows_do_not_outvote_those_with_scores(fed):
+def test_sites_with_no_test_rows_do_not_outvote_those_with_scores(tmp_path):
+    fed = provision(tmp_path / "fed", sites=5)
     scores = {0: {"num-examples": 10, "accuracy": 0.4}, 1: {"num-examples": 30, "accuracy": 0.6}}
 
     def score(site, content):
@@ -247,7 +248,7 @@ def test_sites_with_no_test_rows_do_not_outvote_those_with_scores(fed):
             content["metrics"] = MetricRecord(scores.get(site, {"num-examples": 0}))
         return content
 
-    result = secure_run(fed, grid=LocalGrid(client_app([SecureMod(fed)], score), SITES))
+    result = secure_run(fed, grid=LocalGrid(client_app([SecureMod(fed)], score), 5))
     assert result.evaluate_metrics_clientapp[1]["accuracy"] == pytest.approx(0.55)
 
 
