@@ -53,8 +53,7 @@ def _signals(survey: Survey) -> Iterator[Callable[[Survey], Reasons]]:
                         return  # the signals below would reject the group's victims
                 yield groups.lagging
     if _has_few_sites(survey) and count >= 4:
-        yield from (few_sites.overpowering, few_sites.contrary)
-        yield lambda survey: lopsided_tensors(survey.seen)
+        yield from (few_sites.overpowering, few_sites.contrary, lopsided_tensors)
     # A successful attack bends the trend, and then honest sites lean against it.
     yield _against_trend
 

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from secagg.errors import printable
 from secagg.filters.observation import Floats, Observation, TensorSizes, times
+from secagg.filters.survey import Reasons, Survey
 
 _FEW_VALUES = 4
 _LONGEST = 6  # times the median length of that tensor's change; its largest value may be twice that
@@ -19,12 +20,12 @@ def outsized_tensors(seen: Observation) -> dict[int, str]:
     return over_limits(sizes, room(seen)[:, None] * _LONGEST * _chance(sizes))
 
 
-def lopsided_tensors(seen: Observation) -> dict[int, str]:
+def lopsided_tensors(survey: Survey) -> Reasons:
     """Return the sites that change one tensor by far more than they change their other tensors.
 
     An honest site whose data differ moves most of a deep model further, and not one tensor alone.
     """
-    if (sizes := seen.tensors) is None:
+    if (sizes := survey.seen.tensors) is None:
         return {}
     medians, roots = np.median(sizes.lengths, axis=0), np.sqrt(np.maximum(sizes.counts, 1))
     if np.count_nonzero(moved := medians > 0) < _MANY_TENSORS:
@@ -32,7 +33,11 @@ def lopsided_tensors(seen: Observation) -> dict[int, str]:
     overall = np.median(sizes.lengths[:, moved] / medians[moved], axis=1).clip(1)
     multiples = moved * sizes.lengths / _usual(sizes.lengths, roots, floored=moved)
     # The whole allowance, since a factor that starts at zero grows with the square of the steps.
-    excess = multiples / np.outer(_LOPSIDED * overall * seen.allowances, _chance(sizes))
+    limits = _LOPSIDED * overall * survey.seen.allowances
+    # A site that was caught must come well back, or it would pass in every other round.
+    limits *= 1 - 0.3 * survey.recall("lopsided")
+    excess = multiples / np.outer(limits, _chance(sizes))
+    survey.remember("lopsided", 1.0 * (excess.max(axis=1) > 1))
     reason = "{} changes by {} the median length, and most other tensors by at most {}"
     return {
         site: reason.format(

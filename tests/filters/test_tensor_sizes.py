@@ -70,6 +70,17 @@ def test_among_few_sites_one_tensor_may_not_be_far_longer_than_the_sites_others(
     assert list(auto(seen_of(tensors, weights)).rejected) == out
 
 
+def test_a_site_with_a_lopsided_tensor_must_come_well_back_before_it_passes():
+    memory, verdicts = {}, []
+    for factor in (2.4, 4, 2.4, 1.5, 2.4):
+        tensors = deep()
+        tensors["head"][0] *= factor
+        ruling = auto(replace(seen_of(tensors), memory=memory))
+        memory = ruling.memory
+        verdicts.append("0" in ruling.rejected)
+    assert verdicts == [False, True, True, False, False]
+
+
 @pytest.mark.parametrize("usual", [0, 0.02])
 def test_a_tensor_that_most_sites_do_not_train_is_not_lopsided(usual):
     tensors = deep()
