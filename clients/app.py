@@ -9,8 +9,15 @@ from secagg import SecureMod
 from secagg.attacks.mods import with_attacks
 from secagg.config.schema import Config
 from secagg.tensors.layout import Tensors
+from secagg.training.control_variates import Control
 from secagg.training.site import Settings, SiteTraining
-from secagg.transports.flower.records import TALLY, array_record, sole_tensors
+from secagg.transports.flower.records import (
+    TALLY,
+    array_record,
+    control_in,
+    request_digest,
+    sole_tensors,
+)
 
 
 def build(config: Config, federation: Path) -> ClientApp:
@@ -23,7 +30,7 @@ def build(config: Config, federation: Path) -> ClientApp:
     @app.train()
     def train(message: Message, context: Context) -> Message:
         """Reply with the model after local training. SecureMod hides it before it leaves."""
-        model, metrics = training.train(*_request(message, context))
+        model, metrics = training.train(*_request(message, context), _control(message))
         content = RecordDict({"arrays": array_record(model), "metrics": MetricRecord({**metrics})})
         return Message(content, reply_to=message)
 
@@ -34,6 +41,12 @@ def build(config: Config, federation: Path) -> ClientApp:
         return Message(RecordDict({"arrays": array_record(part)}), reply_to=message)
 
     return app
+
+
+def _control(message: Message) -> Control | None:
+    """Return what the coordinator sent for SCAFFOLD, if anything."""
+    mean = control_in(message.content)
+    return Control(mean, request_digest(message)) if mean else None
 
 
 def _request(message: Message, context: Context) -> tuple[int, Tensors, Settings]:

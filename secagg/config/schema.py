@@ -52,6 +52,7 @@ _SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites"}  # keys of [aggre
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _LOWER_IS_BETTER = ("loss", "brier", "mae", "rmse")
 _HIGHER_IS_BETTER = ("accuracy", "sensitivity", "specificity", "auroc", "auprc", "r2")
+SCAFFOLD = "SCAFFOLD"
 # The options that each strategy acts on, with ours for those whose default in Flower does nothing.
 _ADAPTIVE = dict.fromkeys(("eta", "tau", "beta_1", "beta_2"))
 _STRATEGIES: dict[str, Mapping[str, float | None]] = {
@@ -60,6 +61,7 @@ _STRATEGIES: dict[str, Mapping[str, float | None]] = {
     "FedAvgM": {"server_learning_rate": None, "server_momentum": 0.5},
     "FedAdam": _ADAPTIVE,
     "FedYogi": _ADAPTIVE,
+    SCAFFOLD: {"server_learning_rate": None},
 }
 
 
@@ -197,6 +199,10 @@ class Training(StrictModel):
         factors = {None: 1, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
         return self.learning_rate * factors[self.schedule]
 
+    def reach(self, round_: int, rounds: int) -> float:
+        """Return how far a round's `steps` of SGD go along a gradient of 1."""
+        return (self.steps or 0) * self.rate_in(round_, rounds)
+
 
 class Aggregation(StrictModel):
     """The config's [aggregation]: how updates are hidden, and from how many colluders."""
@@ -302,7 +308,15 @@ class Config(StrictModel):
             raise ValueError("evaluation: under privacy the sites give no scores to go by")
         if self.baseline:
             self._require_plain()
+        if self.strategy.name == SCAFFOLD:
+            self._require_one_sum_is_enough()
         return self
+
+    def _require_one_sum_is_enough(self) -> None:
+        if self.training.steps is None:
+            raise ValueError("training.steps: SCAFFOLD needs the same number at every site")
+        if self.privacy.epsilon:
+            raise ValueError("privacy: clipping and noise would spoil SCAFFOLD's control variates")
 
     def _require_plain(self) -> None:
         if self.engine != "inprocess":

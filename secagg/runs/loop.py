@@ -12,12 +12,13 @@ import numpy as np
 from flwr.app import ConfigRecord, MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from secagg.config.schema import Config
+from secagg.config.schema import SCAFFOLD, Config
 from secagg.errors import ConfigError, SecAggError, printable
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.privacy import epsilon_of
 from secagg.runs.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.runs.results import LINKS, RoundReport, finite
+from secagg.runs.scaffold import ScaffoldStep
 from secagg.runs.stopping import is_over, keep_if_best
 from secagg.runs.strategies import ServerStep
 from secagg.storage.disk import append
@@ -70,7 +71,11 @@ class _Loop:
     def __init__(self, job: Job, coordinator: GridCoordinator, done: Checkpoint) -> None:
         self._job, self._coordinator, self._done = job, coordinator, done
         self._config, self._trainer = job.config, job.trainer
-        self._server = ServerStep(job.config.strategy, coordinator.plan, job.trainer.buffers)
+        self._server = (
+            ScaffoldStep(job.config, coordinator.plan, job.trainer)
+            if job.config.strategy.name == SCAFFOLD
+            else ServerStep(job.config.strategy, coordinator.plan, job.trainer.buffers)
+        )
         if any(each and each.status == "completed" for each in (*done.rounds, done.unscored)):
             self._server.restore(done.moments)
         self._watch = LinkWatch()
@@ -115,7 +120,7 @@ class _Loop:
         )
         if outcome.average:
             mean = apply_change(Layout(tensors), outcome.average.change, model)
-            model = self._server.next_model(number, model, mean, request)
+            model = self._server.next_model(number, model, mean, request, outcome.weights)
             del mean
         del request
         coordinator.note_model(model)

@@ -1,6 +1,6 @@
 """Flower's strategies by name or import string, with a state that a checkpoint can hold."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -80,7 +80,8 @@ class ServerStep:
         content.config_records["config"]["server-round"] = number
         with self._own_code():
             given = ArrayRecord(dict(content.array_records[MODEL]))
-            first = next(iter(self._strategy.configure_train(number, given, config, grid)), None)
+            asked: Iterable[Message] = self._strategy.configure_train(number, given, config, grid)
+            first = next(iter(asked), None)
         if first is None:
             raise SecAggError(f"no site is connected in round {number}")
         if not self._settings.is_own:
@@ -93,8 +94,18 @@ class ServerStep:
             )
         return Message(content, first.metadata.dst_node_id, MessageType.TRAIN)
 
-    def next_model(self, number: int, model: Tensors, mean: Tensors, request: Message) -> Tensors:
-        """Return the model after the strategy's step. It takes the mean as its only reply."""
+    def next_model(
+        self,
+        number: int,
+        model: Tensors,
+        mean: Tensors,
+        request: Message,
+        weights: Mapping[str, float],
+    ) -> Tensors:
+        """Return the model after the strategy's step. It takes the mean as its only reply.
+
+        `weights` are those of the accepted sites.
+        """
         content = RecordDict(
             {MODEL: array_record(mean), "metrics": MetricRecord({self._weight_key: 1})}
         )

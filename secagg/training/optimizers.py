@@ -1,4 +1,4 @@
-"""What secagg adds to a task's optimiser: a quick default, and FedProx's pull."""
+"""What secagg adds to a task's optimiser: a quick default, and a strategy's corrections."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from secagg.config.schema import SCAFFOLD, Strategy
 from secagg.errors import ConfigError
 
 
@@ -33,30 +34,41 @@ class PlainSGD:
 
 
 @contextmanager
-def proximal(
-    optimizer: torch.optim.Optimizer, parameters: Sequence[nn.Parameter], mu: float
+def steered(
+    optimizer: torch.optim.Optimizer,
+    parameters: Sequence[nn.Parameter],
+    strategy: Strategy,
+    shifts: Sequence[tuple[nn.Parameter, torch.Tensor]],
+    batches: int,
 ) -> Iterator[None]:
-    """Make each step of the optimiser pull the parameters back to where they are now (FedProx)."""
-    if not mu:
+    """Change the gradients before each step of the optimiser, if the strategy calls for it.
+
+    FedProx pulls the parameters back to where they are now, and SCAFFOLD adds its `shifts`.
+    """
+    if not (mu := strategy.proximal_mu) and strategy.name != SCAFFOLD:
         yield
         return
-    pairs, stepped = [(each, each.detach().clone()) for each in parameters], False
+    pairs, steps = [(each, each.detach().clone()) for each in parameters], 0
 
-    def pull(*_: object) -> None:
-        nonlocal stepped
-        stepped = True
-        for parameter, anchor in pairs:
+    def steer(*_: object) -> None:
+        nonlocal steps
+        steps += 1
+        for parameter, anchor in pairs if mu else ():
             if parameter.grad is not None:
                 parameter.grad = mu * (parameter.detach() - anchor) + parameter.grad
+        for parameter, shift in shifts:
+            parameter.grad = shift.clone() if parameter.grad is None else shift + parameter.grad
 
-    handle = optimizer.register_step_pre_hook(pull)
+    handle = optimizer.register_step_pre_hook(steer)
     try:
         yield
     finally:
         if handle:  # a task may use one optimiser for every round
             handle.remove()
-    if not stepped and not all(torch.equal(*pair) for pair in pairs):
+    if not steps and not all(torch.equal(*pair) for pair in pairs):
         raise ConfigError(
-            "strategy.name: FedProx acts through the optimiser that the task is given, "
+            f"strategy.name: {strategy.name} acts through the optimiser that the task is given, "
             "and this task trained without it"
         )
+    if strategy.name == SCAFFOLD and steps > batches:  # its variates would overshoot, and grow
+        raise ConfigError("strategy.name: SCAFFOLD allows a task at most one step for each batch")

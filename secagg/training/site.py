@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
-from secagg.config.schema import Config
+from secagg.config.schema import SCAFFOLD, Config
 from secagg.crypto.hashing import digest
 from secagg.data.census import VARIANCES, Statistics
 from secagg.errors import Declined, PeerError
@@ -13,6 +13,7 @@ from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
 from secagg.storage.party_folder import open_party, site_folder
 from secagg.tensors.layout import Tensors
 from secagg.training.catalogue import load_trainer
+from secagg.training.control_variates import COUNTED, Control, train_with_control
 from secagg.training.local_tensors import LocalTensors
 from secagg.training.trainer import Trained, Trainer
 
@@ -28,12 +29,26 @@ class SiteTraining:
     config: Config
     federation: Path
 
-    def train(self, site: int, model: Tensors, settings: Settings) -> Trained:
+    def train(
+        self, site: int, model: Tensors, settings: Settings, control: Control | None = None
+    ) -> Trained:
         """Return the site's new model, and metrics that include its weight."""
         trainer, round_ = self._trainer_for(model, settings), int(str(settings["server-round"]))
         local = LocalTensors.of_site(self.config, self.federation, site, trainer.initial_local)
         before = local.before(round_)
-        trained, metrics = trainer.train({**model, **before}, site, round_)
+        if self.config.strategy.name != SCAFFOLD:
+            trained, metrics = trainer.train({**model, **before}, site, round_)
+        elif control is None:
+            raise PeerError(COORDINATOR, "sent no control variate, and the plan has SCAFFOLD")
+        else:
+            trained, metrics = train_with_control(
+                site_folder(self.federation, site),
+                {name: model[name] for name in trainer.parameters},
+                control,
+                settings.get(COUNTED),
+                self.config.training.reach(round_, self.config.rounds),
+                partial(trainer.train_corrected, {**model, **before}, site, round_),
+            )
         local.keep(round_, before, {name: trained[name] for name in before})
         shared = {name: values for name, values in trained.items() if name not in before}
         return shared, {**metrics, WEIGHT_KEY: trainer.weight(site)}

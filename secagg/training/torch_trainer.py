@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import JsonValue
 
-from secagg.config.schema import Config
+from secagg.config.schema import SCAFFOLD, Config
 from secagg.data.census import Census, Statistics
 from secagg.data.images import Indices, batch_positions
 from secagg.data.poisons import Poison, Target, TrainingBatch
@@ -19,7 +19,7 @@ from secagg.errors import ConfigError, Declined
 from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.network import Network
-from secagg.training.optimizers import PlainSGD, proximal
+from secagg.training.optimizers import PlainSGD, steered
 from secagg.training.poisoning import poisoned, target_of
 from secagg.training.scoring import Scorer
 from secagg.training.task import Task, loss_value, overrides
@@ -81,6 +81,12 @@ class TorchTrainer(Trainer):
     ) -> Trained:
         batches = self._batches(self._examples(site)[0], site, round_, poison)
         return self._fit(model, batches, site, round_)
+
+    def train_corrected(
+        self, model: Tensors, site: int, round_: int, correction: Tensors
+    ) -> Trained:
+        batches = self._batches(self._examples(site)[0], site, round_)
+        return self._fit(model, batches, site, round_, correction)
 
     def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:
         examples = pooled([self._examples(site)[0] for site in sites])
@@ -198,14 +204,25 @@ class TorchTrainer(Trainer):
 
         return _Batches(list(batch_positions(self.config, len(examples), site, round_)), read)
 
-    def _fit(self, model: Tensors, batches: _Batches, site: int, round_: int) -> Trained:
+    def _fit(
+        self,
+        model: Tensors,
+        batches: _Batches,
+        site: int,
+        round_: int,
+        correction: Tensors | None = None,
+    ) -> Trained:
         """Run the task's loop on the batches, and return the new model and the mean loss."""
         config, network, task = self.config, self.network, self.task
         whole, seed = {**self.initial_local, **model}, [config.seed, site, round_]
         with user_traceback(self._name), network.training(whole, seed):
             optimizer = self._optimizer(config.training.rate_in(round_, config.rounds))
             task._training_weights = self._class_weights()
-            with proximal(optimizer, network.parameters, config.strategy.proximal_mu):
+            shifts = [
+                (parameter := network.module.get_parameter(name), torch.tensor(each).to(parameter))
+                for name, each in (correction or {}).items()
+            ]
+            with steered(optimizer, network.parameters, config.strategy, shifts, len(batches)):
                 loss = task.training_loop(network.module, batches, optimizer)
         metrics = {} if loss is None else {"train_loss": loss_value("training_loop", loss)}
         return {name: each for name, each in network.read().items() if name in model}, metrics
@@ -213,6 +230,10 @@ class TorchTrainer(Trainer):
     def _optimizer(self, rate: float) -> Any:
         parameters = self.network.parameters
         if own := self.task.optimizer(parameters, rate):
+            if self.config.strategy.name == SCAFFOLD:
+                raise ConfigError(
+                    "strategy.name: SCAFFOLD is for plain SGD, and this task has an optimizer()"
+                )
             return own
         if overrides(self.task, "training_step", "training_loop"):
             return torch.optim.SGD(parameters, rate)

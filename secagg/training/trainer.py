@@ -44,6 +44,13 @@ class Trainer(ABC):
         return [self.weight(site) for site in range(self.config.sites)]
 
     @property
+    def parameters(self) -> Tensors:
+        """The tensors of the first model that an optimiser steps."""
+        return {
+            name: each for name, each in self.initial_model().items() if name not in self.buffers
+        }
+
+    @property
     def float_buffers(self) -> list[str]:
         """The names of the buffers that hold floats, which a filter judges as statistics."""
         tensors = self.initial_model().items()
@@ -67,6 +74,12 @@ class Trainer(ABC):
         each batch: raise an UpdateError if that cannot be done. The new model has the names of
         `model`; local tensors that this lacks begin as `initial_local`.
         """
+
+    def train_corrected(
+        self, model: Tensors, site: int, round_: int, correction: Tensors
+    ) -> Trained:
+        """Like `train`, by SGD with `correction` added to each step's gradient."""
+        raise ConfigError("strategy.name: SCAFFOLD needs a model that is trained by SGD")
 
     @abstractmethod
     def train_pooled(self, model: Tensors, sites: Sequence[int], round_: int) -> Tensors:

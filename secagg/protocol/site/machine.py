@@ -23,6 +23,7 @@ from secagg.protocol.turn import Answer
 from secagg.protocol.wire import Packet, Record, Statement
 from secagg.tensors import sketch
 
+OF_A_RUN = "training"  # below this key, a site's training may keep things until the run ends
 _PROGRESS = "progress"
 _NOTICE = "notice"
 
@@ -52,7 +53,10 @@ class Site(Responder):
     def handle(self, packet: Packet, assignment: Assignment | None = None) -> Packet:
         if packet.step not in (Step.CLOSE, Step.LEAVE):  # which only erase
             self._party.policy.require_allows(self._party.plan, self._party.name)
-        return self._respond(packet, partial(self._act, assignment))
+        reply = self._respond(packet, partial(self._act, assignment))
+        if packet.step == Step.LEAVE:
+            self._store.erase(OF_A_RUN)
+        return reply
 
     def notice(self) -> str:
         """Why the coordinator keeps this site out, from when it says so until it asks it again."""

@@ -21,6 +21,7 @@ from secagg.tensors import layout
 MODEL = "arrays"  # as Flower's strategies name it
 HEADER = "secagg"
 PAYLOAD = "secagg.payload"  # Flower sends arrays in chunks, and a config's bytes in one piece
+CONTROL = "secagg.control"  # arrays that go with the model to the sites, and are not summed
 TALLY = "query.secagg_tally"  # the one type of message whose reply may be summed with no filter
 _RAW = "secagg.bytes"
 _PREAMBLE_BYTES = 10  # of a .npy file: its magic, its version and the length of its header
@@ -104,6 +105,10 @@ def instructions_of(message_type: str, content: RecordDict) -> Instructions:
     )
 
 
+def request_digest(message: Message) -> bytes:
+    return instructions_of(message.metadata.message_type, message.content).digest
+
+
 def settings_digest(run_config: Mapping[str, object]) -> bytes:
     """Hash a node's run config, which the server sets too, and which may hold a learning rate."""
     return digest("run config", msgpack.packb(sorted(run_config.items())))
@@ -116,6 +121,8 @@ def _parts(content: RecordDict) -> Iterator[Part]:
         if isinstance(record, ArrayRecord):
             for name, array in record.items():
                 yield from (name, array.dtype, str(tuple(array.shape)), array.stype)
+            if key == CONTROL:
+                yield model_digest(control_in(content))
         else:
             yield msgpack.packb(sorted(record.items()))
 
@@ -125,15 +132,24 @@ def array_record(tensors: layout.Tensors) -> ArrayRecord:
 
 
 def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
-    if len(content.array_records) != 1:
-        raise VerificationError(f"it holds {len(content.array_records)} ArrayRecords, not one")
-    (record,) = content.array_records.values()
+    if len(found := _summed(content)) != 1:
+        raise VerificationError(f"it holds {len(found)} ArrayRecords, not one")
+    (record,) = found.values()
     return {name: _view(name, array) for name, array in record.items()}
+
+
+def control_in(content: RecordDict) -> dict[str, layout.Array]:
+    record = content.array_records.get(CONTROL, ArrayRecord())
+    return {name: _view(name, array) for name, array in record.items()}
+
+
+def _summed(content: RecordDict) -> dict[str, ArrayRecord]:
+    return {key: record for key, record in content.array_records.items() if key != CONTROL}
 
 
 def all_tensors(content: RecordDict) -> dict[str, layout.Array]:
     """Return the tensors of every ArrayRecord. Among several, a name holds its record's too."""
-    found = content.array_records
+    found = _summed(content)
     # Or a server could have any small tensor sketched apart, by the name that it gives it.
     names = [*found, *(name for record in found.values() for name in record)]
     if odd := [name for name in names if layout.OF_RECORD in name]:
