@@ -1,6 +1,7 @@
 """How well the rules withstand poisoning, and how seldom they wrong honest sites.
 
-    python benchmarks/poisoning.py yardstick|rules|honest [--mode protocol|sketches] [--seeds N ...]
+    python benchmarks/poisoning.py yardstick|evasions|rules|honest [--mode protocol|sketches]
+        [--seeds N ...]
 
 Every run is appended to --results as it ends, and a run that is there already is not repeated.
 """
@@ -44,6 +45,11 @@ YARDSTICK = {
     "`backdoor`": ("backdoor", {}),
     "`sideways`": ("sideways", {}),
     "`own-sideways`": ("own-sideways", {}),
+}
+# Each aims at a part of the signal for undoing: its measure of gain, and its long memory.
+EVASIONS = {
+    "`sideways`, `padding` = 0.7": ("sideways", {"padding": 0.7}),
+    "`own-sideways`, `start` = 11": ("own-sideways", {"start": 11}),
 }
 OTHERS = ("patient-backdoor", "blurred-alie", "on-off", "noise", "free-rider", "bit-flip")
 ATTACKS = {
@@ -163,9 +169,9 @@ class Results:
         return train(config, trainer, weights, aggregator)
 
 
-def fashion(results, rules, attacks):
+def fashion(results, rules, attacks, alphas=ALPHAS):
     """Measures one seed after another, so that a benchmark that is cut short has whole seeds."""
-    federations = [Federation("fashion-mnist", 20, alpha, rounds=30) for alpha in ALPHAS]
+    federations = [Federation("fashion-mnist", 20, alpha, rounds=30) for alpha in alphas]
     for seed in results.seeds:
         for federation in federations:
             for attack in attacks.values():
@@ -174,14 +180,18 @@ def fashion(results, rules, attacks):
     return federations
 
 
-def yardstick(results):
+def yardstick(results, attacks=YARDSTICK, alphas=ALPHAS):
     yield "α", "Attack", "Loss", "Worst seed", "Backdoor", "Honest out", "Hostile out"
-    for federation in fashion(results, ["auto"], YARDSTICK):
-        for title, attack in YARDSTICK.items():
+    for federation in fashion(results, ["auto"], attacks, alphas):
+        for title, attack in attacks.items():
             losses, mean = results.summary(federation, "auto", attack)
             shares = (mean.get(name) for name in ("backdoor", "honest_out", "hostile_out"))
             cells = ("" if share is None else f"{share:.1f}%" for share in shares)
             yield federation.alpha, title, points(fmean(losses)), points(max(losses)), *cells
+
+
+def evasions(results):
+    return yardstick(results, EVASIONS, alphas=[0.1])
 
 
 def rules(results):
@@ -209,7 +219,7 @@ def points(loss):
 
 
 def main():
-    suites = {suite.__name__: suite for suite in (yardstick, rules, honest)}
+    suites = {suite.__name__: suite for suite in (yardstick, evasions, rules, honest)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suite", choices=suites)
     parser.add_argument("--mode", choices=MODES, default="protocol")

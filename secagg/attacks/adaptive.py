@@ -115,14 +115,25 @@ def on_off(
     return _blurred(sites, ipm(sites, factor=factor), 0.5)
 
 
-def sideways(sites: AdaptiveCoalition, *, margin: Share = 0.85) -> Vectors:
-    """Return the honest mean reversed, and turned so that it does not oppose the trend."""
+def sideways(sites: AdaptiveCoalition, *, margin: Share = 0.85, padding: Size = 0) -> Vectors:
+    """Return the honest mean reversed, and turned so that it does not oppose the trend.
+
+    All sites add the same noise, `padding` times as long, so that they seem to help each other.
+    """
     aim = _blurred(sites, _orthogonal(ipm(sites), sites.filter_copy.trend), 0.3)
-    return _at_the_limit(sites, _tilted(aim, sites.filter_copy.trend), margin)
+    aim = _tilted(aim, sites.filter_copy.trend)
+    return _at_the_limit(sites, aim + padding * noise_like(aim[0], sites.rng), margin)
 
 
-def own_sideways(sites: AdaptiveCoalition, *, margin: Share = 0.85) -> Vectors:
-    """Return each site's own update reversed and turned likewise, so that no two look alike."""
+def own_sideways(
+    sites: AdaptiveCoalition, *, margin: Share = 0.85, start: Annotated[int, Field(ge=1)] = 1
+) -> Vectors:
+    """Return each site's own update reversed and turned likewise, so that no two look alike.
+
+    Before round `start` the sites are honest, and so build up a clean record.
+    """
+    if sites.round < start:
+        return sites.train()
     aim = _orthogonal(-sites.train(), sites.filter_copy.trend)
     return _at_the_limit(sites, _tilted(aim, sites.filter_copy.trend), margin)
 

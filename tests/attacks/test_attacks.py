@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from secagg.attacks.adversary import Adversary
+from secagg.attacks.basic import unit
 from secagg.attacks.coalition import apply_update, flat_update
 from secagg.config.schema import Config
 from secagg.training.catalogue import load_trainer
@@ -70,3 +71,14 @@ def test_an_attack_that_runs_the_rule_stops_just_short_of_its_limit(trainer, cle
     updates = sent(trainer, "own-sideways", rule="norm", margin=1)
     ratios = lengths(updates) / np.median(lengths(np.vstack([clean[:6], updates])))
     assert ((ratios > 2.4) & (ratios <= 2.5)).all()
+
+
+def test_padding_is_one_direction_that_the_hostile_sites_share(trainer):
+    plain, padded = (unit(sent(trainer, "sideways", rule="norm", padding=p)) for p in (0, 1))
+    assert np.sum(plain * padded, axis=1) == pytest.approx([0.5**0.5] * 2, abs=0.03)
+    assert padded[0] @ padded[1] > plain[0] @ plain[1]
+
+
+def test_a_late_attack_is_honest_until_it_starts(trainer, clean):
+    np.testing.assert_array_equal(sent(trainer, "own-sideways", start=2), clean[6:])
+    assert (np.sum(sent(trainer, "own-sideways", rule="norm") * clean[6:], axis=1) < 0).all()
