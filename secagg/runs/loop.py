@@ -19,7 +19,7 @@ from secagg.protocol.privacy import epsilon_of
 from secagg.runs.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.runs.results import LINKS, RoundReport, finite
 from secagg.runs.scaffold import ScaffoldStep
-from secagg.runs.stopping import is_over, keep_if_best
+from secagg.runs.stopping import is_over, keep_if_best, note_scorers
 from secagg.runs.strategies import ServerStep
 from secagg.storage.disk import append
 from secagg.storage.model_file import model_bytes, sha256, write_model
@@ -162,6 +162,7 @@ class _Loop:
         if not total:
             report.warnings.append(f"round {report.round} has no scores: {_why(outcome)}")
             return {}
+        note_scorers(self._config, self._done.rounds, report, outcome.weights)
         report.calibration = scores.calibration(total)
         try:
             found = self._trainer.finish_scores(total)

@@ -44,6 +44,7 @@ class RoundReport(BaseModel):
     scores: dict[str, dict[str, float]] = {}  # what the filter saw of each site, with no referee
     epsilon: float | None = None  # the most that any site has spent in this run
     calibration: list[CalibrationPoint] = Field([], exclude_if=is_unset)
+    scored_by: list[str] = Field([], exclude_if=is_unset)  # in a run that keeps its best model
 
     def cause(self, site: str) -> Cause:
         """Return why an excluded site was. An older summary holds only the reason's text."""

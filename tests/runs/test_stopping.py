@@ -4,11 +4,12 @@ import pytest
 from pydantic import ValidationError
 
 from secagg.config.schema import Config
-from secagg.errors import ConfigError
+from secagg.errors import ConfigError, Declined
 from secagg.experiments.runner import run_config
 from secagg.runs.results import RoundReport
 from secagg.runs.stopping import best_round, is_over
 from secagg.storage.model_file import file_sha256
+from secagg.training.site import SiteTraining
 from tests.commands import secagg
 from tests.training.tasks import Rows, config_for
 
@@ -72,6 +73,43 @@ def test_only_scored_rounds_that_moved_the_model_use_up_patience():
     assert (
         best_round(Config(evaluation={"best": "auroc", "goal": "min"}), rounds_with(*waiting)) == 1
     )
+
+
+def scored_by(*rounds):
+    """Each round is its score, and a letter for each site that gave it."""
+    reports = rounds_with(*(score for score, _ in rounds))
+    return [
+        report.model_copy(update={"scored_by": list(sites)})
+        for report, (_, sites) in zip(reports, rounds, strict=True)
+    ]
+
+
+def test_only_rounds_that_the_same_sites_scored_are_compared():
+    config = Config(evaluation={"best": "auroc", "patience": 2})
+    lucky = scored_by((0.6, "abcd"), (0.9, "abc"), (0.7, "abcd"), (0.8, "abcd"))
+    assert [best_round(config, lucky[:count]) for count in (2, 3, 4)] == [1, 3, 4]
+    assert not is_over(config, lucky)
+    late = scored_by((0.9, "abc"), (0.6, "abcd"))
+    assert best_round(config, late) == 2
+    gone = scored_by((0.9, "abcd"), *[(score, "abc") for score in (0.5, 0.6, 0.7, 0.6, 0.6)])
+    assert [best_round(config, gone[:count]) for count in (3, 4, 6)] == [1, 4, 4]
+    assert [is_over(config, gone[:count]) for count in (3, 5, 6)] == [False, False, True]
+
+
+def test_a_round_that_other_sites_scored_says_so(tmp_path, monkeypatch):
+    tally, shown = SiteTraining.tally, []
+
+    def away_in_round_2(training, site, *request):
+        if (site, len(shown)) == (3, 1):
+            raise Declined("it is away")
+        return tally(training, site, *request)
+
+    monkeypatch.setattr(SiteTraining, "tally", away_in_round_2)
+    config = config_for(Rows, sites=4, rounds=2, evaluation={"best": "loss"})
+    summary = run_config(config, tmp_path, shown.append)
+    assert summary.best_round == 1
+    assert file_sha256(tmp_path / "best.safetensors") == shown[0].model_sha256
+    assert "other sites than round 1" in shown[1].warnings[0]
 
 
 def test_a_score_that_the_run_will_not_have_stops_it_before_it_starts(tmp_path):
