@@ -39,6 +39,8 @@ class ServerStep:
         except ConfigError as error:
             cause = str(error).replace("pass mean_only=True", "set strategy.mean_only = true")
             raise ConfigError(f"strategy.name: {cause}") from None
+        if settings.is_own:
+            _require_nothing_of_sites(settings.name, self._strategy)
         # Flower would wait for ever for missing nodes. The plan says how many a round needs.
         innermost = MESSAGE_API.layers(self._strategy)[-1]
         innermost.min_train_nodes = innermost.min_available_nodes = 0
@@ -143,6 +145,21 @@ def _kind_of(settings: Strategy) -> Any:
             f"strategy.name: {settings.name} is not a subclass of flwr.serverapp.strategy.Strategy"
         )
     return kind
+
+
+def _require_nothing_of_sites(name: str, strategy: Any) -> None:
+    """Refuse one that works through its config, which the sites never get."""
+    for layer in MESSAGE_API.layers(strategy):
+        if isinstance(layer, flower.DifferentialPrivacyClientSideFixedClipping):
+            raise ConfigError(
+                f"strategy.name: under {name} the sites would not clip their updates, so its "
+                "noise would give no privacy: set privacy.epsilon instead"
+            )
+        if isinstance(layer, flower.FedProx):
+            raise ConfigError(
+                f"strategy.name: under {name} the sites would not pull towards the round's "
+                'model: name "FedProx" instead'
+            )
 
 
 def cast(values: Array, old: Array) -> Array:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import DifferentialPrivacyClientSideFixedClipping, FedAvg
 from safetensors.numpy import load_file
 
 from secagg import SecAggError
@@ -37,6 +37,11 @@ class Swapping(FedAvg):
     def configure_train(self, server_round, arrays, config, grid):
         arrays["1.bias"] = ArrayRecord([np.ones(10, np.float32)])["0"]
         return super().configure_train(server_round, arrays, config, grid)
+
+
+class Private(DifferentialPrivacyClientSideFixedClipping):
+    def __init__(self):
+        super().__init__(FedAvg(), noise_multiplier=1, clipping_norm=0.1, num_sampled_clients=3)
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +96,8 @@ def test_one_that_cannot_restore_its_state_is_not_resumed():
         (named("flwr.serverapp.strategy:FedMedian"), "needs individual updates"),
         (named(f"{__name__}:Shrinking"), "the model's names and shapes"),
         (named(f"{__name__}:Swapping"), "the model as it is"),
+        (named(f"{__name__}:Private"), "sites would not clip.*privacy.epsilon"),
+        (named("flwr.serverapp.strategy:FedProx"), 'would not pull.*"FedProx"'),
         (["strategy.mean_only=false"], "set strategy.mean_only = true"),
         (["strategy.options={kep=1}"], "unexpected keyword argument 'kep'"),
         (["strategy.name=FedAdam", "strategy.options={eta='1'}"], "eta must be a number"),
