@@ -1,7 +1,9 @@
 """What secagg adds to a task's optimiser: a quick default, and a strategy's corrections."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -15,18 +17,12 @@ class PlainSGD:
 
     def __init__(self, parameters: Sequence[nn.Parameter], rate: float) -> None:
         self._parameters, self._rate = parameters, rate
-        self._hooks: list[Callable[[], None]] = []
-
-    def register_step_pre_hook(self, hook: Callable[[], None]) -> None:
-        self._hooks.append(hook)
 
     def zero_grad(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
     def step(self) -> None:
-        for hook in self._hooks:
-            hook()
         with torch.no_grad():
             for parameter in self._parameters:
                 if parameter.grad is not None:
@@ -50,8 +46,13 @@ def steered(
         return
     pairs, steps = [(each, each.detach().clone()) for each in parameters], 0
 
-    def steer(*_: object) -> None:
+    def steer(_: object, args: Sequence[object], kwargs: dict[str, object]) -> None:
         nonlocal steps
+        if any(map(callable, (*args, *kwargs.values()))):
+            raise ConfigError(
+                f"strategy.name: {strategy.name} changes the gradients before each step, and a "
+                "closure would compute them again: call backward(), and then step() with none"
+            )
         steps += 1
         for parameter, anchor in pairs if mu else ():
             if parameter.grad is not None:
@@ -59,12 +60,11 @@ def steered(
         for parameter, shift in shifts:
             parameter.grad = shift.clone() if parameter.grad is None else shift + parameter.grad
 
-    handle = optimizer.register_step_pre_hook(steer)
+    undo = _before_each_step(optimizer, steer)
     try:
         yield
     finally:
-        if handle:  # a task may use one optimiser for every round
-            handle.remove()
+        undo()  # a task may use one optimiser for every round
     if not steps and not all(torch.equal(*pair) for pair in pairs):
         raise ConfigError(
             f"strategy.name: {strategy.name} acts through the optimiser that the task is given, "
@@ -72,3 +72,17 @@ def steered(
         )
     if strategy.name == SCAFFOLD and steps > batches:  # its variates would overshoot, and grow
         raise ConfigError("strategy.name: SCAFFOLD allows a task at most one step for each batch")
+
+
+def _before_each_step(optimizer: Any, hook: Callable[..., None]) -> Callable[[], None]:
+    """Have `hook` called as PyTorch calls a step's pre-hook, and return what undoes that."""
+    with suppress(AttributeError):  # a wrapper such as Lookahead may have no hooks
+        return cast(Callable[[], None], optimizer.register_step_pre_hook(hook).remove)
+    step = optimizer.step
+
+    def hooked(*args: object, **kwargs: object) -> object:
+        hook(optimizer, args, kwargs)
+        return step(*args, **kwargs)
+
+    optimizer.step = hooked
+    return partial(setattr, optimizer, "step", step)

@@ -41,6 +41,39 @@ class OwnOptimiser(Rows):
         return super().training_loop(model, batches, torch.optim.SGD(model.parameters(), 0.1))
 
 
+class WithClosure(Rows):
+    def training_step(self, model, batch, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := self.batch_loss(model, batch)).backward()
+            return loss
+
+        return optimizer.step(closure=closure)
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As libraries write a wrapper: it never calls Optimizer's constructor, so has no hooks."""
+
+    def __init__(self, inner):
+        self.zero_grad, self.step = inner.zero_grad, inner.step
+
+
+class Wrapping(Rows):
+    def optimizer(self, parameters, learning_rate):
+        return Lookahead(torch.optim.SGD(parameters, learning_rate))
+
+
+def test_fedprox_pulls_through_an_optimiser_without_hooks():
+    own, usual = (trained(task, **FEDPROX)[0]["weight"] for task in (Wrapping, Rows))
+    np.testing.assert_allclose(own, usual, atol=1e-6)
+
+
+def test_a_closure_cannot_erase_fedproxs_pull():
+    trained(WithClosure)
+    with pytest.raises(ConfigError, match=r"FedProx.*closure"):
+        trained(WithClosure, **FEDPROX)
+
+
 @pytest.mark.parametrize("settings", [{}, FEDPROX, WEIGHTED])
 def test_an_own_step_gets_fedproxs_pull_and_the_class_weights(settings):
     (own, said), (usual, loss) = trained(Scaled, **settings), trained(Rows, **settings)
