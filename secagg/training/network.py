@@ -1,5 +1,6 @@
 """A task's PyTorch module: running it, and the tensors of it that are sent."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -16,6 +17,7 @@ from secagg.config.schema import Config
 from secagg.errors import ConfigError
 from secagg.storage.model_file import file_sha256
 from secagg.tensors.layout import Tensors
+from secagg.training.outputs import outline
 from secagg.training.task import Task
 
 _SAMPLED = 2**14  # values of each frozen tensor, for its fingerprint
@@ -52,6 +54,7 @@ class Network:
         self._shapes = {name: tuple(tensor.shape) for name, tensor in self._sent.items()}
         self.parameters = [each for each in self._sent.values() if isinstance(each, nn.Parameter)]
         self.buffers = {n for n, each in self._sent.items() if not isinstance(each, nn.Parameter)}
+        self._holders = _holders(self.module, {name: self._sent[name] for name in self.buffers})
         if not self.parameters:
             raise ConfigError("task.name: the model has no parameter that is not frozen")
         self.local = _local_names(task, self.module, self._sent)
@@ -118,9 +121,21 @@ class Network:
         NumPy has no bfloat16, and a mean of many values is more precise than any one of them.
         """
         return {
-            name: tensor.detach().to("cpu", _sent_dtype(tensor), copy=True).numpy()
+            name: self._current(name).detach().to("cpu", _sent_dtype(tensor), copy=True).numpy()
             for name, tensor in self._sent.items()
         }
+
+    def _current(self, name: str) -> torch.Tensor:
+        """Return a tensor that is sent, or the one that a layer has assigned in its place."""
+        first = self._sent[name]
+        held = (getattr(layer, key, None) for layer, key in self._holders.get(name, ()))
+        now = next((each for each in held if each is not first), first)
+        if not (isinstance(now, torch.Tensor) and now.shape == first.shape):
+            raise ConfigError(
+                f"task.name: the buffer {name!r} has the shape {tuple(first.shape)}, and training "
+                f"made it {outline(now)}: keep its shape, or register it with persistent=False"
+            )
+        return now
 
     def _write(self, model: Tensors) -> None:
         if {name: values.shape for name, values in model.items()} != self._shapes:
@@ -132,6 +147,10 @@ class Network:
                     largest = torch.finfo(tensor.dtype).max
                     values = values.where(values.isinf(), values.clamp(-largest, largest))
                 tensor.copy_(values)
+                # What a layer assigned in its place may be a view of a site's data, so it goes.
+                for layer, key in self._holders.get(name, ()):
+                    if getattr(layer, key, None) is not tensor:
+                        setattr(layer, key, tensor.to(self.device))
 
     def _load_checkpoint(self, config: Config) -> None:
         state = self.module.state_dict(keep_vars=True)
@@ -148,6 +167,17 @@ class Network:
             found, wanted = (tuple(each[odd[0]].shape) for each in (given, state))
             raise ConfigError(f"model.init: {odd[0]!r} has shape {found}, and the model's {wanted}")
         self.module.load_state_dict(given, strict=False)
+
+
+def _holders(
+    module: nn.Module, buffers: Mapping[str, torch.Tensor]
+) -> dict[str, list[tuple[nn.Module, str]]]:
+    """Return the layers that hold each buffer, with their own name for it."""
+    places = defaultdict(list)
+    for layer in module.modules():
+        for key, tensor in layer.named_buffers(recurse=False, remove_duplicate=False):
+            places[id(tensor)].append((layer, key))
+    return {name: places[id(tensor)] for name, tensor in buffers.items()}
 
 
 def _local_names(task: Task, module: nn.Module, sent: Mapping[str, torch.Tensor]) -> set[str]:

@@ -24,6 +24,11 @@ def default_loss(
         if targets.ndim == 1:
             return losses.mean()
         return losses.sum() / (found[1] != _IGNORED).sum().clamp(min=1)
+    if len(_readings(outputs, targets, classes)) > 1:
+        raise ConfigError(
+            f"task.name: the outputs are {outline(outputs)}, so the classes could be on axis 1 or "
+            "on the last: put them on axis 1, and give the targets an axis of size 1 there"
+        )
     same_shape = is_elementwise(outputs, targets) and outputs.shape == targets.shape
     if same_shape and outputs.shape[1:2] == (classes,):
         return _loss_of_several_labels(outputs, targets, weights)
@@ -60,18 +65,24 @@ def class_logits(
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Return logits with the classes on axis 1, and their labels; or None if these are not such.
 
-    The classes may be on axis 1, as for pixels, or else on the last, as for tokens.
+    The classes may be on axis 1, as for pixels, or on the last, as for tokens. If both fit, it
+    does not guess.
     """
+    found = _readings(outputs, targets, classes)
+    return found[0] if len(found) == 1 else None
+
+
+def _readings(outputs: Any, targets: Any, classes: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
     if not _are_tensors(outputs, targets) or targets.is_floating_point() or outputs.ndim < 2:
-        return None
-    shape, places = outputs.shape, (outputs.shape[0], *outputs.shape[2:])
+        return []
+    shape, places, found = outputs.shape, (outputs.shape[0], *outputs.shape[2:]), []
     if targets.shape in (places, (shape[0], 1, *shape[2:])) and 1 < shape[1] == (
         classes or shape[1]
     ):
-        return outputs, targets.reshape(places).long()
-    if targets.shape == shape[:-1] and 1 < shape[-1] == (classes or shape[-1]):
-        return outputs.flatten(0, -2), targets.flatten().long()
-    return None
+        found.append((outputs, targets.reshape(places).long()))
+    if outputs.ndim > 2 and targets.shape == shape[:-1] and 1 < shape[-1] == (classes or shape[-1]):
+        found.append((outputs.flatten(0, -2), targets.flatten().long()))
+    return found
 
 
 def estimates_targets(

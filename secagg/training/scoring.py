@@ -50,6 +50,12 @@ class Scorer:
             return None
         return _as_floats(outputs.reshape(targets.shape)), _as_floats(targets)
 
+    def fitting(self, outputs: Any, targets: Any) -> list[str]:
+        """Return the names of the built-in scores that such a batch adds to."""
+        if self.comparable(outputs, targets) is None:
+            return []
+        return list(scores.from_total({k: v + 1 for k, v in scores.blank(self._classes).items()}))
+
     def finish(self, total: Tensors, statistics: Statistics) -> dict[str, float]:
         """Return the scores from all sites' sums. A task's own replace those of the same name."""
         return scores.from_total(total, statistics) | self._own.finish(total)

@@ -20,6 +20,7 @@ from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.network import Network
 from secagg.training.optimizers import PlainSGD, steered
+from secagg.training.outputs import outline
 from secagg.training.poisoning import poisoned, target_of
 from secagg.training.scoring import Scorer
 from secagg.training.task import Task, loss_value, overrides
@@ -108,7 +109,7 @@ class TorchTrainer(Trainer):
 
     def predict(self, model: Tensors, batches: Iterable[Array]) -> Array:
         with user_traceback(self._name), self.network.evaluating(model):
-            outputs = torch.cat([self.network(inputs).cpu().double() for inputs in batches])
+            outputs = torch.cat([self._predictions(inputs) for inputs in batches])
         return (outputs.softmax(dim=1) if self.classes else outputs).numpy()
 
     def evaluate(self, model: Tensors) -> dict[str, float]:
@@ -139,7 +140,13 @@ class TorchTrainer(Trainer):
                     self._require_countable(batches.read(first))
             if not len(held_out):
                 return ()
-            found = self.finish_scores(self._score_sums(self._whole, site, min(len(held_out), 2)))
+            count = min(len(held_out), 2)
+            given = self.finish_scores(self._score_sums(self._whole, site, count))
+            with user_traceback(self._name), self.network.evaluating(self._whole):
+                inputs, targets = held_out.batch(np.arange(count), self.statistics)
+                # So few examples may add nothing but zeros to the sums of a score that fits.
+                fit = self._scorer.fitting(self.network(inputs), self.network.on_device(targets))
+            found = dict.fromkeys([*given, *fit])
             if self.config.evaluation.metric:
                 self.require_metric_among(self.evaluate(self._whole) or found)
             return found
@@ -186,6 +193,20 @@ class TorchTrainer(Trainer):
             key = "data.scaling" if columns else "training.class_weights"
             raise ConfigError(f"privacy: sums for {key} would have no noise, so declare it instead")
         return Census(columns, self.classes if wanted == "balanced" else 0)
+
+    def _predictions(self, inputs: Array) -> torch.Tensor:
+        """Return a batch's outputs. An own loss may train others, whose meaning is unknown."""
+        outputs, rows = self.network(inputs), len(inputs)
+        if isinstance(outputs, torch.Tensor) and (
+            outputs.shape == (rows, self.classes) if self.classes else outputs.numel() == rows
+        ):
+            return (outputs if self.classes else outputs.reshape(rows, 1)).cpu().double()
+        wanted = f"a logit for each of the {self.classes} classes"
+        raise ConfigError(
+            f"task.name: predictions need {wanted if self.classes else 'one number for each row'}, "
+            f"and for {rows} rows the outputs are {outline(outputs)}: give those from "
+            "call_model(), or load the model with safetensors"
+        )
 
     def _require_countable(self, batch: Batch) -> None:
         if self._scorer.comparable(self.network(batch[0]), batch[1]) is None:

@@ -65,3 +65,19 @@ def tiny_gpt2():
     sizes = {"vocab_size": 20, "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
     ends = {"bos_token_id": 0, "eos_token_id": 0}
     return GPT2LMHeadModel(GPT2Config(**sizes, **ends, initializer_range=0.2))
+
+
+class OwnOutputs(secagg.Task):
+    """On a table, with outputs that only its own loss can read."""
+
+    def __init__(self, width):
+        self.width = int(width)
+
+    def model(self):
+        return nn.Linear(*self.inputs, self.width or 1)
+
+    def call_model(self, model, inputs):
+        return model(inputs) if self.width else model(inputs)[:, 0]
+
+    def loss(self, outputs, targets, class_weights):
+        return outputs.square().mean()

@@ -153,3 +153,19 @@ def test_what_is_missing_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(SecAggError, match=r"needs onnxscript: pip install 'secagg\[export\]'"):
         secagg("export run --format onnx --out model.onnx --config run.toml")
+
+
+@pytest.mark.parametrize(
+    ("label", "drop", "width", "cause"),
+    [
+        ("smoker", "days", 1, "a logit for each of the 2 classes"),
+        ("smoker", "days", 0, "a logit for each of the 2 classes"),
+        ("days", "outcome", 2, "one number for each row"),
+    ],
+)
+def test_outputs_that_are_no_predictions_are_not_passed_off_as_such(label, drop, width, cause):
+    write_table()
+    train(TABLE % (label, drop) + 'baseline = "pooled"\n', "OwnOutputs", width=width)
+    for command in ("export run --format torch --out model.pt2", "predict run new.csv"):
+        with pytest.raises(SecAggError, match=cause):
+            secagg(f"{command} --config run.toml")

@@ -204,3 +204,72 @@ def test_a_task_that_cannot_work_stops_before_the_first_round(task, cause, tmp_p
     with pytest.raises(ConfigError, match=cause):
         run_config(config_for(task), tmp_path, pytest.fail)
     assert not (tmp_path / "audit.jsonl").exists()
+
+
+class _Centring(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+        self.register_buffer("centre", torch.zeros(4))
+
+    def forward(self, inputs):
+        if self.training:
+            self.move(0.5 * self.centre + 0.5 * inputs.mean(0))
+        return super().forward(inputs - self.centre)
+
+    def move(self, centre):
+        self.centre = centre
+
+
+def test_a_buffer_that_a_module_assigns_anew_is_exchanged_like_any_other(monkeypatch):
+    monkeypatch.setattr(tasks.Rows, "model", lambda task: _Centring())
+
+    def two_sites():
+        trainer = load_trainer(config_for(tasks.Rows))
+        return [trainer.train(trainer.initial_model(), site, 1)[0] for site in (2, 0)]
+
+    assigned = two_sites()
+    monkeypatch.setattr(_Centring, "move", lambda module, centre: module.centre.copy_(centre))
+    np.testing.assert_equal(assigned, two_sites())
+    assert assigned[0]["centre"].min() > 1
+
+
+@pytest.mark.parametrize("centre", [None, torch.zeros(1, 4)])
+def test_a_buffer_that_changes_its_shape_is_named(monkeypatch, centre):
+    monkeypatch.setattr(tasks.Rows, "model", lambda task: _Centring())
+    monkeypatch.setattr(_Centring, "move", lambda module, _: setattr(module, "centre", centre))
+    monkeypatch.setattr(
+        _Centring, "forward", lambda m, inputs: m.move(None) or nn.Linear.forward(m, inputs)
+    )
+    with pytest.raises(ConfigError, match=r"buffer 'centre' has the shape \(4,\)"):
+        load_trainer(config_for(tasks.Rows)).rehearse(0)
+
+
+class AsManyTagsAsTokens(tasks.Tokens):
+    classes = tuple("abcd")
+
+    def model(self):
+        return nn.Embedding(4, 4)
+
+    def examples(self, inputs, site):
+        return [(ids, (ids + 1) % 4) for ids in (3 * inputs).long() % 4]
+
+
+def test_the_classes_axis_is_not_guessed_where_two_fit(monkeypatch):
+    with pytest.raises(ConfigError, match="classes could be on axis 1 or on the last"):
+        load_trainer(config_for(AsManyTagsAsTokens)).rehearse(0)
+    monkeypatch.setattr(AsManyTagsAsTokens, "loss", lambda task, outputs, *_: outputs.mean())
+    assert list(load_trainer(config_for(AsManyTagsAsTokens)).rehearse(0)) == ["loss"]
+
+
+class MostlyZero(tasks.Amounts):
+    """Counts, and a model that begins by predicting none."""
+
+    def model(self):
+        return nn.Sequential(super().model(), nn.Threshold(99, 0))
+
+    def targets(self, inputs, site):
+        return torch.full((len(inputs),), float(site))
+
+
+def test_a_site_whose_first_rows_are_all_zero_has_the_same_scores():
+    load_trainer(config_for(MostlyZero, evaluation={"best": "rmse"})).rehearse_all()
