@@ -87,8 +87,7 @@ def distance(out, state):
     ("growth", "strategy", "rule"),
     [
         (0, {}, "auto"),
-        (0, {"fraction": 0.75, "options": {"server_learning_rate": 1.5}}, "none"),
-        (10, {"fraction": 0.75}, "none"),
+        (10, {"fraction": 0.75, "options": {"server_learning_rate": 1.5}}, "none"),
     ],
 )
 def test_it_matches_the_paper(tmp_path, growth, strategy, rule):

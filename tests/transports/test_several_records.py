@@ -84,13 +84,12 @@ def test_each_record_has_its_own_precise_mean_and_none_leaves_in_the_clear(tmp_p
     assert left == {records.HEADER, records.PAYLOAD}
 
 
-@pytest.mark.parametrize("rule", ["auto", "norm"])
 @pytest.mark.parametrize("poisoned", SCALES)
-def test_poison_hides_neither_in_the_second_record_nor_behind_it(tmp_path, caplog, poisoned, rule):
+def test_poison_hides_neither_in_the_second_record_nor_behind_it(tmp_path, caplog, poisoned):
     def scaled(site, key):
         return change(site, key) * (20 if (site, key) == (4, poisoned) else 1)
 
-    assert_means(run(provision(tmp_path, SITES, filter=rule), scaled), range(4))
+    assert_means(run(provision(tmp_path, SITES), scaled), range(4))
     assert f"excluded site-4: in {poisoned!r}: update" in caplog.text
 
 

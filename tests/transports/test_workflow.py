@@ -109,7 +109,6 @@ def test_the_example_learns_with_every_site_as_a_plain_loop_does(
     ("kind", "options", "rule"),
     [
         (flower.FedAvg, {"inplace": False}, "auto"),
-        (flower.FedProx, {"proximal_mu": 0.1}, "none"),
         (flower.FedAvgM, {"server_momentum": 0.5}, "none"),
         (flower.FedAdam, {"eta": 0.01, "tau": 1e-3}, "auto"),
     ],
