@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from secagg.errors import UpdateError, VerificationError
-from secagg.tensors.layout import Array, Layout, Specs, Tensors
+from secagg.tensors.layout import OF_RECORD, Array, Layout, Specs, Tensors
 
 MEANS, VARIANCES, COUNTERS = "*running_mean", "*running_var", "*num_batches_tracked"
 _EPSILON = 1e-5  # what batch norm adds to a variance
@@ -22,7 +22,8 @@ _ROUNDING = 2.0**-20  # of a variance, when a change takes nearly all of it away
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+    own = name.rpartition(OF_RECORD)[2]
+    return any(fnmatchcase(name, pattern) or fnmatchcase(own, pattern) for pattern in patterns)
 
 
 class RunningStatistics:

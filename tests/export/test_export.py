@@ -43,7 +43,7 @@ def write_table():
         {
             "stamp": 1.7e9 + rng.normal(size=rows).round(3),  # too large for float32 to tell apart
             "age": np.where(rng.random(rows) < 0.2, np.nan, rng.normal(60, 9, rows).round()),
-            "ward": rng.choice(["east", "north", "west", ""], rows),
+            "ward": rng.choice(["East", "None", "west", ""], rows),
             "smoker": rng.choice(["no", "yes"], rows),
             "outcome": rng.choice(["home", "stay", "transfer"], rows),
             "days": rng.normal(5, 2, rows).round(2),

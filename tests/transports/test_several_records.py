@@ -129,14 +129,24 @@ def test_a_site_refuses_a_tensor_that_is_named_as_a_record(tmp_path, caplog):
         run(provision(tmp_path, SITES), outer=[rename])
 
 
-def test_a_second_record_changed_on_the_way_is_refused(tmp_path, caplog):
+@pytest.mark.parametrize(("value", "what"), [(1, "a model other than"), (0, "")])
+def test_a_second_record_changed_or_moved_on_the_way_is_refused(tmp_path, caplog, value, what):
     def alter(message, context, call_next):
         if "control" in message.content and context.node_config["partition-id"] == 0:
-            message.content["control"] = record(np.ones(SIZE))
+            del message.content["control"]
+            message.content["control"] = record(np.full(SIZE, float(value)))
         return call_next(message, context)
 
     run(provision(tmp_path, SITES), outer=[alter])
-    assert "excluded site-0: refused: coordinator sent a model other than" in caplog.text
+    assert f"excluded site-0: refused: coordinator sent {what}" in caplog.text
+
+
+def test_a_pattern_for_statistics_holds_in_every_record(tmp_path, caplog):
+    def poisoned(site, key):
+        return change(site, key) * (1000 if site == 0 else 1)
+
+    run(provision(tmp_path, SITES, filter={"statistics": ["w"]}), poisoned)
+    assert "excluded site-0: announced statistics" in caplog.text
 
 
 def updates(common=0.0):

@@ -254,6 +254,28 @@ def test_a_run_whose_every_round_is_void_raises_and_keeps_the_sites_text_at_home
     assert "4711" not in str(raised.value)
 
 
+@pytest.mark.parametrize(("loss", "rows"), [(np.nan, 0), (np.nan, 5), (1.0, 1 - SITES)])
+def test_one_sites_unusable_score_is_left_out(fed, monkeypatch, loss, rows):
+    monkeypatch.setattr(
+        Client, "evaluate", lambda s, *_: (2.0, 1, {}) if s.site else (loss, rows, {})
+    )
+    strategy = strategy_of()
+    _, history = run(grid_of([SecureMod(fed)]), SecureWorkflow(fed), strategy)
+    assert history.losses_distributed == [(1, 2.0), (2, 2.0)]
+    assert not vars(strategy).keys() & {"configure_evaluate", "aggregate_evaluate"}
+
+
+@pytest.mark.parametrize("weights", [None, [50] * SITES])
+def test_a_filter_that_voids_every_round_points_to_undeclared_weights(tmp_path, weights):
+    def spoil(site, sent, trained):
+        return [*trained[:-1], trained[-1] + (0 if site else 100)]
+
+    fed = provision(tmp_path, SITES, min_sites=SITES, weights=weights)
+    with pytest.raises(RoundAborted) as raised:
+        run(grid_of([SecureMod(fed)], spoil), SecureWorkflow(fed), strategy_of(), 1)
+    assert ("weights=" in str(raised.value)) == (weights is None)
+
+
 def test_the_last_round_closes_the_audit_log_and_erases_the_sites_secrets(fed, tmp_path):
     run(grid_of([SecureMod(fed)]), SecureWorkflow(fed, audit=tmp_path / "out"), strategy_of())
     assert "whole: 2 rounds" in list(audit(tmp_path / "out/audit.jsonl"))[-1]

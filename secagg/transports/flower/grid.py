@@ -27,6 +27,7 @@ from secagg.errors import (
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.messages import TensorSpecs
+from secagg.protocol.reasons import Cause
 from secagg.protocol.restraints import held_step
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import OF_RECORD, Layout, Tensors, kind_of
@@ -70,6 +71,9 @@ class SecureGrid(Grid):
             last, sites = self._void[-1], list(self._plan.sites)
             reasons = last.excluded_texts
             details = "".join(f"; {site}: {why}" for site, why in reasons.items())
+            rejected = any(why.cause is Cause.REJECTED for why in last.excluded.values())
+            if rejected and not any(site.weight for site in self._plan.sites.values()):
+                details += "; if sites differ much in size, provision with weights="
             raise RoundAborted(
                 f"every round was void, the last because {last.failure}{details}",
                 {sites.index(site): why for site, why in reasons.items() if site in sites},

@@ -115,6 +115,8 @@ def settings_digest(run_config: Mapping[str, object]) -> bytes:
 
 
 def _parts(content: RecordDict) -> Iterator[Part]:
+    if len(content.array_records) > 1:  # an app may take the first for its model
+        yield msgpack.packb(list(content.array_records))
     for key in sorted(content):
         record = content[key]
         yield from (key, type(record).__name__, len(record))

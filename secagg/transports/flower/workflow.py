@@ -1,5 +1,6 @@
 """The fit workflow that puts an app on Flower's older API behind the protocol."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ import numpy as np
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.common import (
     Code,
+    EvaluateRes,
     FitRes,
     Parameters,
     Status,
@@ -134,14 +136,28 @@ class _Run(SecureGrid):
 
     def _guard_evaluation(self, strategy: Any) -> None:
         """Flower evaluates on its own Grid. A node that has not proved who it is gets no model."""
-        configure = strategy.configure_evaluate
+        configure, aggregate = strategy.configure_evaluate, strategy.aggregate_evaluate
 
         def of_members(*args: Any, **kwargs: Any) -> list[Any]:
             self._unguard()
             directory, asked = self.coordinator.directory, configure(*args, **kwargs)
-            return [each for each in asked if not directory.absence_at(str(each[0].node_id))]
+            members = [each for each in asked if not directory.absence_at(str(each[0].node_id))]
+            if members:
+                self._unguard = override(strategy, "aggregate_evaluate", of_usable)
+            return members
+
+        def of_usable(server_round: int, results: list[Any], failures: list[Any]) -> Any:
+            """One site's NaN, or its count of rows, would spoil or end the scoring of all."""
+            self._unguard()
+            usable = [each for each in results if _is_usable(each[1])]
+            odd = [each for each in results if not _is_usable(each[1])]
+            return aggregate(server_round, usable, failures + odd)
 
         self._unguard = override(strategy, "configure_evaluate", of_members)
+
+
+def _is_usable(scores: EvaluateRes) -> bool:
+    return scores.num_examples > 0 and math.isfinite(scores.loss)
 
 
 def _model_in(context: LegacyContext) -> Tensors:
