@@ -10,14 +10,13 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from secagg.data.census import Statistics
-from secagg.data.sources import TaskSource
 from secagg.data.table_source import features, schema_of
 from secagg.data.tables.reader import Table
 from secagg.errors import ConfigError
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.task import overrides
 from secagg.training.task_loading import user_traceback
-from secagg.training.torch_trainer import TorchTrainer
+from secagg.training.torch_trainer import TorchTrainer, source_for
 
 NUMBERS, CATEGORIES = "numbers", "categories"
 _ROWS = 7
@@ -140,8 +139,7 @@ def _some_inputs(trainer: TorchTrainer) -> Any:
         return torch.rand(_ROWS, *task.inputs, generator=torch.Generator().manual_seed(0))
     try:
         with user_traceback(config.task.import_string):
-            source = TaskSource(lambda site: task.data(site, config.data.path_at(site)))
-            examples = source.load(0)[0]
+            examples = source_for(config, task).load(0)[0]
             batch = examples.batch(np.resize(np.arange(len(examples)), _ROWS), Statistics())
     except ConfigError as error:
         raise ConfigError(

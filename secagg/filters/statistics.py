@@ -7,7 +7,7 @@ is judged by how far it moves each layer, and by how far it strays from the othe
 import numpy as np
 
 from secagg.filters.observation import Observation, cosines_to_others, times, typical
-from secagg.filters.tensor_sizes import over_limits, room
+from secagg.filters.tensor_sizes import chance, over_limits, room
 from secagg.tensors.running_statistics import log_name, variance_beside
 
 _LONGEST = 6  # times the median length of the whole group
@@ -53,7 +53,7 @@ def _odd_layers(seen: Observation) -> dict[int, str]:
     free = np.where(variances | logs, _FREE_VARIANCE, _FREE_MEAN)
     free_lengths = np.where(logs, _FREE_LOG, free)
     # Nothing is known of how other statistics move, so they get a parameter's wide limits.
-    limits = np.where(variances | logs | means, _LAYER, _OTHER * np.exp(2.5 / roots))
+    limits = np.where(variances | logs | means, _LAYER, _OTHER * chance(sizes))
     return over_limits(sizes, limits * room(seen)[:, None], free_lengths, _CHANNEL * free / roots)
 
 

@@ -17,7 +17,7 @@ def outsized_tensors(seen: Observation) -> dict[int, str]:
     """Return the sites that change some parameter tensor by far more than the median site does."""
     if (sizes := seen.tensors) is None:
         return {}
-    return over_limits(sizes, room(seen)[:, None] * _LONGEST * _chance(sizes))
+    return over_limits(sizes, room(seen)[:, None] * _LONGEST * chance(sizes))
 
 
 def lopsided_tensors(survey: Survey) -> Reasons:
@@ -36,7 +36,7 @@ def lopsided_tensors(survey: Survey) -> Reasons:
     limits = _LOPSIDED * overall * survey.seen.allowances
     # A site that was caught must come well back, or it would pass in every other round.
     limits *= 1 - 0.3 * survey.recall("lopsided")
-    excess = multiples / np.outer(limits, _chance(sizes))
+    excess = multiples / np.outer(limits, chance(sizes))
     survey.remember("lopsided", 1.0 * (excess.max(axis=1) > 1))
     reason = "{} changes by {} the median length, and most other tensors by at most {}"
     return {
@@ -83,7 +83,7 @@ def over_limits(
     return found
 
 
-def _chance(sizes: TensorSizes) -> Floats:
+def chance(sizes: TensorSizes) -> Floats:
     """Return how much each limit widens: a few values can be small at most sites by chance."""
     return np.asarray(np.exp(2.5 / np.sqrt(np.maximum(sizes.counts, 1))))
 

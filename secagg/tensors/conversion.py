@@ -13,9 +13,10 @@ _ONLY = "update"  # the name of an update that is a single tensor
 
 
 def to_tensors(update: object) -> dict[str, Array]:
-    if not all(isinstance(name, str) for name in named(update)):
+    tensors = named(update)
+    if not all(isinstance(name, str) for name in tensors):
         raise UpdateError("its update has a tensor whose name is not a string")
-    return {name: _to_array(name, value) for name, value in named(update).items()}
+    return {name: _to_array(name, value) for name, value in tensors.items()}
 
 
 def named(update: object) -> Mapping[str, Any]:

@@ -50,7 +50,7 @@ class TorchTrainer(Trainer):
     def __init__(self, config: Config, task: Task, source: DataSource | None = None) -> None:
         super().__init__(config)
         self.task, self._name = task, config.task.import_string
-        self._source = source = source or _source_for(config, task)
+        self._source = source = source or source_for(config, task)
         self._load, self._target = cache(source.load), cache(self._find_target)
         task.sites, task.hidden = config.sites, config.model.hidden
         if source.inputs:
@@ -301,7 +301,7 @@ class TorchTrainer(Trainer):
         return torch.tensor(balanced, dtype=torch.float32, device=self.network.device)
 
 
-def _source_for(config: Config, task: Task) -> DataSource:
+def source_for(config: Config, task: Task) -> DataSource:
     if overrides(task, "data"):
         return TaskSource(lambda site: task.data(site, config.data.path_at(site)))
     if config.data.name == "table":

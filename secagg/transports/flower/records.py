@@ -137,12 +137,11 @@ def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
     if len(found := _summed(content)) != 1:
         raise VerificationError(f"it holds {len(found)} ArrayRecords, not one")
     (record,) = found.values()
-    return {name: _view(name, array) for name, array in record.items()}
+    return _views(record)
 
 
 def control_in(content: RecordDict) -> dict[str, layout.Array]:
-    record = content.array_records.get(CONTROL, ArrayRecord())
-    return {name: _view(name, array) for name, array in record.items()}
+    return _views(content.array_records.get(CONTROL, ArrayRecord()))
 
 
 def _summed(content: RecordDict) -> dict[str, ArrayRecord]:
@@ -172,6 +171,10 @@ def by_record(tensors: layout.Tensors) -> dict[str, dict[str, layout.Array]]:
         key, mark, own = name.rpartition(layout.OF_RECORD)
         found.setdefault(key if mark else MODEL, {})[own] = values
     return found or {MODEL: {}}
+
+
+def _views(record: ArrayRecord) -> dict[str, layout.Array]:
+    return {name: _view(name, array) for name, array in record.items()}
 
 
 def _view(name: str, array: Array) -> layout.Array:
