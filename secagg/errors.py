@@ -59,6 +59,19 @@ class RoundAborted(SecAggError):
         self.excluded = dict(excluded or {})
 
 
+class Stalled(RoundAborted):
+    """No round can finish until a party acts, so a run does not count this one."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+    def stopping_the_run(self) -> "Stalled":
+        """Return it with all that the operator of a run that stops here must know."""
+        text = f"{self}. No round was used up: {self.remedy}, and then resume the run"
+        return Stalled(text, self.remedy)
+
+
 def printable(text: str) -> str:
     """Make a stranger's text one bounded line that cannot steer a terminal or forge a log entry."""
     return "".join(char if char.isprintable() else "?" for char in text[:MAX_REASON])

@@ -4,7 +4,8 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from flwr.app import ConfigRecord, MessageType, RecordDict
 from flwr.serverapp import Grid
 
 from secagg.config.schema import SCAFFOLD, Config
-from secagg.errors import ConfigError, SecAggError, printable
+from secagg.errors import ConfigError, SecAggError, Stalled, logger, printable
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.privacy import epsilon_of
 from secagg.runs.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
@@ -32,6 +33,8 @@ from secagg.transports.flower.records import TALLY, array_record
 from secagg.transports.links import LinkReport, LinkWatch
 
 _CENSUS_ATTEMPTS = 3
+_ATTEMPTS = 3  # at a round that stalls; each may cost the sites a round of their budgets
+SITES_REMEDY = "have those sites' operators run `secagg site check`"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Job:
     report: Callable[[RoundReport], None]
     await_sites: Callable[[bool], None] | None = None  # told whether the round is its first
     watch: Callable[[RoundReport, LinkReport], None] = lambda report, links: None
+    tell: Callable[[str], None] = lambda news: logger.warning("secagg: %s", news)  # of each wait
 
 
 def run_rounds(job: Job, grid: Grid) -> None:
@@ -58,7 +62,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
     with GridCoordinator(
         grid, job.federation, job.referee, audit=job.out, resume_after=done.protocol_round
     ) as coordinator:
-        coordinator.timeout = job.config.aggregation.timeout
+        coordinator.timeout, coordinator.tell = job.config.aggregation.timeout, job.tell
         _Loop(job, coordinator, done).run()
 
 
@@ -111,12 +115,19 @@ class _Loop:
                 raise SecAggError(f"the {what} could not be summed: {_why(outcome)}")
 
     def _train(self, number: int) -> RoundReport:
-        self._await_sites()
+        self._await_sites()  # first, since a strategy looks at who is connected
         coordinator, model = self._coordinator, self._done.model
         request = self._server.request(number, model, self._settings(), coordinator.grid)
         tensors, label, sample = specs_of(model), f"training {number}", self._sampler(number)
-        outcome = coordinator.run_round(
-            MessageType.TRAIN, request.content, tensors, label, sample=sample
+        outcome = self._unstalled(
+            partial(
+                coordinator.run_round,
+                MessageType.TRAIN,
+                request.content,
+                tensors,
+                label,
+                sample=sample,
+            )
         )
         if outcome.average:
             mean = apply_change(Layout(tensors), outcome.average.change, model)
@@ -178,12 +189,32 @@ class _Loop:
         content = RecordDict(
             {"arrays": array_record(self._done.model), "config": self._settings(tally=what)}
         )
-        outcome = self._coordinator.run_round(TALLY, content, specs_of(blank), label)
+        outcome = self._unstalled(
+            partial(self._coordinator.run_round, TALLY, content, specs_of(blank), label)
+        )
         self._change(protocol_round=outcome.round)
         if outcome.average is None:
             return None, outcome
         sites = math.fsum(outcome.weights.values())
         return {name: mean * sites for name, mean in outcome.average.change.items()}, outcome
+
+    def _unstalled(self, run_round: Callable[[], Outcome]) -> Outcome:
+        """Run a round again if it stalls, since nothing was opened. Stop if it keeps stalling."""
+        repeats: list[str] = []
+        while remedy := self._remedy(outcome := run_round()):
+            self._keep(protocol_round=outcome.round)
+            if len(repeats) + 1 == _ATTEMPTS:
+                raise Stalled(_why(outcome), remedy).stopping_the_run()
+            repeats.append(f"the round was repeated, because {outcome.failure}")
+            self._job.tell(f"trying the round again, because {_why(outcome)}")
+            self._await_sites()
+        return replace(outcome, warnings=(*dict.fromkeys(repeats), *outcome.warnings))
+
+    def _remedy(self, outcome: Outcome) -> str | None:
+        faults = self._config.faults
+        # Only real sites come back, and a simulated fault is there to show what it costs.
+        real = self._job.await_sites and not (faults.dropouts or faults.stragglers)
+        return SITES_REMEDY if outcome.short_handed and real else outcome.remedy
 
     def _settings(self, **more: str) -> ConfigRecord:
         return ConfigRecord({"statistics": self._done.statistics.model_dump_json(), **more})
@@ -217,7 +248,7 @@ class _Loop:
 
 
 def _why(outcome: Outcome) -> str:
-    """Return why a tally failed, with each reason for leaving sites out."""
+    """Return why a round failed, with each reason for leaving sites out."""
     sites = defaultdict(list)
     for site, reason in outcome.excluded_texts.items():
         sites[reason].append(site)

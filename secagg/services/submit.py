@@ -9,11 +9,11 @@ import httpx
 
 from secagg.config.schema import Config
 from secagg.enrolment.code_pins import require_pinned, search_code_in
-from secagg.errors import ConfigError
+from secagg.errors import ConfigError, Stalled
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.checkpoint import STATE, begin, has_begun
 from secagg.runs.lifecycle import Report, keeping_results
-from secagg.runs.loop import Job, run_rounds
+from secagg.runs.loop import SITES_REMEDY, Job, run_rounds
 from secagg.runs.results import RoundReport, Summary
 from secagg.services.control import (
     RUN_STATUS,
@@ -67,14 +67,21 @@ def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
     status.write(own / RUN_STATUS)
 
     def await_sites(first: bool) -> None:
-        """Wait for sites to connect, or an outage would use up the rounds, each void at once."""
-        timeout = job.config.aggregation.timeout
+        """Wait for all sites before the first round, and for enough of them before any other."""
+        timeout, fewest = job.config.aggregation.timeout, party.plan.min_sites
         deadline, told = time.monotonic() + timeout, False
-        while time.monotonic() < deadline:
+        while True:
             sites = connections(client)
             away = [site for site, each in sites.items() if not each.connected]
-            if not away or (not first and len(sites) - len(away) >= party.plan.min_sites):
+            enough, late = len(sites) - len(away) >= fewest, time.monotonic() > deadline
+            if enough and (late or not (first and away)):
                 return
+            if late or not away:
+                missing = ", ".join(
+                    site for site in party.plan.sites if site in away or site not in sites
+                )
+                cause = f"the plan needs {fewest} sites, and these are not connected: {missing}"
+                raise Stalled(cause, SITES_REMEDY).stopping_the_run()
             if not told:
                 tell(f"waiting up to {timeout:g} s for {', '.join(away)}")
                 told = True
@@ -84,4 +91,4 @@ def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
         status.model_copy(update={"last": report, "links": links}).write(own / RUN_STATUS)
 
     with new_run(client) as grid:
-        run_rounds(replace(job, await_sites=await_sites, watch=publish), grid)
+        run_rounds(replace(job, await_sites=await_sites, watch=publish, tell=tell), grid)

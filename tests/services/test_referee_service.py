@@ -102,7 +102,7 @@ def test_a_wrong_folder_or_address_gets_a_plain_error(served, folder, listen, ca
     assert cause in done.stderr.splitlines()[-1]
 
 
-def test_a_slow_or_dead_referee_costs_its_rounds_and_a_restarted_one_carries_on(tmp_path, caplog):
+def test_a_strategy_waits_for_its_referee_until_the_timeout(tmp_path, caplog):
     fed = provision(tmp_path, 3, "ckks")
     with referee(fed) as (process, address), ExitStack() as later:
         after_round = {
@@ -121,3 +121,4 @@ def test_a_slow_or_dead_referee_costs_its_rounds_and_a_restarted_one_carries_on(
     late, down = (line for line in caplog.messages if line.startswith("secagg: the round is void"))
     assert f"the referee did not take part: late: no reply from {address} within 5 s" in late
     assert f"the referee did not take part: {address} is down" in down
+    assert "secagg: waiting up to 5 s for the referee" in caplog.messages

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from secagg.crypto.masks import Words
-from secagg.errors import RoundAborted
+from secagg.errors import RoundAborted, Stalled
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection, odd_settings, prune
@@ -52,7 +52,11 @@ class Decisions:
             step, asked = self._next(step)
         except RoundAborted as error:
             self._note_failure(error)
-            if isinstance(error, CheckFailed) and not self._tally:
+            if isinstance(error, Stalled):
+                ledger.change(remedy=error.remedy)
+            elif not isinstance(error, CheckFailed):
+                ledger.change(short_handed=self._is_short_handed(step, lost))
+            elif not self._tally:
                 self._bisect()
             step, asked = Step.CLOSE, self._close()
         ledger.change(step=step.value, asked=tuple(asked), lost={})
@@ -109,12 +113,27 @@ class Decisions:
     def _account_for(self, lost: Mapping[str, Reason]) -> None:
         ledger = self._ledger
         if REFEREE in lost:
-            raise RoundAborted(f"the referee did not take part: {lost[REFEREE]}")
+            raise Stalled(
+                f"the referee did not take part: {lost[REFEREE]}",
+                "have its operator run `secagg status` on its folder, and read its log",
+            )
         for site in self._plan.ordered(lost):
             if site in ledger.accepted:
                 ledger.warn(f"{site} was lost after it was accepted: {lost[site]}")
             elif site not in ledger.state.excluded:
                 ledger.exclude({site: lost[site]}, lost[site].cause)
+
+    def _is_short_handed(self, step: Step | None, lost: Mapping[str, Reason]) -> bool:
+        """Return whether the step failed for want of sites that may come back."""
+        if step is None:
+            barred = [
+                why for why in self._ledger.state.excluded.values() if not why.cause.is_absence
+            ]
+            return len(self._plan.sites) - len(barred) >= self._plan.min_sites
+        # A site that declines, as when its budget is spent, will do so again.
+        return any(
+            why.cause.is_absence and why.cause is not Cause.DECLINED for why in lost.values()
+        )
 
     def _follow(self, signed: Signed) -> None:
         ledger, verdict = self._ledger, say.Verdict.unpack(signed.body)

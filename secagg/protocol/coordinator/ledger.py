@@ -62,6 +62,8 @@ class RoundState(Record):
     scores: dict[str, dict[str, float]] = {}
     liars: dict[str, str] = {}
     failure: str | None = None
+    remedy: str | None = None  # if the failure is a stall
+    short_handed: bool = False  # if it came of sites that were absent
     repeat_with: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 

@@ -42,6 +42,8 @@ class Outcome:
     repeat_with: tuple[str, ...] = ()  # a cohort with which a new round would succeed
     scores: Scores = field(default_factory=dict)  # unless a referee judged
     uploads: int = 0  # the most that a site can have made in this run
+    remedy: str | None = None  # if it is void because it stalled: what would let the next finish
+    short_handed: bool = False  # if it is void because sites were absent
 
     @property
     def excluded_texts(self) -> dict[str, str]:
@@ -172,6 +174,8 @@ class Round:
             repeat_with=state.repeat_with,
             scores=state.scores,
             uploads=state.reputation.uploads,
+            remedy=state.remedy,
+            short_handed=state.short_handed,
         )
 
     def _awaits(self, site: str) -> bool:

@@ -10,18 +10,16 @@ from typing import Self
 from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 
-from secagg.enrolment.tls import Credentials
-from secagg.errors import ConfigError, SecAggError, logger
+from secagg.errors import SecAggError, logger
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.enrolment import signed_roster
-from secagg.protocol.coordinator.exchange import RefereeLink, Reply, calling
+from secagg.protocol.coordinator.exchange import Reply
 from secagg.protocol.coordinator.ledger import OF_A_ROUND
 from secagg.protocol.coordinator.round import Outcome
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.messages import TensorSpecs
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
-from secagg.protocol.referee.machine import Referee
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.wire import Packet
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import open_audit_log, read_audit_log
@@ -29,9 +27,9 @@ from secagg.storage.disk import BufferedStore
 from secagg.storage.model_file import sha256
 from secagg.tensors.layout import Tensors
 from secagg.transports.flower import records
+from secagg.transports.flower.referee_link import Call, patient_call, referee_call
 from secagg.transports.flower.transport import GridTransport
 from secagg.transports.links import Trip
-from secagg.transports.rpc.referee_client import RefereeClient
 
 _ARRIVAL_SECONDS = 10
 _PATIENCE_SECONDS = 600
@@ -62,11 +60,12 @@ class GridCoordinator:
         self._folder, party, disk = files.open_role(folder, COORDINATOR)
         self.grid, self.plan = grid, party.plan
         self.timeout: float | None = _PATIENCE_SECONDS  # for each reply, in seconds
-        self._ends_on_error = resume_after is None  # resuming needs the sites' secrets
+        self._resumable = resume_after is not None
         self._trips: list[Trip] = []
         self._message_type: str | None = None  # one that the nodes handle, while the run lasts
-        link = _referee_link(self.plan, folder, self._folder, referee, lambda: self.timeout)
-        timed = partial(self._timed, link) if link else None
+        self.tell: Callable[[str], None] = partial(logger.warning, "secagg: %s")  # of each wait
+        call = referee_call(self.plan, folder, self._folder, referee)
+        timed = partial(self._ask_referee, call) if call else None
         # After a crash, one that cannot resume begins a new run, which erases these.
         store = self._store = BufferedStore(disk, OF_A_ROUND) if resume_after is None else disk
         self._audit_log = read_audit_log(audit, party) if audit else None
@@ -79,8 +78,9 @@ class GridCoordinator:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        # Resuming needs the sites' secrets, which they erase when a run ends.
         if self._message_type and (
-            error is None or (self._ends_on_error and issubclass(error, SecAggError))
+            error is None or (not self._resumable and issubclass(error, SecAggError))
         ):
             self._run.end(self._transport(self._message_type))
 
@@ -163,9 +163,9 @@ class GridCoordinator:
         given = content or RecordDict()
         return GridTransport(self.grid, message_type, self.timeout, given, self._trips)
 
-    def _timed(self, link: RefereeLink, request: Packet) -> Reply:
-        started = time.monotonic()
-        reply = link(request)
+    def _ask_referee(self, call: Call, request: Packet) -> Reply:
+        started, timeout = time.monotonic(), self.timeout or _LONGEST_WAIT
+        reply = patient_call(call, request, timeout, self.tell, resumable=self._resumable)
         self._trips.append(Trip.of(REFEREE, request, reply, started))
         return reply
 
@@ -179,25 +179,3 @@ def _log_outcome(outcome: Outcome) -> None:
         logger.warning("secagg: %s", warning)
     if outcome.failure:
         logger.warning("secagg: the round is void: %s", outcome.failure)
-
-
-def _referee_link(
-    plan: Plan, given: Path, own: Path, address: str | None, timeout: Callable[[], float | None]
-) -> RefereeLink | None:
-    """Return how to call the referee. `given` is the user's folder, `own` the coordinator's."""
-    if not plan.referee:
-        if address:
-            raise ConfigError("the plan has no referee: provision with referee=True")
-        return None
-    if address:
-        client = RefereeClient(address, Credentials.read(own), len(plan.sites))
-        return lambda request: client.call(request, timeout() or _LONGEST_WAIT)
-    if given == own:
-        raise ConfigError('the plan has a referee: pass its address, as referee="HOST:PORT"')
-    # Whoever names the whole federation's folder already holds every party's key.
-    logger.warning(
-        "secagg: the referee runs inside the server, which is fit for a simulation only: "
-        'start `secagg referee serve` elsewhere, and pass referee="HOST:PORT"'
-    )
-    _, party, store = files.open_role(given, REFEREE)
-    return partial(calling, Referee(party, store).handle)

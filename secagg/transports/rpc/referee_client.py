@@ -76,7 +76,7 @@ class RefereeClient:
     def _failure(self, error: grpc.RpcError, timeout: float) -> Failure:
         if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
             return Failure(f"late: no reply from {self.address} within {timeout:g} s")
-        if error.code() is grpc.StatusCode.UNAVAILABLE:
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return Failure(f"{self.address} is down, or is not this federation's referee")
         refused = error.code() is grpc.StatusCode.FAILED_PRECONDITION
         cause = Cause.REFUSED if refused else Cause.FAILED
