@@ -1,7 +1,6 @@
 """The commands that start a party's service, and that look at one."""
 
 import itertools
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -10,45 +9,72 @@ from typing import Annotated
 
 import typer
 
-from secagg.errors import logger
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.services.events import LogFormat, start_log
 from secagg.storage.party_folder import read_policy, role_folder
 
-_Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
-_Listen = Annotated[
+Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
+Listen = Annotated[
     str,
     typer.Option(
         metavar="HOST:PORT", help="0.0.0.0 lets in other machines. Port 0 takes a free one."
     ),
 ]
-_Metrics = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where Prometheus reads them.")]
-_Coordinator = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the coordinator is.")]
+Metrics = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where Prometheus reads them.")]
+Coordinator = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the coordinator is.")]
+Page = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Where a browser finds the live page, which has no password.",
+        show_default="127.0.0.1:9470, or a free port if that is taken",
+    ),
+]
+SiteMetrics = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Serve the site's own Prometheus metrics there."),
+]
+LogFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Add the log to this file, and not to standard error."),
+]
+LogAs = Annotated[LogFormat, typer.Option(help="How each line of the log is written.")]
 
 
 def start_coordinator(
-    folder: _Folder, listen: _Listen = "127.0.0.1:9092", metrics: _Metrics = "127.0.0.1:9464"
+    folder: Folder,
+    listen: Listen = "127.0.0.1:9092",
+    metrics: Metrics = "127.0.0.1:9464",
+    page: Page = None,
+    log: LogFile = None,
+    log_format: LogAs = LogFormat.TEXT,
 ) -> None:
-    """Let the plan's sites connect, and serve Prometheus metrics, until stopped."""
+    """Let the plan's sites connect, and serve the live page and the metrics, until stopped."""
     from secagg.services.coordinator import serve_coordinator
 
-    def ready(address: str, scraped: str) -> None:
-        print(
-            f"metrics at http://{scraped}/metrics, coordinator listening on {address}", flush=True
-        )
+    def ready(address: str, scraped: str, shown: str) -> None:
+        print(f"metrics at http://{scraped}/metrics, coordinator listening on {address}")
+        print(f"live page at http://{shown}/", flush=True)
 
-    with _service(folder, COORDINATOR):
-        serve_coordinator(folder, listen, metrics, ready)
+    with _service(folder, COORDINATOR, log, log_format):
+        serve_coordinator(folder, listen, metrics, page, ready)
 
 
-def start_site(folder: _Folder, coordinator: _Coordinator) -> None:
+def start_site(
+    folder: Folder,
+    coordinator: Coordinator,
+    metrics: SiteMetrics = None,
+    log: LogFile = None,
+    log_format: LogAs = LogFormat.TEXT,
+) -> None:
     """Connect to the coordinator and take part in its runs, until stopped."""
     from secagg.services.site import serve_site
 
-    with _service(folder):
-        serve_site(folder, coordinator)
+    with _service(folder, None, log, log_format):
+        serve_site(folder, coordinator, metrics)
 
 
-def serve_referee(folder: _Folder, listen: _Listen = "127.0.0.1:9460") -> None:
+def serve_referee(folder: Folder, listen: Listen = "127.0.0.1:9460") -> None:
     """Judge sketches and open CKKS sums for one plan's coordinator, until stopped."""
     from secagg.services.referee import serving
 
@@ -62,7 +88,7 @@ def serve_issuer(
     references: Annotated[
         Path, typer.Option(metavar="FILE", help="The reference values, in TOML.")
     ],
-    listen: _Listen = "127.0.0.1:9461",
+    listen: Listen = "127.0.0.1:9461",
 ) -> None:
     """Give short-lived tokens to members whose evidence is as expected, until stopped."""
     from secagg.services.issuer import serving
@@ -72,7 +98,7 @@ def serve_issuer(
         threading.Event().wait()
 
 
-def check_site(folder: _Folder, coordinator: _Coordinator) -> None:
+def check_site(folder: Folder, coordinator: Coordinator) -> None:
     """Check everything that a site needs, and say how to fix what is wrong."""
     from secagg.services.preflight import network_checks, own_checks
 
@@ -91,13 +117,15 @@ def status(folder: Annotated[Path, typer.Argument(help="A party's or a root's fo
 
 
 @contextmanager
-def _service(folder: Path | None = None, role: str | None = None) -> Iterator[None]:
+def _service(
+    folder: Path | None = None,
+    role: str | None = None,
+    log: Path | None = None,
+    log_format: LogFormat = LogFormat.TEXT,
+) -> Iterator[None]:
     from secagg.services.renewal import renewing
 
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
-    logging.getLogger("flwr").handlers.clear()  # Flower's own logs every request
-    logging.getLogger("flwr").setLevel(logging.WARNING)
-    logger.setLevel(logging.INFO)
+    start_log(log, log_format)
     own = role_folder(folder, role) if folder and role else folder
     with (
         suppress(KeyboardInterrupt),

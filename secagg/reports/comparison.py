@@ -34,7 +34,7 @@ class StoredRun:
     links: list[LinkReport]
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, *, with_links: bool = True) -> Self:
         """Read a run's folder, without importing code or opening files that its config names."""
         if not folder.is_dir():
             raise ConfigError(f"{folder}: there is no such folder")
@@ -45,7 +45,7 @@ class StoredRun:
             summary = Summary.model_validate_json(path.read_bytes())
             path = folder / LINKS
             # What follows the last newline is a line that a crash cut short.
-            lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+            lines = path.read_bytes().split(b"\n")[:-1] if with_links and path.exists() else []
             links = [LinkReport.model_validate_json(line) for line in lines]
         except FileNotFoundError:
             raise ConfigError(f"{folder} is not a run's folder: it has no {path.name}") from None

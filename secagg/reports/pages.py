@@ -5,12 +5,21 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secagg.errors import ConfigError
-from secagg.reports.charts import PAGE, Stretch, calibration_chart, line_chart, site_maps, stretches
+from secagg.reports.charts import (
+    PAGE,
+    LineChart,
+    Stretch,
+    calibration_chart,
+    line_chart,
+    site_maps,
+    stretches,
+)
 from secagg.reports.comparison import Group, StoredRun, read_groups
 from secagg.reports.figures import (
     NAMES,
@@ -35,23 +44,21 @@ class Tile:
 
 def write_run_report(folder: Path) -> Path:
     run = StoredRun.read(folder)
-    alone, metrics = Group(folder.resolve().name, run.config, [run]), metrics_among(run.figures)
-    abreast = 2 if len(metrics) in (1, 2, 4) else 3
-    width = (PAGE - 24 * (abreast - 1)) // abreast
+    charts, abreast = score_charts(run)
     warnings = [warning for report in run.summary.rounds for warning in report.warnings]
     calibrated = next((each for each in reversed(run.summary.rounds) if each.calibration), None)
     return _write(
         "run.html",
         folder / REPORT,
-        name=alone.name,
+        name=folder.resolve().name,
         run=run,
         tiles=_tiles(run),
-        charts=[line_chart(name, [("", alone.series(name))], width, 190) for name in metrics],
+        charts=charts,
         abreast=abreast,
         calibrated=calibrated,
         calibration=calibrated and calibration_chart(calibrated.calibration, (PAGE - 24) // 2),
         maps=site_maps(run),
-        reasons=_reasons(run),
+        reasons=reasons_by_site(run),
         voids=[report for report in run.summary.rounds if report.status == "void"],
         warnings=list(dict.fromkeys(warnings)),
         steps=step_costs(run),
@@ -85,6 +92,23 @@ def write_comparison_report(folders: Sequence[Path], out: Path) -> Path:
     )
 
 
+def score_charts(run: StoredRun) -> tuple[list[LineChart], int]:
+    """Return a chart of each metric over the rounds, and how many of them stand abreast."""
+    alone, metrics = Group("", run.config, [run]), metrics_among(run.figures)
+    abreast = 2 if len(metrics) in (1, 2, 4) else 3
+    width = (PAGE - 24 * (abreast - 1)) // abreast
+    return [line_chart(name, [("", alone.series(name))], width, 190) for name in metrics], abreast
+
+
+def score_tiles(run: StoredRun, most: int) -> list[Tile]:
+    names = metrics_among(run.figures)[:most]
+    return [_tile(run, name, f"after round {max(run.series(name))}") for name in names]
+
+
+def _tile(run: StoredRun, name: str, note: str) -> Tile:
+    return Tile(NAMES.get(name, name), shown(name, run.figures[name]), note)
+
+
 def _tiles(run: StoredRun) -> list[Tile]:
     notes = {}
     honest = set(run.sites) - run.attackers
@@ -93,13 +117,11 @@ def _tiles(run: StoredRun) -> list[Tile]:
         judged = counts["excluded"] + counts["accepted"]
         notes[name] = f"{counts['excluded']:,} of {judged:,} site-rounds"
     notes |= {"seconds_per_round": "on average", "bytes_per_round": "all parties, both ways"}
-    notes = {name: note for name, note in notes.items() if name in run.figures}
-    scores = metrics_among(run.figures)[: _MOST_TILES - len(notes)]
-    notes = {name: f"after round {max(run.series(name))}" for name in scores} | notes
-    return [Tile(NAMES.get(n, n), shown(n, run.figures[n]), note) for n, note in notes.items()]
+    others = [_tile(run, name, note) for name, note in notes.items() if name in run.figures]
+    return score_tiles(run, _MOST_TILES - len(others)) + others
 
 
-def _reasons(run: StoredRun) -> dict[str, list[Stretch]]:
+def reasons_by_site(run: StoredRun) -> dict[str, list[Stretch]]:
     """By site, everything that was said of it. Not being sampled needs no explaining."""
     said = {(report.round, site) for report in run.summary.rounds for site in report.excluded}
     reasons = defaultdict(list)
@@ -110,7 +132,24 @@ def _reasons(run: StoredRun) -> dict[str, list[Stretch]]:
     return reasons
 
 
+def render(template: str, **values: object) -> bytes:
+    """Return a page in which every value is escaped, and so stays text."""
+    return _templates().get_template(template).render(values).encode(errors="replace")
+
+
+@cache
+def source_hash(name: str) -> str:
+    """A page's policy names its style sheet or script so, and no other can be slipped in."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(render(name)).digest()).decode()}'"
+
+
 def _write(template: str, out: Path, **values: object) -> Path:
+    write_public(out, render(template, **values))
+    return out
+
+
+@cache
+def _templates() -> Environment:
     pages = Environment(
         loader=PackageLoader("secagg.reports"),
         autoescape=True,
@@ -118,10 +157,5 @@ def _write(template: str, out: Path, **values: object) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.globals.update(shown=shown, protection=protection, PAGE=PAGE)
-    # The policy names the one style sheet by its hash, so that no other can be slipped in.
-    style = pages.get_template("report.css").render()
-    digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    page = pages.get_template(template).render(values, style_sha256=digest)
-    write_public(out, page.encode(errors="replace"))
-    return out
+    pages.globals.update(shown=shown, protection=protection, source_hash=source_hash, PAGE=PAGE)
+    return pages

@@ -44,6 +44,7 @@ class Control(JsonFile):
 
     port: int
     secret: str
+    page: str | None = None  # the live page's address
 
 
 class RunStatus(JsonFile):
@@ -69,7 +70,8 @@ def holding(lock: Path, otherwise: str) -> AbstractContextManager[object]:
 
 def is_held(lock: Path) -> bool:
     try:
-        with FileLock(lock, mode=PRIVATE_FILE, timeout=0):
+        # Whoever else is asking holds the lock too, but only for a moment.
+        with FileLock(lock, mode=PRIVATE_FILE).acquire(timeout=0.02, poll_interval=0.005):
             return False
     except Timeout:
         return True
@@ -77,7 +79,7 @@ def is_held(lock: Path) -> bool:
 
 def is_serving(folder: Path) -> bool:
     # A port that a dead coordinator left in the file may since be anyone's.
-    return is_held(folder / SERVING) and (folder / CONTROL).exists()
+    return (folder / CONTROL).exists() and is_held(folder / SERVING)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The coordinator's service: a SuperLink behind its gate, and the metrics."""
+"""The coordinator's service: a SuperLink behind its gate, the live page and the metrics."""
 
 import asyncio
 import secrets
@@ -16,18 +16,25 @@ from uvicorn.loops.auto import auto_loop_factory
 from secagg.enrolment import tls
 from secagg.errors import ConfigError
 from secagg.protocol.plan import COORDINATOR
-from secagg.services.control import CONTROL, LOOPBACK, SERVING, Control, holding
+from secagg.services.control import CONTROL, LOOPBACK, SERVING, Connection, Control, holding
 from secagg.services.flower_runtime.superlink import SuperLink
 from secagg.services.gate import Admission, Gate
+from secagg.services.live_page import LivePage
 from secagg.services.metrics import Metrics
 from secagg.storage.party_folder import open_role
-from secagg.transports.addresses import host_and_port
+from secagg.transports.addresses import binding
+
+_USUAL_PAGE = f"{LOOPBACK}:9470"
 
 
 def serve_coordinator(
-    folder: Path, listen: str, metrics: str, ready: Callable[[str, str], None]
+    folder: Path,
+    listen: str,
+    metrics: str,
+    page: str | None,
+    ready: Callable[[str, str, str], None],
 ) -> None:
-    """Serves until stopped. `ready` is given the two addresses, with the ports that were taken."""
+    """Serves until stopped. `ready` is given the addresses, with the ports that were taken."""
     own, _, _ = open_role(folder, COORDINATOR)
     encryption = tls.serving(own)
     with ExitStack() as stack:
@@ -35,19 +42,26 @@ def serve_coordinator(
         (own / CONTROL).unlink(missing_ok=True)
         wanted = [("--listen", listen), ("--metrics", metrics), ("loopback", f"{LOOPBACK}:0")]
         public, scraped, private = (stack.enter_context(_listener(*each)) for each in wanted)
+        shown = stack.enter_context(_page_listener(page))
+        page = _address(page or _USUAL_PAGE, shown)
         admission = Admission(own)
         link = SuperLink(own / tls.CERTIFICATE, own / tls.KEY, admission.connecting)
         gate = Gate(own, link, admission, secrets.token_urlsafe())
+
+        def connections() -> dict[str, Connection]:
+            return admission.connections(link.connected())
+
         registry = CollectorRegistry()
-        registry.register(Metrics(own, lambda: admission.connections(link.connected())))
-        Control(port=private.getsockname()[1], secret=gate.secret).write(own / CONTROL)
-        ready(_address(listen, public), _address(metrics, scraped))
+        registry.register(Metrics(own, connections))
+        Control(port=private.getsockname()[1], secret=gate.secret, page=page).write(own / CONTROL)
+        ready(_address(listen, public), _address(metrics, scraped), page)
 
         async def serve() -> None:
             await asyncio.gather(
                 _serve(gate.public, public, encryption),
                 _serve(gate.private, private),
                 _serve(make_asgi_app(registry), scraped),
+                _serve(LivePage(own, page, connections).app, shown),
             )
 
         with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
@@ -55,15 +69,21 @@ def serve_coordinator(
 
 
 def _listener(option: str, address: str) -> socket.socket:
-    host, port = host_and_port(option, address)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
+    with binding(option, address) as (host, port):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise ConfigError(f"{option}: cannot listen on {address}: {cause}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
+
+
+def _page_listener(page: str | None) -> socket.socket:
+    try:
+        return _listener("--page", page or _USUAL_PAGE)
+    except ConfigError:
+        if page:
+            raise
+        # A page that nobody asked for must not keep a second coordinator from starting.
+        return _listener("--page", f"{LOOPBACK}:0")
 
 
 def _address(wanted: str, listener: socket.socket) -> str:
@@ -85,5 +105,5 @@ async def _serve(app: Any, listener: socket.socket, context: ssl.SSLContext | No
     )
     config.load()
     config.ssl = context
-    # Unlike `serve`, this leaves the signals alone, which three servers cannot share.
+    # Unlike `serve`, this leaves the signals alone, which several servers cannot share.
     await uvicorn.Server(config)._serve([listener])

@@ -1,6 +1,7 @@
 """The coordinator's Prometheus metrics, read afresh for each scrape."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,11 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from secagg.protocol.revocations import Revocations
+from secagg.errors import SecAggError
+from secagg.protocol.party import Party
+from secagg.protocol.store import Store
 from secagg.services.control import RUNNING, Connection, RunStatus, is_held
+from secagg.services.expiries import Expiry, expiries
 from secagg.storage.party_folder import open_party
 
 
@@ -21,55 +25,83 @@ class Metrics(Collector):
     connections: Callable[[], Mapping[str, Connection]]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        party, store = open_party(self.folder)
-        lists, sites = Revocations(party, store), self.connections()
-        yield _gauge(
-            "vouched_until_seconds",
-            "When an organisation's newest revocation list expires, in Unix time.",
-            {(name,): lists.newest(name).expires for name in party.plan.organisations},
+        yield gauge("running", "1 while a run is under way.", {(): is_held(self.folder / RUNNING)})
+        yield from plan_gauges(self.folder, self._of_plan)
+
+    def _of_plan(self, party: Party, store: Store) -> Iterator[GaugeMetricFamily]:
+        sites, ending = self.connections(), expiries(self.folder, party, store)
+        yield expiry_gauge(ending)
+        yield from _times(
+            "vouched_until",
+            "When an organisation's newest revocation list expires",
+            {(each.holder,): each.at for each in ending if each.kind == "bulletin"},
             "organisation",
         )
-        yield _gauge(
+        yield gauge(
             "site_connected",
             "1 while the site's node is connected.",
             {(site,): each.connected for site, each in sites.items()},
             "site",
         )
-        yield _gauge(
-            "site_second_connection_seconds",
-            "When the site's key was last in use on two connections, in Unix time.",
+        yield from _times(
+            "site_second_connection",
+            "When the site's key was last in use on two connections",
             {(site,): each.second_at for site, each in sites.items() if each.second_at},
             "site",
         )
-        running = is_held(self.folder / RUNNING)
-        yield _gauge("running", "1 while a run is under way.", {(): running})
         if status := RunStatus.find(self.folder):
             yield from _of_run(status, list(party.plan.sites))
 
 
+def plan_gauges(
+    folder: Path, collect: Callable[[Party, Store], Iterator[GaugeMetricFamily]]
+) -> list[GaugeMetricFamily]:
+    """Return what `collect` finds in a party's folder, after a gauge that says if it could."""
+    found = []
+    # A folder may have no plan yet, or be halfway through taking the next one.
+    with suppress(SecAggError, OSError):
+        found = list(collect(*open_party(folder)))
+    meaning = "1 if the folder has a plan and can be read. If not, `secagg status` says why."
+    return [gauge("plan_readable", meaning, {(): bool(found)}), *found]
+
+
 def _of_run(status: RunStatus, sites: list[str]) -> Iterator[GaugeMetricFamily]:
     last, links = status.last, status.links
-    yield _gauge("rounds_planned", "The rounds of the latest run.", {(): status.rounds})
-    yield _gauge("rounds_done", "How many of them are done.", {(): last.round if last else 0})
+    yield gauge("rounds_planned", "The rounds of the latest run.", {(): status.rounds})
+    yield gauge("rounds_done", "How many of them are done.", {(): last.round if last else 0})
     if last:
-        yield _gauge("round_void", "1 if the latest round was void.", {(): last.status == "void"})
+        yield gauge("round_void", "1 if the latest round was void.", {(): last.status == "void"})
         scores = {(name,): value for name, value in last.metrics.items()}
-        yield _gauge("model_score", "The model's metrics after the latest round.", scores, "name")
+        yield gauge("model_score", "The model's metrics after the latest round.", scores, "name")
         accepted = {(site,): site in last.accepted for site in sites}
-        yield _gauge("site_accepted", "1 if the latest round's sum holds it.", accepted, "site")
+        yield gauge("site_accepted", "1 if the latest round's sum holds it.", accepted, "site")
     if links:
         flagged = {(site,): site in links.flags for site in sites}
-        yield _gauge("site_link_flagged", "1 after a lasting jump on its link.", flagged, "site")
+        yield gauge("site_link_flagged", "1 after a lasting jump on its link.", flagged, "site")
         for name, field, meaning in (
             ("site_reply_seconds", "seconds", "How long its reply took"),
             ("site_request_bytes", "request_bytes", "The size of the request"),
             ("site_reply_bytes", "reply_bytes", "The size of its reply"),
         ):
             values = {(trip.site, trip.step): getattr(trip, field) for trip in links.trips}
-            yield _gauge(name, f"{meaning}, in the latest round.", values, "site", "step")
+            yield gauge(name, f"{meaning}, in the latest round.", values, "site", "step")
 
 
-def _gauge(name: str, meaning: str, values: Mapping[Any, float], *labels: str) -> GaugeMetricFamily:
+def expiry_gauge(ending: list[Expiry]) -> GaugeMetricFamily:
+    values = {(each.kind, each.holder): each.at for each in ending}
+    meaning = "When a token, a bulletin or a certificate expires, in Unix time."
+    return gauge("expiry_timestamp_seconds", meaning, values, "kind", "holder")
+
+
+def _times(
+    name: str, meaning: str, values: Mapping[Any, float], label: str
+) -> Iterator[GaugeMetricFamily]:
+    """Yield a gauge under Prometheus's name for a time, and under that of the first release."""
+    for unit in ("timestamp_seconds", "seconds"):
+        yield gauge(f"{name}_{unit}", f"{meaning}, in Unix time.", values, label)
+
+
+def gauge(name: str, meaning: str, values: Mapping[Any, float], *labels: str) -> GaugeMetricFamily:
     family = GaugeMetricFamily(f"secagg_{name}", meaning, labels=labels)
     for key, value in values.items():
         family.add_metric(key, float(value))

@@ -13,14 +13,17 @@ from secagg.errors import ConfigError, SecAggError, logger
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause
 from secagg.services.control import SERVING, holding
+from secagg.services.events import log_event
 from secagg.services.flower_runtime.supernode import run_supernode
 from secagg.services.preflight import open_site, own_checks
+from secagg.services.site_metrics import serve_metrics
+from secagg.services.site_watch import SiteWatch
 from secagg.transports.addresses import host_and_port
 from secagg.transports.flower.failures import error_reply
 from secagg_clients.app import build as build_client
 
 
-def serve_site(folder: Path, coordinator: str) -> None:
+def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> None:
     host_and_port("--coordinator", coordinator)
     folder = folder.absolute()
     party, _ = open_site(folder)
@@ -31,21 +34,31 @@ def serve_site(folder: Path, coordinator: str) -> None:
                 raise ConfigError(failed[0].finding)
             logger.warning("secagg: %s", failed[0].finding)
         _app_for(folder)
+        watch, plan = SiteWatch(party.name), party.plan.federation
+        if metrics:
+            serve_metrics(folder, watch.registry, metrics)
+        log_event(
+            "started", f"{party.name} has started, in plan {plan}", site=party.name, plan=plan
+        )
 
-        def handle(message: Message, context: Context) -> Message:
+        def answer(message: Message, context: Context) -> Message:
             try:
                 app, context.node_config["partition-id"] = _app_for(folder)
                 return app(message, context)
             except SecAggError as error:
-                logger.error("secagg: %s", error)
+                logger.error("secagg: %s", error, extra={"event": Cause.FAILED})
             except Exception:  # the SuperNode takes no other message until this one is answered
-                logger.exception("secagg: no handler took this message")
+                logger.exception(
+                    "secagg: no handler took this message", extra={"event": Cause.FAILED}
+                )
             reason = "failed: it cannot run this plan; the site's own log has the details"
             return error_reply(message, reason, Cause.FAILED)
 
-        run_supernode(
-            coordinator, partial(tls.pinning, folder), tls.read_key(folder / tls.NODE_KEY), handle
-        )
+        def handle(message: Message, context: Context) -> Message:
+            return watch.answering(message, partial(answer, message, context))
+
+        key = tls.read_key(folder / tls.NODE_KEY)
+        run_supernode(coordinator, partial(tls.pinning, folder), key, handle, watch.connection)
 
 
 def _app_for(folder: Path) -> tuple[ClientApp, int]:

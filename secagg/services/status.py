@@ -12,6 +12,7 @@ from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import Site, latest_progress
 from secagg.runs.results import Summary
 from secagg.services import control
+from secagg.services.overview import LatestRun, site_states
 from secagg.storage.audit_files import MODELS
 from secagg.storage.disk import DiskStore
 from secagg.storage.model_file import MODEL
@@ -23,11 +24,12 @@ def status(folder: Path) -> Iterator[str]:
         yield from _of_organisation(folder)
     elif not (folder / PLAN).exists():
         yield f"{read_party_key(folder)[0]} has its keys, and no plan yet: see `secagg accept`"
+        yield from _live_page(folder)
     else:
         party, store = open_party(folder)
         yield from _of_party(folder, party, store)
         if party.name == COORDINATOR:
-            yield from _of_coordinator(folder, party)
+            yield from _of_coordinator(folder, party, store)
         elif party.name in party.plan.sites:
             yield from _of_site(folder, party, store)
 
@@ -70,37 +72,29 @@ def _of_site(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
         yield f"the coordinator says that it is {notice}"
 
 
-def _of_coordinator(folder: Path, party: Party) -> Iterator[str]:
-    run = control.RunStatus.find(folder)
-    yield _of_run(folder, run) if run else "no run yet"
+def _of_coordinator(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
+    if status := control.RunStatus.find(folder):
+        run = LatestRun.of(folder, party, store, status, Summary.find(status.out))
+        state = f"{run.state} ({run.failure})" if run.failure else run.state
+        yield f"run in {status.out}: {state}, {run.done} of {status.rounds} rounds done"
+        if run.step:
+            yield f"  {run.step}"
+    else:
+        yield "no run yet"
     if not control.is_serving(folder):
         yield "the coordinator is not running"
         return
+    yield from _live_page(folder)
     with control.coordinator_client(folder) as client:
         connections = control.connections(client)
-    for site in party.plan.sites:
-        if (connection := connections.get(site)) is None:
-            yield f"{site}: revoked"
-            continue
-        notes = ["connected" if connection.connected else "not connected"]
-        if run and run.last and site in run.last.excluded:
-            notes.append(f"left out of round {run.last.round}: {run.last.excluded[site]}")
-        if run and run.links and site in run.links.flags:
-            notes.append(f"FLAG: {run.links.flags[site]}")
-        if connection.second_at:
-            notes.append(
-                f"FLAG: its key was on two connections at {date(int(connection.second_at))}"
-            )
-        yield f"{site}: {'; '.join(notes)}"
+    for site in site_states(party, connections, status):
+        notes: list[str] = [site.connection]
+        if site.left_out and status and status.last:
+            notes.append(f"left out of round {status.last.round}: {site.left_out}")
+        notes += [f"FLAG: {flag}" for flag in site.flags]
+        yield f"{site.name}: {'; '.join(notes)}"
 
 
-def _of_run(folder: Path, run: control.RunStatus) -> str:
-    summary = Summary.find(run.out)
-    if control.is_held(folder / control.RUNNING):
-        state = "running"
-    elif summary and summary.status == "completed":
-        state = "completed"
-    else:
-        state = f"stopped ({summary.failure})" if summary and summary.failure else "stopped"
-    done = len(summary.rounds) if summary else 0
-    return f"run in {run.out}: {state}, {done} of {run.rounds} rounds done"
+def _live_page(folder: Path) -> Iterator[str]:
+    if control.is_serving(folder) and (page := control.Control.read(folder / control.CONTROL).page):
+        yield f"live page at http://{page}/"

@@ -26,9 +26,8 @@ from flwr.supernode import start_client_internal as node
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.nodestate import NodeStateFactory
 
-from secagg.errors import logger
-
 Handler = Callable[[Message, Context], Message]
+Listener = Callable[[bool, str], None]  # is told whether the node is connected, and in words
 
 _POLL_SECONDS = 0.02  # the coordinator holds back an empty answer, so this is seldom all the wait
 _LONGEST_RETRY_SECONDS = 3
@@ -43,9 +42,10 @@ def run_supernode(
     trust: Callable[[], ssl.SSLContext],
     key: ec.EllipticCurvePrivateKey,
     handle: Handler,
+    listener: Listener,
 ) -> NoReturn:
     """Answer the SuperLink's messages, and connect again whenever it is lost."""
-    _adapt(trust, handle)
+    _adapt(trust, handle, listener)
     while True:
         with suppress(_Refused):
             node.start_client_internal(
@@ -59,8 +59,8 @@ def run_supernode(
         time.sleep(1)
 
 
-def _adapt(trust: Callable[[], ssl.SSLContext], handle: Handler) -> None:
-    push_replies, news = vars(node)["_push_messages"], _News()
+def _adapt(trust: Callable[[], ssl.SSLContext], handle: Handler, listener: Listener) -> None:
+    push_replies, news = vars(node)["_push_messages"], _News(listener)
 
     def execute_and_push(**arguments: Any) -> None:
         _execute(arguments["state"], arguments["object_store"], handle)
@@ -128,10 +128,10 @@ def _execute(state: Any, store: Any, handle: Handler) -> None:
 
 
 class _News:
-    """Logs each change in the connection once, in words that an operator can act on."""
+    """Tells of each change in the connection once, in words that an operator can act on."""
 
-    def __init__(self) -> None:
-        self._last = ""
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._last = listener, ""
 
     def intercept(self, context: Any, call_next: Callable[[Any], httpx.Response]) -> httpx.Response:
         try:
@@ -143,7 +143,7 @@ class _News:
             self._tell("the coordinator cannot be reached; trying again")
             raise
         if response.is_success:
-            self._tell("connected to the coordinator")
+            self._tell("connected to the coordinator", connected=True)
             return response
         if context.rpc_method.endswith("/ActivateNode"):
             self._tell(
@@ -155,7 +155,7 @@ class _News:
             raise RunNotRunningException
         raise _Refused("the coordinator has dropped this connection")
 
-    def _tell(self, news: str) -> None:
+    def _tell(self, news: str, *, connected: bool = False) -> None:
         if news != self._last:
             self._last = news
-            logger.info("secagg: %s", news)
+            self._listener(connected, news)
