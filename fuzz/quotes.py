@@ -20,6 +20,8 @@ import atheris
 
 with atheris.instrument_imports(include=["secagg"]):
     from secagg.errors import VerificationError
+    from secagg.identity.certificates import read_certificates
+    from secagg.identity.endorsement import Makers
     from secagg.identity.tpm_appraiser import TpmAppraiser
     from secagg.identity.tpm_attester import TpmAttester
     from secagg.identity.tpm_emulator import Authority, emulated_tpm
@@ -34,7 +36,8 @@ def targets(folder: Path) -> list[tuple[bytes, Callable[[bytes], object]]]:
     authority = Authority.create(folder)
     with emulated_tpm(folder / "tpm", authority) as tpm:
         references = {pcr: [value] for pcr, value in tpm.read(PCRS).items()}
-        appraiser = TpmAppraiser([], [authority.certificate], [], references)
+        makers = Makers(read_certificates(authority.path.read_bytes()))
+        appraiser = TpmAppraiser(makers, references)
         attester = TpmAttester(tpm.tcti, PCRS)
         offer = attester.offer()
         challenge = appraiser.challenge(offer, SECRET)

@@ -1,4 +1,4 @@
-"""The commands that check an audit log or a token."""
+"""The commands that check an audit log, a token or a TPM's certificate."""
 
 from pathlib import Path
 from typing import Annotated
@@ -46,3 +46,22 @@ def renew_token(folder: Annotated[Path, typer.Argument(help="The party's own fol
     from secagg.services.renewal import renew
 
     print(renew(folder))
+
+
+def check_endorsement(
+    certificate: Annotated[
+        Path, typer.Argument(metavar="CERT", help="A TPM's endorsement certificate, in DER or PEM.")
+    ],
+    root: Annotated[
+        list[Path], typer.Option(metavar="FILE", help="A maker's root. May be repeated.")
+    ],
+    intermediate: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Certificates between the two. May be repeated."),
+    ] = None,
+) -> None:
+    """Say whether an issuer would accept a TPM's certificate. Exits 1 if not, and says why."""
+    from secagg.enrolment.references import explain_endorsement
+
+    for finding in explain_endorsement(certificate, root, intermediate or ()):
+        print(finding)

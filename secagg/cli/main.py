@@ -78,7 +78,12 @@ _group(
     init=enrolling.init_referee,
     serve=serving.serve_referee,
 )
-_group("issuer", "Run an organisation's issuer of tokens.", serve=serving.serve_issuer)
+_group(
+    "issuer",
+    "Run an organisation's issuer of tokens.",
+    serve=serving.serve_issuer,
+    check=checking.check_endorsement,
+)
 _group(
     "token",
     "Look at a token, or renew it.",

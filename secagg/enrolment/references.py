@@ -1,15 +1,18 @@
 """An issuer's file of reference values: what evidence each member must show."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from cryptography import x509
 from pydantic import Field
 
 from secagg.errors import ConfigError, VerificationError
+from secagg.identity.certificates import Certificate, read_certificates
+from secagg.identity.endorsement import Endorsement, Makers
 from secagg.identity.evidence import EVERYONE, Appraiser, SoftwareAppraiser
+from secagg.identity.tokens import date
 from secagg.identity.tpm_appraiser import TpmAppraiser
 from secagg.identity.vendor import VendorAppraiser
 from secagg.storage.party_folder import read_file, read_toml
@@ -40,26 +43,27 @@ class _Tpm(StrictModel):
             int(pcr): [bytes.fromhex(value.removeprefix("0x")) for value in values]
             for pcr, values in self.pcrs.items()
         }
-        return TpmAppraiser(
+        makers = Makers(
             _certificates(folder, self.roots),
             _certificates(folder, self.emulator_roots),
             _certificates(folder, self.intermediates),
-            pcrs,
-            _certificates(folder, self.chips),
         )
+        return TpmAppraiser(makers, pcrs, _certificates(folder, self.chips))
 
 
 class _Vendor(StrictModel):
     kind: Literal["vendor"]
     profile: str
-    keys: str
+    keys: str | None = None
+    roots: list[str] = []
     claims: dict[str, list[str | int | bool]] = {}
     issuer: str | None = None
     audience: str | None = None
 
     def appraiser(self, folder: Path) -> Appraiser:
-        keys = read_file(folder / self.keys)
-        return VendorAppraiser(self.profile, keys, self.claims, self.issuer, self.audience)
+        keys = None if self.keys is None else read_file(folder / self.keys)
+        roots = _certificates(folder, self.roots)
+        return VendorAppraiser(self.profile, keys, self.claims, self.issuer, self.audience, roots)
 
 
 class _File(StrictModel):
@@ -104,13 +108,34 @@ class References:
         return reference
 
 
-def _certificates(folder: Path, names: Iterable[str]) -> list[x509.Certificate]:
+def explain_endorsement(
+    path: Path, roots: Iterable[Path], intermediates: Iterable[Path]
+) -> Iterator[str]:
+    """Yield why an issuer would accept a TPM's certificate, line by line, or raise the cause."""
+    offered = _certificates_in([path])
+    makers = Makers(_certificates_in(roots), intermediates=_certificates_in(intermediates))
+    try:
+        endorsement = Endorsement.of(offered)
+        _, chain = makers.vouch(endorsement, time.time())
+    except VerificationError as error:
+        raise VerificationError(f"{path} would be refused: {error}") from None
+    yield f"key          {endorsement.kind.name}"
+    for authority in chain[1:]:
+        yield f"signed by    {authority.name}"
+    yield f"valid until  {date(min(each.expires for each in chain))}"
+    yield "an issuer with these roots would accept it, from the TPM that holds this key"
+
+
+def _certificates_in(paths: Iterable[Path]) -> list[Certificate]:
+    """Return the certificates in these files, each of which is in PEM or DER."""
     found = []
-    for name in names:
+    for path in paths:
         try:
-            found += x509.load_pem_x509_certificates(read_file(folder / name))
-        except ValueError:
-            raise ConfigError(
-                f"{name} holds no PEM certificate: convert it with `openssl x509 -inform der`"
-            ) from None
+            found += read_certificates(read_file(path))
+        except VerificationError as error:
+            raise ConfigError(f"{path}: {error}") from None
     return found
+
+
+def _certificates(folder: Path, names: Iterable[str]) -> list[Certificate]:
+    return _certificates_in(folder / name for name in names)

@@ -1,7 +1,7 @@
 """The holder's side of TPM evidence, which drives its own TPM through tpm2-tools.
 
-Both keys are primary keys, which a TPM derives anew from its seed whenever asked. So nothing is
-stored, in the TPM or on disk, and `attest` finds the key that `offer` showed.
+Both keys are primary keys, which a TPM derives anew from its seed whenever asked. So we store
+nothing, in the TPM or on disk, and `attest` finds the key that `offer` showed.
 """
 
 import subprocess
@@ -11,19 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.hazmat.primitives.serialization import load_der_public_key
 
-from secagg.errors import ConfigError, printable
-from secagg.identity.tpm_structures import MAX_MESSAGE_BYTES, Answer, Challenge, Offer
+from secagg.errors import ConfigError, VerificationError, logger, printable
+from secagg.identity.certificates import Certificate, read_certificates
+from secagg.identity.endorsement import KEY_KINDS, Endorsement
+from secagg.identity.tpm_structures import MAX_MESSAGE_BYTES, Answer, Challenge, Offer, Template
 from secagg.validation import reading_file
 
-CERTIFICATE_INDEX = "0x01c00002"  # where makers store the RSA 2048 endorsement certificate
+CHAIN_INDICES = range(0x01C00100, 0x01C00200)  # a maker's intermediates, one after another
 
+# Where a maker keeps a template that differs from the standard one. Its nonce is one index lower.
+_TEMPLATE_INDICES = {"rsa": 0x01C00004, "ecc": 0x01C0000C}
+_COORDINATE_BUFFER_BYTES = 128  # TPM2_MAX_ECC_KEY_BYTES
+_ENDORSEMENT_HANDLES = range(0x81010000, 0x81010100)  # where a maker may have stored the key
 _TIMEOUT = 180  # seconds; a discrete chip can search for an RSA key for over a minute
 _PCRS = range(24)
 _CREDENTIAL_HEADER = bytes.fromhex("badcc0de00000001")  # the tools' magic number and version
-_LONG_SEQUENCE = b"\x30\x82"  # how DER starts a certificate, before two bytes of length
 # noda: the key has no password, so it need not stop working when the TPM locks out guessers.
 _ATTRIBUTES = "fixedtpm|fixedparent|sensitivedataorigin|userwithauth|noda|restricted|sign"
 
@@ -66,6 +70,13 @@ class Tools:
         fault = printable(next(faults, f"exit status {done.returncode}"))
         raise ConfigError(f"{name} failed on {self.tcti} ({fault}){advice and ': '}{advice}")
 
+    def handles(self, kind: str) -> list[int]:
+        return sorted(int(word, 16) for word in self.run(f"getcap handles-{kind}").split()[1::2])
+
+    def stored(self, index: int) -> bytes:
+        self.run(f"nvread {index:#x} -o stored")
+        return self.read("stored")
+
     def read(self, name: str) -> bytes:
         return (self.folder / name).read_bytes()
 
@@ -96,7 +107,7 @@ def selection(pcrs: Sequence[int]) -> str:
 
 
 class TpmAttester:
-    """`certificate` is a PEM or DER file, for a TPM that does not hold its own."""
+    """`certificate` is a PEM or DER file, used instead of the first one that the TPM holds."""
 
     def __init__(self, tcti: str, pcrs: Sequence[int], certificate: Path | None = None) -> None:
         # Given no name, the tools would try every TPM that they know of, network ports included.
@@ -108,10 +119,13 @@ class TpmAttester:
 
     def offer(self) -> bytes:
         with tools_for(self._tcti) as tools:
-            certificate = self._endorsement_certificate(tools)
+            endorsement = self._endorsement(tools)
             with tools.flushing():
                 _create_attestation_key(tools)
-            return Offer(certificate, tools.read("ak.pub")[2:]).encode()
+            chain = b"".join(each.raw for each in (endorsement.certificate, *endorsement.links))
+            if len(chain) > MAX_MESSAGE_BYTES:
+                raise ConfigError(f"the TPM's certificates exceed {MAX_MESSAGE_BYTES} bytes")
+            return Offer(chain, tools.read("ak.pub")[2:]).encode()
 
     def attest(self, binding: bytes, challenge: bytes) -> bytes:
         """Raises a VerificationError if the issuer's challenge is malformed."""
@@ -120,9 +134,9 @@ class TpmAttester:
             tools.write("challenge", credential)
             with tools.flushing():
                 _create_attestation_key(tools)
-                tools.run("createek -G rsa -c ek.ctx")
+            key, takes_password = _endorsement_key(tools, self._endorsement(tools))
             with tools.flushing():
-                _activate_credential(tools)
+                _activate_credential(tools, key, takes_password)
                 tools.run(
                     f"quote -c ak.ctx -g sha256 -l {self._selection} -q {binding.hex()} "
                     "-m quote -s signature -o values -F values",
@@ -131,31 +145,87 @@ class TpmAttester:
             parts = (tools.read(name) for name in ("credential", "quote", "signature", "values"))
             return Answer(*parts).encode()
 
-    def _endorsement_certificate(self, tools: Tools) -> bytes:
-        if self._certificate is None:
-            tools.run(
-                f"nvread {CERTIFICATE_INDEX} -o certificate",
-                "if the TPM holds no endorsement certificate, get it from the maker as a file",
-            )
-            return _bare_certificate(tools.read("certificate"), f"NV index {CERTIFICATE_INDEX}")
-        with reading_file(self._certificate):
-            stored = self._certificate.read_bytes()
-        return _bare_certificate(stored, str(self._certificate))
-
-
-def _bare_certificate(stored: bytes, source: str) -> bytes:
-    try:
-        if stored.startswith(_LONG_SEQUENCE):
-            # An NV index is often larger than the certificate in it.
-            der = stored[: 4 + int.from_bytes(stored[2:4])]
-            x509.load_der_x509_certificate(der)
+    def _endorsement(self, tools: Tools) -> Endorsement:
+        indices = tools.handles("nv-index")
+        if self._certificate is not None:
+            with reading_file(self._certificate):
+                source, stored = str(self._certificate), self._certificate.read_bytes()
+        elif held := [index for kind in KEY_KINDS for index in kind.indices if index in indices]:
+            source, stored = f"NV index {held[0]:#010x}", tools.stored(held[0])
         else:
-            der = x509.load_pem_x509_certificate(stored).public_bytes(Encoding.DER)
-    except (ValueError, x509.InvalidVersion):
-        raise ConfigError(f"{source} does not hold a well-formed X.509 certificate") from None
-    if len(der) > MAX_MESSAGE_BYTES:
-        raise ConfigError(f"the certificate in {source} is longer than {MAX_MESSAGE_BYTES} bytes")
-    return der
+            raise ConfigError(
+                f"the TPM at {self._tcti} holds no endorsement certificate: get it from the maker "
+                "as a file, and name that as attestation.certificate"
+            )
+        try:
+            first, *links = read_certificates(stored)
+            return Endorsement.of(_linked(first, [*links, *_stored_chain(tools, indices)]))
+        except VerificationError as error:
+            raise ConfigError(f"{source}: {error}") from None
+
+
+def _stored_chain(tools: Tools, indices: Sequence[int]) -> list[Certificate]:
+    try:
+        # A certificate may start in one index and end in the next.
+        stored = b"".join(tools.stored(index) for index in indices if index in CHAIN_INDICES)
+        return read_certificates(stored) if stored else []
+    except (VerificationError, ConfigError) as error:
+        # Some makers keep other things there, and the issuer may have the intermediates itself.
+        logger.warning("secagg: the TPM's own intermediates are not offered: %s", error)
+        return []
+
+
+def _linked(first: Certificate, others: Sequence[Certificate]) -> list[Certificate]:
+    """Return `first` and those above it: a TPM keeps the chains of all its keys together."""
+    chain = {first.raw: first}
+    for _ in others:
+        issuers = [each.issuer for each in chain.values()]
+        chain |= {other.raw: other for other in others if other.subject in issuers}
+    return list(chain.values())
+
+
+def _endorsement_key(tools: Tools, endorsement: Endorsement) -> tuple[str, bool]:
+    """Return what the tools call the certified key, and whether it takes the empty password."""
+    for key in _candidates(tools, endorsement.kind.algorithm):
+        with tools.flushing():
+            described = tools.run(f"readpublic -c {key} -f der -o ek.der")
+        if load_der_public_key(tools.read("ek.der")) == endorsement.key:
+            return key, "userwithauth" in described
+    raise ConfigError(
+        f"the TPM at {tools.tcti} does not have the {endorsement.kind.name} key that the "
+        "endorsement certificate names: check that the certificate is this TPM's"
+    )
+
+
+def _candidates(tools: Tools, algorithm: str) -> Iterator[str]:
+    """Stored keys come first, since a chip is slow to derive one."""
+    yield from (
+        f"{each:#x}" for each in tools.handles("persistent") if each in _ENDORSEMENT_HANDLES
+    )
+    indices = tools.handles("nv-index")
+    if (index := _TEMPLATE_INDICES.get(algorithm, 0)) in indices:
+        nonce = tools.stored(index - 1) if index - 1 in indices else None
+        _derive(tools, algorithm, Template.parse(tools.stored(index), nonce))
+        yield "ek.ctx"
+    with tools.flushing():
+        tools.run(f"createek -G {algorithm} -c ek.ctx")
+    yield "ek.ctx"
+
+
+def _derive(tools: Tools, algorithm: str, template: Template) -> None:
+    """`createek --template` would do, but 5.4 fails with no nonce, and misreads one."""
+    # The tool reads this file as a C union: each buffer follows its length.
+    buffers = (
+        len(part).to_bytes(2, "little") + part.ljust(_COORDINATE_BUFFER_BYTES, b"\0")
+        for part in template.unique
+    )
+    tools.write("unique", b"".join(buffers))
+    tools.write("policy", template.policy)
+    with tools.flushing():
+        tools.run(
+            f"createprimary -C e -g sha256 -G {algorithm}:null:aes128cfb -u unique -c ek.ctx "
+            f"-a {template.attributes:#x} {'-L policy' if template.policy else ''}"
+        )
 
 
 def _create_attestation_key(tools: Tools) -> None:
@@ -166,13 +236,14 @@ def _create_attestation_key(tools: Tools) -> None:
     )
 
 
-def _activate_credential(tools: Tools) -> None:
-    # The standard endorsement key takes no password, only a session that meets its policy.
+def _activate_credential(tools: Tools, key: str, takes_password: bool) -> None:
+    activate = f"activatecredential -c ak.ctx -C {key} -i challenge -o credential"
+    advice = "the challenge is for other keys"
+    if takes_password:
+        tools.run(activate, advice)
+        return
+    # The two oldest templates allow only a session that meets their policy.
     tools.run("startauthsession --policy-session -S session.ctx")
     with tools.flushing("session.ctx"):
         tools.run("policysecret -S session.ctx -c e")
-        tools.run(
-            "activatecredential -c ak.ctx -C ek.ctx -P session:session.ctx "
-            "-i challenge -o credential",
-            "the challenge is for other keys; check that the endorsement certificate is this TPM's",
-        )
+        tools.run(f"{activate} -P session:session.ctx", advice)

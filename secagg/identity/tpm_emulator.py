@@ -15,18 +15,19 @@ from typing import Self, cast
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_public_key
 
 from secagg.crypto.hashing import sha256
 from secagg.errors import ConfigError, printable
-from secagg.identity.tpm_appraiser import ENDORSEMENT_PURPOSE, TPM_MANUFACTURER
-from secagg.identity.tpm_attester import CERTIFICATE_INDEX, selection, tools_for
+from secagg.identity.endorsement import ENDORSEMENT_PURPOSE, KEY_KINDS, TPM_MANUFACTURER, KeyKind
+from secagg.identity.tpm_attester import selection, tools_for
 from secagg.identity.tpm_structures import split_values
 
 _START_TIMEOUT = 20  # seconds
 _INDEX_BYTES = 1024  # more than the certificate needs, as on many chips
+_INDEX_ATTRIBUTES = "ppwrite|ppread|ownerread|authread|no_da|platformcreate"
 
 # `read` returns when we write a line, or when our end of the pipe closes, however we died.
 # The shell closes its own output, so that output ends exactly when swtpm does.
@@ -56,7 +57,7 @@ class Authority:
         certificate = (
             _unsigned(name, name, key.public_key())
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(_key_usage(authority=True), critical=True)
+            .add_extension(_key_usage("key_cert_sign"), critical=True)
             .sign(key, hashes.SHA256())
         )
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,10 +68,13 @@ class Authority:
     def endorse(self, key: CertificatePublicKeyTypes) -> x509.Certificate:
         """Shaped like a maker's: the subject is empty, and the chip is named in an extension."""
         chip = x509.DirectoryName(x509.Name([x509.NameAttribute(TPM_MANUFACTURER, "id:00001014")]))
+        usage = (
+            "key_agreement" if isinstance(key, ec.EllipticCurvePublicKey) else "key_encipherment"
+        )
         return (
             _unsigned(self.certificate.subject, x509.Name([]), key)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(_key_usage(authority=False), critical=True)
+            .add_extension(_key_usage(usage), critical=True)
             .add_extension(x509.SubjectAlternativeName([chip]), critical=True)
             .add_extension(x509.ExtendedKeyUsage([ENDORSEMENT_PURPOSE]), critical=False)
             .sign(self.key, hashes.SHA256())
@@ -93,9 +97,20 @@ class EmulatedTpm:
             tools.run(f"pcrread {selection(pcrs)} -o values")
             return split_values(tuple(sorted(set(pcrs))), tools.read("values"))
 
+    def store(self, index: int, data: bytes) -> None:
+        """Put `data` in an NV index, as a maker would."""
+        with tools_for(self.tcti) as tools:
+            if index in tools.handles("nv-index"):
+                tools.run(f"nvundefine {index:#x} -C p")
+            tools.write("data", data)
+            tools.run(f"nvdefine {index:#x} -C p -s {len(data)} -a {_INDEX_ATTRIBUTES}")
+            tools.run(f"nvwrite {index:#x} -C p -i data")
+
 
 @contextmanager
-def emulated_tpm(folder: Path, authority: Authority) -> Iterator[EmulatedTpm]:
+def emulated_tpm(
+    folder: Path, authority: Authority, kind: KeyKind = KEY_KINDS[0]
+) -> Iterator[EmulatedTpm]:
     """Run a TPM until the block ends. A folder used before gives the same one, after a reboot."""
     if not shutil.which("swtpm") or not shutil.which("tpm2_createek"):
         raise ConfigError("an emulated TPM needs the Debian packages swtpm and tpm2-tools")
@@ -112,7 +127,7 @@ def emulated_tpm(folder: Path, authority: Authority) -> Iterator[EmulatedTpm]:
         try:
             _await_socket(supervisor, f"{sockets}/tpm", folder / "swtpm.log")
             tpm = EmulatedTpm(f"swtpm:path={sockets}/tpm")
-            _store_certificate(tpm, authority)
+            _store_certificate(tpm, authority, kind)
             yield tpm
         finally:
             # Closing the pipe would not do, because a forked child may hold it too.
@@ -132,17 +147,12 @@ def _await_socket(supervisor: subprocess.Popen[bytes], path: str, log: Path) -> 
     raise ConfigError(f"swtpm did not start: {printable(said)}")
 
 
-def _store_certificate(tpm: EmulatedTpm, authority: Authority) -> None:
-    with tools_for(tpm.tcti) as tools:
-        with tools.flushing():
-            tools.run("createek -G rsa -c ek.ctx -u ek.pem -f pem")
-        key = cast(rsa.RSAPublicKey, load_pem_public_key(tools.read("ek.pem")))
-        certificate = authority.endorse(key)
-        tools.write("padded", certificate.public_bytes(Encoding.DER).ljust(_INDEX_BYTES, b"\xff"))
-        if not tools.run("getcap handles-nv-index").strip():
-            attributes = "ppwrite|ppread|ownerread|authread|no_da|platformcreate"
-            tools.run(f"nvdefine {CERTIFICATE_INDEX} -C p -s {_INDEX_BYTES} -a {attributes}")
-        tools.run(f"nvwrite {CERTIFICATE_INDEX} -C p -i padded")
+def _store_certificate(tpm: EmulatedTpm, authority: Authority, kind: KeyKind) -> None:
+    with tools_for(tpm.tcti) as tools, tools.flushing():
+        tools.run(f"createek -G {kind.algorithm} -c ek.ctx -u ek.pem -f pem")
+        key = cast(CertificatePublicKeyTypes, load_pem_public_key(tools.read("ek.pem")))
+    certificate = authority.endorse(key).public_bytes(Encoding.DER)
+    tpm.store(kind.indices[0], certificate.ljust(_INDEX_BYTES, b"\xff"))
 
 
 def _unsigned(
@@ -153,14 +163,14 @@ def _unsigned(
     return x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), start, end)
 
 
-def _key_usage(authority: bool) -> x509.KeyUsage:
+def _key_usage(only: str) -> x509.KeyUsage:
     return x509.KeyUsage(
         digital_signature=False,
         content_commitment=False,
-        key_encipherment=not authority,
+        key_encipherment=only == "key_encipherment",
         data_encipherment=False,
-        key_agreement=False,
-        key_cert_sign=authority,
+        key_agreement=only == "key_agreement",
+        key_cert_sign=only == "key_cert_sign",
         crl_sign=False,
         encipher_only=False,
         decipher_only=False,

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.utils import encode_dss_signature
 from secagg.crypto.hashing import sha256
 from secagg.errors import VerificationError
 
-MAX_MESSAGE_BYTES = 8192  # the largest is an offer, whose certificate takes 1 to 2 KB
+MAX_MESSAGE_BYTES = 16_384  # the largest is an offer, whose certificates take 1 to 2 KB each
 PCR_BYTES = 32
 
 _SHA256 = b"\x00\x0b"
@@ -96,7 +96,7 @@ class Offer(_Message):
     """What a TPM shows before it is challenged."""
 
     NAME = "offer"
-    certificate: bytes  # of the endorsement key, in DER
+    certificate: bytes  # of the endorsement key, in DER; any intermediates follow it
     attestation_key: bytes  # TPMT_PUBLIC
 
 
@@ -143,6 +143,26 @@ class AttestationKey:
         except ValueError:
             raise VerificationError("its attestation key is not a point on P-256") from None
         return cls(_SHA256 + sha256(area), attributes, public)
+
+
+@dataclass(frozen=True)
+class Template:
+    """Where a maker's template for an RSA 2048 or P-256 endorsement key may differ."""
+
+    attributes: int
+    policy: bytes
+    unique: tuple[bytes, ...]  # what is mixed into the key: a modulus, or a point's coordinates
+
+    @classmethod
+    def parse(cls, area: bytes, nonce: bytes | None) -> Self:
+        reader = _Reader(area, "template for the endorsement key")
+        is_ecc = reader.take(4).startswith(_ECC)
+        attributes, policy = reader.number(4), reader.sized()
+        reader.take(12 if is_ecc else 14)  # the algorithms, which the kind of key fixes
+        unique = (reader.sized(), reader.sized()) if is_ecc else (reader.sized(),)
+        if nonce is not None:
+            unique = (nonce.ljust(32, b"\0"), bytes(32)) if is_ecc else (nonce.ljust(256, b"\0"),)
+        return cls(attributes, policy, unique)
 
 
 @dataclass(frozen=True)

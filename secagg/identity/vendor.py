@@ -2,65 +2,63 @@
 
 import hashlib
 import json
-import os
 import re
-import selectors
-import signal
-import subprocess
-import time
-from base64 import b64decode
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
-from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from jwcrypto.common import JWException
+from jwcrypto.common import JWException, base64url_decode
 from jwcrypto.jwk import JWK
 from jwcrypto.jws import JWS
 from pydantic import TypeAdapter, ValidationError
 
 from secagg.errors import ConfigError, VerificationError, printable
+from secagg.identity.certificates import Certificate
 from secagg.identity.evidence import (
     MAX_EVIDENCE_BYTES,
     MAX_MEASUREMENT,
     Appraiser,
-    Attester,
     Evidence,
 )
+from secagg.identity.vendor_keys import certified_key, pinned_keys
 from secagg.identity.vendor_profiles import PROFILES, Profile, Rules, Shape, Value
 
-NONCE_VARIABLE = "SECAGG_NONCE"
-COMMAND_SECONDS = 60
 CLOCK_SKEW = 60  # for `nbf` alone: a token is moments old, and the vendor's clock may be ahead
 
-_MIN_RSA_BITS = 2048
 _COMPACT = re.compile(r"[\w-]+\.[\w-]+\.[\w-]*", re.ASCII)
-_BUNDLE = TypeAdapter(tuple[tuple[Literal["JWT"], str], dict[str, str]])
-_KEY_SET = TypeAdapter(list[dict[str, Any]])
+_Overall = tuple[Literal["JWT"], str]
+_KeySet = dict[Literal["keys"], list[dict[str, Any]]]
+# The holder may add the service's current keys, which count only if a pinned root certifies them.
+_BUNDLE: TypeAdapter[tuple[Any, ...]] = TypeAdapter(
+    tuple[_Overall, dict[str, str]] | tuple[_Overall, dict[str, str], _KeySet]
+)
+_HEADER = TypeAdapter(dict[str, Any])
 
 
 class VendorAppraiser(Appraiser):
     """Checks a vendor's token against pinned keys and reference values.
 
-    `keys` is the text of a JWKS file. `claims` holds the reference values, by dotted path.
+    `keys` is the text of a JWKS file, and `roots` are authorities that certify the vendor's keys.
+    `claims` holds the reference values, by dotted path.
     """
 
     def __init__(
         self,
         profile: str,
-        keys: bytes,
+        keys: bytes | None,
         claims: Mapping[str, Sequence[str | int | bool]],
         issuer: str | None = None,
         audience: str | None = None,
+        roots: Sequence[Certificate] = (),
     ) -> None:
         if profile not in PROFILES:
             known = ", ".join(PROFILES)
             raise ConfigError(f"unknown vendor profile {printable(profile)}: use one of {known}")
         self._name = profile
         self._profile = PROFILES[profile]
-        self._keys = _pinned_keys(keys, self._profile.algorithm)
+        if keys is None and not roots:
+            raise ConfigError("vendor evidence needs keys, or roots that certify them")
+        self._keys = [] if keys is None else pinned_keys(keys, self._profile.algorithm)
+        self._roots = roots
         self._shape = _choose_shape(profile, self._profile, claims)
         self._references = {**self._shape.defaults, **_reference_values(claims)}
         issuer = self._profile.issuer if issuer is None else issuer
@@ -75,19 +73,23 @@ class VendorAppraiser(Appraiser):
         if len(evidence) > MAX_EVIDENCE_BYTES:
             _refuse(f"is longer than {MAX_EVIDENCE_BYTES} bytes")
         if self._profile.overall is None:
-            tokens = [evidence.strip().decode("ascii", "replace")]
+            opened = [self._open(evidence.strip().decode("ascii", "replace"), [], binding, now)]
         else:
-            tokens = self._unbundle(evidence, self._profile.overall, binding, now)
-        measurements = {self._measurement(self._open(token, binding, now)) for token in tokens}
+            opened = self._unbundle(evidence, self._profile.overall, binding, now)
+        measurements = {self._measurement(claims) for claims in opened}
         summary = f"{self._name} {','.join(sorted(measurements))}"
         return Evidence("vendor", printable(summary)[:MAX_MEASUREMENT])
 
-    def _unbundle(self, evidence: bytes, rules: Rules, binding: bytes, now: float) -> list[str]:
+    def _unbundle(
+        self, evidence: bytes, rules: Rules, binding: bytes, now: float
+    ) -> list[dict[str, Any]]:
+        """Return the claims about each device."""
         try:
-            (_, token), devices = _BUNDLE.validate_json(evidence)
+            (_, token), devices, *key_set = _BUNDLE.validate_json(evidence)
         except ValidationError:
             _refuse("is not a bundle of an overall token and one for each GPU")
-        overall = self._open(token, binding, now)
+        offered = key_set[0].get("keys", []) if key_set else []
+        overall = self._open(token, offered, binding, now)
         self._require(overall, rules, "does not report success")
         # Only the devices' tokens show debug mode, so none may be left out or swapped.
         digests = overall.get("submods")
@@ -97,11 +99,14 @@ class VendorAppraiser(Appraiser):
             digest = hashlib.sha256(device.encode()).hexdigest()
             if digests[name] not in (["DIGEST", [tag, digest]] for tag in ("SHA-256", "SHA256")):
                 _refuse(f"comes with a token for {printable(name)} that is not the one it lists")
-        return list(devices.values())
+        return [self._open(device, offered, binding, now) for device in devices.values()]
 
-    def _open(self, token: str, binding: bytes, now: float) -> dict[str, Any]:
+    def _open(
+        self, token: str, offered: list[dict[str, Any]], binding: bytes, now: float
+    ) -> dict[str, Any]:
         """Return the claims of a token that the vendor signed, lately, for this request."""
-        claims = _parse_claims(self._verified_payload(token))
+        claims = _parse_claims(self._verified_payload(token, offered, now))
+        self._require_shape(claims)
         self._require(claims, {"iss": [self._issuer]}, "is from another issuer")
         audience = claims.get("aud")
         audiences = audience if isinstance(audience, list) else [audience]
@@ -118,18 +123,45 @@ class VendorAppraiser(Appraiser):
         self._require(claims, nonce, "does not hold this request's nonce")
         return claims
 
-    def _verified_payload(self, token: str) -> bytes:
+    def _verified_payload(self, token: str, offered: list[dict[str, Any]], now: float) -> bytes:
         if not _COMPACT.fullmatch(token):
             _refuse("is not a JWT")
-        # The header chooses nothing: the algorithm is the profile's, and each pinned key is tried.
+        try:
+            header = _HEADER.validate_json(base64url_decode(token.partition(".")[0]))
+        except ValueError:
+            _refuse("is not a JWT")
+        # The header chooses no algorithm, and no key that is not pinned or certified.
         algorithm = self._profile.algorithm
+        fault = f"has no valid {algorithm} signature"
+        if header.get("alg") != algorithm:
+            _refuse(f"{fault}: its algorithm is {_show(header.get('alg'))}")
         for key in self._keys:
-            signed = JWS()
-            signed.allowed_algs = [algorithm]
-            with suppress(JWException, ValueError, RecursionError):
-                signed.deserialize(token, key, alg=algorithm)
-                return bytes(signed.payload)
-        _refuse(f"has no valid {algorithm} signature by a pinned key")
+            if (payload := _signed_by(key, token, algorithm)) is not None:
+                return payload
+        if not self._roots:
+            _refuse(f"{fault} by a pinned key")
+        named = (entry for entry in offered if entry.get("kid") == header.get("kid"))
+        try:
+            key = certified_key(next(named, header).get("x5c"), self._roots, algorithm, now)
+        except VerificationError as error:
+            _refuse(f"{fault} by a key that a pinned root certifies: {error}")
+        if (payload := _signed_by(key, token, algorithm)) is None:
+            _refuse(f"{fault} by the key in its certificate")
+        return payload
+
+    def _require_shape(self, claims: dict[str, Any]) -> None:
+        """Name what the token is, before a claim that it keeps elsewhere is called missing."""
+        if _find(claims, self._shape.measurement) is not None:
+            return
+        for path, what in self._profile.unsupported.items():
+            if _find(claims, path) is not None:
+                _refuse(f"is {what}")
+        for other in self._profile.shapes:
+            if _find(claims, other.measurement) is not None:
+                _refuse(
+                    f"is for other hardware: it has {other.measurement}, and the reference "
+                    f"values are for {self._shape.measurement}"
+                )
 
     def _measurement(self, claims: dict[str, Any]) -> str:
         self._require(claims, self._shape.debug, "does not rule out debug mode")
@@ -149,63 +181,14 @@ class VendorAppraiser(Appraiser):
                 _refuse(f"{fault}: {path} is {_show(found)}")
 
 
-class VendorAttester(Attester):
-    """Runs the operator's command, which asks the vendor for a token and prints it."""
-
-    def __init__(self, command: Sequence[str]) -> None:
-        if isinstance(command, str) or not command:
-            raise ConfigError("the vendor command must be a list: a program and its arguments")
-        self._command = list(command)
-
-    def attest(self, binding: bytes, challenge: bytes) -> bytes:
-        try:
-            process = subprocess.Popen(
-                self._command,
-                env={**os.environ, NONCE_VARIABLE: binding.hex()},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                start_new_session=True,  # so that a script's children can be ended with it
-            )
-        except (OSError, ValueError) as error:
-            self._fail(f"cannot be started: {getattr(error, 'strerror', error)}")
-        try:
-            output = self._collect(process)
-        except subprocess.TimeoutExpired:
-            self._fail(f"did not finish within {COMMAND_SECONDS} seconds")
-        finally:
-            _end(process)
-        if process.returncode != 0:
-            self._fail(f"failed with status {process.returncode}")
-        if not output.strip():
-            self._fail("printed no token")
-        return output
-
-    def _collect(self, process: subprocess.Popen[bytes]) -> bytes:
-        deadline = time.monotonic() + COMMAND_SECONDS
-        output = b""
-        with selectors.DefaultSelector() as selector:
-            pipe = selector.register(process.stdout or -1, selectors.EVENT_READ).fd
-            while selector.select(deadline - time.monotonic()):
-                if not (chunk := os.read(pipe, MAX_EVIDENCE_BYTES)):
-                    process.wait(deadline - time.monotonic())
-                    return output
-                output += chunk
-                if len(output) > MAX_EVIDENCE_BYTES:
-                    self._fail(f"printed more than {MAX_EVIDENCE_BYTES} bytes")
-        raise subprocess.TimeoutExpired(self._command[0], COMMAND_SECONDS)
-
-    def _fail(self, fault: str) -> NoReturn:
-        # The arguments stay out of the text: they may hold the key to the vendor's API.
-        raise ConfigError(f"the vendor command {printable(self._command[0])} {fault}") from None
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:
-        with suppress(OSError):  # a command that became root cannot be ended, or waited for
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-    if process.stdout:
-        process.stdout.close()
+def _signed_by(key: JWK, token: str, algorithm: str) -> bytes | None:
+    signed = JWS()
+    signed.allowed_algs = [algorithm]
+    try:
+        signed.deserialize(token, key, alg=algorithm)
+    except (JWException, ValueError, RecursionError):
+        return None
+    return bytes(signed.payload)
 
 
 def _refuse(fault: str) -> NoReturn:
@@ -251,37 +234,3 @@ def _reference_values(claims: Rules) -> Rules:
                 " each a string, an integer or a boolean"
             )
     return {path: tuple(allowed) for path, allowed in claims.items()}
-
-
-def _pinned_keys(text: bytes, algorithm: str) -> list[JWK]:
-    try:
-        entries = _KEY_SET.validate_python(json.loads(text)["keys"])  # `loads` skips a BOM
-    except (ValueError, LookupError, TypeError, RecursionError):
-        raise ConfigError('the vendor\'s keys are not a JWKS: {"keys": [...]}') from None
-    if any(entry.get("kty") == "oct" for entry in entries):
-        raise ConfigError("the vendor's keys include a symmetric key, which anyone could sign with")
-    if any("d" in entry or "priv" in entry for entry in entries):
-        raise ConfigError("the vendor's keys include a private key: pin only public keys")
-    keys = [key for entry in entries if (key := _usable_key(entry, algorithm)) is not None]
-    if not keys:
-        kind = "on P-384" if algorithm == "ES384" else f"of at least {_MIN_RSA_BITS} bits"
-        raise ConfigError(f"the vendor's keys include no {algorithm} signing key {kind}")
-    return keys
-
-
-def _usable_key(entry: dict[str, Any], algorithm: str) -> JWK | None:
-    """A vendor's set also holds keys for other purposes, which are passed over."""
-    if entry.get("alg", algorithm) != algorithm or entry.get("use", "sig") != "sig":
-        return None
-    try:
-        if "n" in entry or "x" in entry:
-            key = JWK(**entry).get_op_key("verify")
-        else:  # the file itself is what is trusted, so the certificate only carries the key
-            key = x509.load_der_x509_certificate(b64decode(entry["x5c"][0])).public_key()
-    except (JWException, ValueError, LookupError, TypeError, UnsupportedAlgorithm):
-        return None
-    if algorithm == "ES384":
-        fits = isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP384R1)
-    else:
-        fits = isinstance(key, rsa.RSAPublicKey) and key.key_size >= _MIN_RSA_BITS
-    return JWK.from_pyca(key) if fits else None

@@ -31,6 +31,8 @@ class Profile:
     needs_reference: bool = True
     overall: Rules | None = None  # set if evidence is a bundle: this token, and one per device
     lists: frozenset[str] = frozenset()  # claims that may be lists, of which one item must match
+    # A claim that marks a token of a kind that is not read, and what to tell its holder.
+    unsupported: Mapping[str, str] = field(default_factory=dict)
 
 
 def _hex(binding: bytes) -> Sequence[str]:
@@ -77,6 +79,10 @@ def _intel(tee: str, register: str) -> Shape:
         defaults={f"{tee}.attester_tcb_status": ["UpToDate"]},
     )
 
+
+_INTEL_VERSION_1 = (
+    "of Intel's version 1, whose claims are not nested: have the command ask for version 2"
+)
 
 _AZURE_VM = Shape(
     measurement="x-ms-isolation-tee.x-ms-sevsnpvm-launchmeasurement",
@@ -131,8 +137,17 @@ PROFILES: Mapping[str, Profile] = {
         "PS384",
         "https://portal.trustauthority.intel.com",
         (_intel("tdx", "mrtd"), _intel("sgx", "mrenclave")),
+        unsupported={"tdx_mrtd": _INTEL_VERSION_1, "sgx_mrenclave": _INTEL_VERSION_1},
     ),
-    "azure": Profile("RS256", None, (_AZURE_VM, _AZURE_SGX)),
+    "azure": Profile(
+        "RS256",
+        None,
+        (_AZURE_VM, _AZURE_SGX),
+        unsupported={
+            "x-ms-sevsnpvm-launchmeasurement": "for bare SEV-SNP, which is not supported",
+            "tdx_mrtd": "for TDX, which this profile does not support",
+        },
+    ),
     "google": Profile(
         "RS256",
         "https://confidentialcomputing.googleapis.com",

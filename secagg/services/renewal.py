@@ -15,7 +15,7 @@ from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import RevocationList
 from secagg.identity.tokens import date, verify_token
 from secagg.identity.tpm_attester import TpmAttester
-from secagg.identity.vendor import VendorAttester
+from secagg.identity.vendor_attester import VendorAttester
 from secagg.protocol.policy import Attestation
 from secagg.storage.party_folder import POLICY, open_party, read_file
 from secagg.transports.addresses import host_and_port

@@ -6,24 +6,25 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.utils import decode_dss_signature
-from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.hazmat.primitives.serialization import Encoding, load_der_public_key
 
 from secagg.crypto.hashing import sha256
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity import tpm_attester
+from secagg.identity.endorsement import KEY_KINDS, Makers
 from secagg.identity.evidence import MAX_MEASUREMENT, Evidence
 from secagg.identity.tpm_appraiser import TpmAppraiser, _credential
-from secagg.identity.tpm_attester import TpmAttester, tools_for
+from secagg.identity.tpm_attester import CHAIN_INDICES, TpmAttester, tools_for
 from secagg.identity.tpm_emulator import Authority, emulated_tpm
-from secagg.identity.tpm_structures import Answer, Attribute, Offer, sized
+from secagg.identity.tpm_structures import MAX_MESSAGE_BYTES, Answer, Attribute, Offer, sized
+from tests.identity.makers import raw, read, reissue, subordinate, usage, with_room_below
 
 BINDING, SECRET = b"b" * 32, b"s" * 32
 NOW = 1_800_000_000
@@ -31,8 +32,12 @@ PCRS = (0, 7)
 ZERO = bytes(32)
 FIRMWARE = sha256(ZERO + sha256(b"firmware"))
 REFERENCES = {0: [FIRMWARE], 7: [ZERO]}
-CA = x509.BasicConstraints(ca=True, path_length=None)
 NO_CHAIN = "has no valid chain to a pinned root"
+
+
+def appraising(roots, emulators, intermediates, pcrs, chips=()):
+    makers = Makers(read(*roots), read(*emulators), read(*intermediates))
+    return TpmAppraiser(makers, pcrs, read(*chips))
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Exchange:
         return self.offering(certificate=certificate.public_bytes(Encoding.DER))
 
     def pinning(self, roots=(), emulators=(), intermediates=(), pcrs=REFERENCES):
-        return replace(self, appraiser=TpmAppraiser(roots, emulators, intermediates, pcrs))
+        return replace(self, appraiser=appraising(roots, emulators, intermediates, pcrs))
 
     def appraise(self):
         return self.appraiser.appraise(self.offer, self.evidence, self.binding, self.secret, NOW)
@@ -106,7 +111,7 @@ def tampered_tpm(programs, authority, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def appraiser(authority):
-    return TpmAppraiser([], [authority.certificate], [], REFERENCES)
+    return appraising([], [authority.certificate], [], REFERENCES)
 
 
 @pytest.fixture(scope="module")
@@ -141,38 +146,6 @@ def signed_in_software(exchange, quote):
     r, s = decode_dss_signature(key.sign(quote, ec.ECDSA(hashes.SHA256())))
     signature = exchange.answer.signature[:4] + sized(r.to_bytes(32), s.to_bytes(32))
     return exchange.offering(attestation_key=area).answering(quote=quote, signature=signature)
-
-
-def reissue(model, signer, *, key=None, subject=None, years=(2000, 2100), put=(), drop=()):
-    """A certificate like `model`, signed by the authority `signer`."""
-    builder = x509.CertificateBuilder(
-        signer.certificate.subject,
-        x509.Name.from_rfc4514_string(subject) if subject else model.subject,
-        key or model.public_key(),
-        x509.random_serial_number(),
-        *(datetime(year, 1, 1, tzinfo=UTC) for year in years),
-    )
-    gone = (*drop, *(type(value) for value in put))
-    for extension in model.extensions:
-        if not isinstance(extension.value, gone):
-            builder = builder.add_extension(extension.value, extension.critical)
-    for value in put:
-        builder = builder.add_extension(
-            value, critical=not isinstance(value, x509.ExtendedKeyUsage)
-        )
-    return builder.sign(signer.key, hashes.SHA256())
-
-
-def subordinate(parent, **changes):
-    key = ec.generate_private_key(ec.SECP256R1())
-    certificate = reissue(
-        parent.certificate, parent, key=key.public_key(), subject="CN=b", **changes
-    )
-    return replace(parent, certificate=certificate, key=key)
-
-
-def with_room_below(root):
-    return replace(root, certificate=reissue(root.certificate, root, put=[CA]))
 
 
 def leftovers(tpm):
@@ -211,7 +184,7 @@ def test_a_pcr_may_hold_any_of_its_allowed_values(good, authority):
 
 def test_every_static_pcr_fits_in_one_quote(tpm, authority):
     pcrs = {pcr: [value] for pcr, value in tpm.read(range(16)).items()}
-    appraiser = TpmAppraiser([authority.certificate], [], [], pcrs)
+    appraiser = appraising([authority.certificate], [], [], pcrs)
     evidence = Exchange.run(appraiser, TpmAttester(tpm.tcti, list(pcrs)[::-1])).appraise()
     assert len(evidence.measurement) <= MAX_MEASUREMENT
 
@@ -352,12 +325,6 @@ def test_an_unknown_root_is_refused_though_it_has_the_pinned_name(good, tmp_path
     good.pinning([Authority.create(tmp_path).certificate]).refused(NO_CHAIN)
 
 
-@pytest.mark.parametrize("years", [(2000, 2001), (2099, 2100)], ids=["expired", "early"])
-def test_certificates_count_only_while_they_are_valid(good, authority, endorsement, years):
-    good.certified(reissue(endorsement, authority, years=years)).refused("not valid at")
-    good.pinning([reissue(authority.certificate, authority, years=years)]).refused(NO_CHAIN)
-
-
 def test_an_intermediate_links_a_chain_and_does_not_end_one(good, authority, endorsement, tmp_path):
     root = with_room_below(authority)
     middle = subordinate(root)
@@ -370,49 +337,98 @@ def test_an_intermediate_links_a_chain_and_does_not_end_one(good, authority, end
     exchange.pinning([authority.certificate], intermediates=links).refused(NO_CHAIN)
 
 
-@pytest.mark.parametrize(
-    "flaw",
-    [
-        pytest.param({"put": [x509.BasicConstraints(False, None)]}, id="no authority"),
-        pytest.param({"drop": [x509.BasicConstraints]}, id="no constraints"),
-        pytest.param({"put": [x509.KeyUsage(True, *[False] * 8)]}, id="signs no certificates"),
-        pytest.param({"years": (2000, 2001)}, id="expired"),
-    ],
-)
-def test_a_flawed_intermediate_is_refused(good, authority, endorsement, flaw):
+def test_a_signing_key_gets_neither_a_challenge_nor_a_token(good, authority, endorsement):
+    signing = good.certified(reissue(endorsement, authority, put=[usage("digital_signature")]))
+    signing.refused("its key signs")
+    with pytest.raises(VerificationError, match="its key signs"):
+        good.appraiser.challenge(signing.offer, SECRET)
+
+
+def test_an_offered_root_is_not_trusted(good, endorsement, tmp_path):
+    namesake = Authority.create(tmp_path)
+    chain = raw(reissue(endorsement, namesake)) + raw(namesake.certificate)
+    good.offering(certificate=chain).refused(NO_CHAIN)
+
+
+# The ways in which a TPM holds its key and its chain
+
+
+# swtpm has no RSA 4096.
+@pytest.mark.parametrize("kind", KEY_KINDS[1:5], ids=lambda kind: kind.name)
+def test_each_kind_of_key_opens_only_its_own_challenge(programs, authority, tmp_path, kind):
+    appraiser = appraising([], [authority.certificate], [], {7: [ZERO]})
+    with emulated_tpm(tmp_path, authority, kind) as tpm:
+        attester = TpmAttester(tpm.tcti, [7])
+        exchange = Exchange.run(appraiser, attester)
+        assert exchange.appraise().kind == "tpm-emulated"
+        other = signed_in_software(exchange, exchange.answer.quote).offer
+        with pytest.raises(ConfigError, match="the challenge is for other keys"):
+            attester.attest(BINDING, appraiser.challenge(other, SECRET))
+        assert leftovers(tpm) == ""
+
+
+def test_intermediates_are_read_from_the_tpm(programs, authority, tmp_path, caplog):
     root = with_room_below(authority)
-    middle = subordinate(root, **flaw)
-    exchange = good.certified(reissue(endorsement, middle))
-    exchange.pinning([root.certificate], intermediates=[middle.certificate]).refused(NO_CHAIN)
+    upper = subordinate(root, "CN=upper")
+    lower, unrelated = subordinate(upper, "CN=lower"), subordinate(root, "CN=unrelated")
+    chain = b"".join(raw(each.certificate) for each in (upper, *[unrelated] * 2, lower))
+    appraiser = appraising([root.certificate], [], [], {7: [ZERO]})
+    with emulated_tpm(tmp_path, lower, KEY_KINDS[1]) as tpm:
+        attester = TpmAttester(tpm.tcti, [7])
+        tpm.store(CHAIN_INDICES[0], b"a chain in a format of the maker's own")
+        Exchange.run(appraiser, attester).refused('"lower", whose certificate is missing')
+        assert "intermediates are not offered" in caplog.text
+        tpm.store(CHAIN_INDICES[0], chain[:1100])
+        tpm.store(CHAIN_INDICES[1], chain[1100:] + bytes(50))
+        exchange = Exchange.run(appraiser, attester)
+    assert exchange.appraise().kind == "tpm"
+    assert b"unrelated" not in exchange.offer
 
 
-@pytest.mark.parametrize(
-    "flaw",
-    [
-        pytest.param({"put": [CA]}, id="an authority"),
-        pytest.param({"put": [x509.KeyUsage(True, *[False] * 8)]}, id="a signing key"),
-        pytest.param({"drop": [x509.KeyUsage]}, id="no usage"),
-        pytest.param({"put": [x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH])]}, id="a server"),
-        pytest.param({"drop": [x509.ExtendedKeyUsage, x509.SubjectAlternativeName]}, id="no chip"),
-    ],
-)
-def test_a_makers_other_certificates_are_refused(good, authority, endorsement, flaw):
-    good.certified(reissue(endorsement, authority, **flaw)).refused("not for a TPM's endorsement")
+def certify_own_key(tpm, authority, kind, unique=b""):
+    """Certify a key that no standard template gives, and return its template and context."""
+    attributes = "fixedtpm|fixedparent|sensitivedataorigin|adminwithpolicy|restricted|decrypt"
+    with tools_for(tpm.tcti) as tools:
+        tools.run("startauthsession -S trial")
+        with tools.flushing("trial"):
+            tools.run("policysecret -S trial -c e -L policy")
+        create = (
+            f"tpm2_createprimary -T {tpm.tcti} -C e -G {kind.algorithm}:null:aes128cfb -L policy "
+            f"-a {attributes}|noda --template-data template -c ek.ctx {'-u -' if unique else ''}"
+        )
+        with tools.flushing():
+            subprocess.run(create.split(), input=unique, cwd=tools.folder, check=True)
+            tools.run("readpublic -c ek.ctx -f der -o ek.der")
+        key = load_der_public_key(tools.read("ek.der"))
+        tpm.store(kind.indices[0], raw(authority.endorse(key)))
+        return tools.read("template"), tools.read("ek.ctx")
 
 
-def test_a_certificate_that_names_a_chip_needs_no_purpose(good, authority, endorsement):
-    good.certified(reissue(endorsement, authority, drop=[x509.ExtendedKeyUsage])).appraise()
+@pytest.mark.parametrize(("kind", "width"), [(KEY_KINDS[0], 256), (KEY_KINDS[1], 64)])
+def test_a_key_is_derived_from_a_makers_template_and_nonce(
+    programs, authority, tmp_path, kind, width
+):
+    appraiser = appraising([], [authority.certificate], [], {7: [ZERO]})
+    with emulated_tpm(tmp_path, authority, kind) as tpm:
+        attester = TpmAttester(tpm.tcti, [7])
+        template, _ = certify_own_key(tpm, authority, kind)
+        tpm.store(kind.indices[0] + 2, template)
+        assert Exchange.run(appraiser, attester).appraise().kind == "tpm-emulated"
+        certify_own_key(tpm, authority, kind, b"a nonce".ljust(width, b"\0"))
+        tpm.store(kind.indices[0] + 1, b"a nonce")
+        assert Exchange.run(appraiser, attester).appraise().kind == "tpm-emulated"
 
 
-@pytest.mark.parametrize("kind", ["curve", "short", "exponent"])
-def test_only_the_standard_endorsement_key_is_accepted(good, authority, endorsement, kind):
-    modulus = endorsement.public_key().public_numbers().n
-    key = {
-        "curve": authority.key.public_key(),
-        "short": rsa.RSAPublicNumbers(65537, modulus >> 1024 | 1).public_key(),
-        "exponent": rsa.RSAPublicNumbers(3, modulus).public_key(),
-    }[kind]
-    good.certified(authority.endorse(key)).refused("not a standard RSA 2048 key")
+def test_a_key_with_no_known_template_is_found_if_it_is_stored(programs, authority, tmp_path):
+    appraiser = appraising([], [authority.certificate], [], {7: [ZERO]})
+    with emulated_tpm(tmp_path, authority, KEY_KINDS[1]) as tpm, tools_for(tpm.tcti) as tools:
+        attester = TpmAttester(tpm.tcti, [7])
+        tools.write("ek.ctx", certify_own_key(tpm, authority, KEY_KINDS[1])[1])
+        with pytest.raises(ConfigError, match="does not have the P-256 key"):
+            Exchange.run(appraiser, attester)
+        with tools.flushing():
+            tools.run("evictcontrol -c ek.ctx 0x81010002")
+        assert Exchange.run(appraiser, attester).appraise().kind == "tpm-emulated"
 
 
 # Malformed bytes
@@ -427,14 +443,16 @@ def test_an_even_modulus_gets_no_challenge(good, endorsement):
 
 def test_a_name_of_the_wrong_string_type_is_refused(good):
     bit_string = good.offer.replace(b"\x0c\x14secagg", b"\x03\x14\x00ecagg")
-    replace(good, offer=bit_string).refused("its endorsement certificate is malformed")
+    replace(good, offer=bit_string).refused(
+        "its endorsement certificate cannot be read: .* malformed"
+    )
 
 
 @pytest.mark.parametrize("part", ["offer", "evidence"])
 def test_a_message_of_the_wrong_length_is_refused(good, part):
     whole = getattr(good, part)
     replace(good, **{part: whole + b"\0"}).refused(f"its {part} has bytes left over")
-    replace(good, **{part: whole + bytes(8192)}).refused(f"its {part} is longer than")
+    replace(good, **{part: whole + bytes(MAX_MESSAGE_BYTES)}).refused(f"its {part} is longer than")
     for length in range(len(whole)):
         replace(good, **{part: whole[:length]}).refused(f"its {part} is cut short")
 
@@ -465,15 +483,15 @@ def test_no_byte_can_change_unnoticed(good, part):
 )
 def test_references_that_prove_nothing_are_refused(authority, pcrs, reason):
     with pytest.raises(ConfigError, match=reason):
-        TpmAppraiser([authority.certificate], [], [], pcrs)
+        appraising([authority.certificate], [], [], pcrs)
 
 
 def test_an_appraiser_needs_roots_of_one_kind_each(authority):
     with pytest.raises(ConfigError, match="at least one endorsement root"):
-        TpmAppraiser([], [], [authority.certificate], REFERENCES)
+        appraising([], [], [authority.certificate], REFERENCES)
     renewed = reissue(authority.certificate, authority)
     with pytest.raises(ConfigError, match="listed both"):
-        TpmAppraiser([authority.certificate], [renewed], [], REFERENCES)
+        appraising([authority.certificate], [renewed], [], REFERENCES)
 
 
 # The attester
@@ -496,9 +514,9 @@ def test_a_missing_or_broken_certificate_is_explained(tpm, tmp_path, monkeypatch
     with pytest.raises(ConfigError, match="cannot read"):
         attester.offer()
     (tmp_path / "ek").write_bytes(b"\x30\x82\x01\x00")
-    with pytest.raises(ConfigError, match="well-formed"):
+    with pytest.raises(ConfigError, match="ek: a certificate is malformed"):
         attester.offer()
-    monkeypatch.setattr(tpm_attester, "CERTIFICATE_INDEX", "0x01c00003")
+    monkeypatch.setattr(tpm_attester, "KEY_KINDS", KEY_KINDS[1:])
     with pytest.raises(ConfigError, match="get it from the maker"):
         TpmAttester(tpm.tcti, PCRS).offer()
 
@@ -538,8 +556,8 @@ def test_missing_programs_are_named(authority, tmp_path, monkeypatch):
 def test_a_failing_tool_is_reported_without_its_output(
     tmp_path, monkeypatch, script, timeout, reason
 ):
-    (tmp_path / "tpm2_nvread").write_text(f"#!/bin/sh\n{script}\n")
-    (tmp_path / "tpm2_nvread").chmod(0o700)
+    (tmp_path / "tpm2_getcap").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "tpm2_getcap").chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(tpm_attester, "_TIMEOUT", timeout)
     with pytest.raises(ConfigError, match=reason) as caught:
@@ -603,7 +621,7 @@ def test_the_emulator_ends_when_its_parent_is_killed(programs, tmp_path):
 def test_a_reference_can_name_the_one_machine(good, tampered, authority, endorsement):
     another = x509.load_der_x509_certificate(tampered.offered.certificate)
     mine, theirs = (
-        TpmAppraiser([], [authority.certificate], [], REFERENCES, [chip])
+        appraising([], [authority.certificate], [], REFERENCES, [chip])
         for chip in (endorsement, another)
     )
     assert replace(good, appraiser=mine).appraise().kind == "tpm-emulated"

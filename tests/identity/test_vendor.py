@@ -3,9 +3,6 @@
 import hashlib
 import hmac
 import json
-import os
-import sys
-import time
 from base64 import b64encode
 from contextlib import suppress
 from copy import deepcopy
@@ -22,10 +19,13 @@ from jwcrypto.common import base64url_encode
 from jwcrypto.jwk import JWK
 from jwcrypto.jws import JWS
 
+from secagg.enrolment.references import References
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity import vendor
 from secagg.identity.evidence import MAX_EVIDENCE_BYTES, MAX_MEASUREMENT, Evidence
-from secagg.identity.vendor import VendorAppraiser, VendorAttester
+from secagg.identity.tpm_emulator import Authority
+from secagg.identity.vendor import VendorAppraiser
+from tests.identity.makers import raw, read, reissue, subordinate, usage
 
 NOW = 1_800_000_000
 BINDING = b"\xfb\xff" * 16  # differs between the two base64 alphabets
@@ -271,7 +271,7 @@ def test_hs256_is_refused_whatever_its_secret(service):
 
 
 def test_a_pinned_key_counts_only_with_the_profiles_algorithm():
-    with refused("no valid PS384 signature"):
+    with refused('no valid PS384 signature: its algorithm is "RS256"'):
         TDX.appraise(sign(TDX.claims(), "RS256", key("PS384")))
 
 
@@ -323,12 +323,84 @@ def test_an_operator_may_accept_another_patch_level():
     TDX.appraise(TDX.token({"tdx.attester_tcb_status": "SWHardeningNeeded"}), claims=claims)
 
 
-def test_a_token_of_another_shape_is_refused():
-    version_1 = TDX.claims()
-    version_1 |= version_1.pop("tdx")
-    for token in (SERVICES["intel-sgx"].token(), sign(version_1, "PS384", key("PS384"))):
-        with refused("is missing"):
-            TDX.appraise(token)
+@pytest.mark.parametrize("name", ["intel-tdx", "intel-sgx"])
+@pytest.mark.parametrize("issuer", [INTEL, "Intel Trust Authority"])
+def test_intels_older_token_is_named(name, issuer):
+    version_1 = SERVICES[name].claims({"iss": issuer})
+    version_1 |= version_1.pop(name.removeprefix("intel-"))
+    with refused("is of Intel's version 1.*ask for version 2"):
+        SERVICES[name].appraise(sign(version_1, "PS384", key("PS384")))
+
+
+def test_a_token_for_other_hardware_is_named():
+    with refused("other hardware: it has sgx.sgx_mrenclave"):
+        TDX.appraise(SERVICES["intel-sgx"].token())
+    bare = {SGX.measurement: MISSING, "x-ms-sevsnpvm-launchmeasurement": HASH}
+    with refused("bare SEV-SNP"):
+        SGX.appraise(SGX.token(bare))
+
+
+@pytest.fixture
+def intermediate(tmp_path):
+    return subordinate(Authority.create(tmp_path), "CN=GPU Intermediate")
+
+
+def certified(signer, authority, **changes):
+    """An entry of NVIDIA's JWKS: a short-lived key, and its authority's certificate."""
+    changes = {"put": [usage("digital_signature")], "drop": [x509.BasicConstraints]} | changes
+    public = signer.get_op_key("verify")
+    leaf = reissue(authority.certificate, authority, key=public, subject="CN=GPU", **changes)
+    chain = [b64encode(raw(each)).decode() for each in (leaf, authority.certificate)]
+    return {**signer.export_public(True), "x5c": chain}
+
+
+def with_keys(signer, *entries):
+    tokens = bundle({"GPU-0": sign(GPU.claims(), "ES384", signer)}, signer=signer)
+    return json.dumps([*json.loads(tokens), {"keys": entries}]).encode()
+
+
+def test_a_pinned_intermediate_outlasts_nvidias_signing_keys(intermediate, tmp_path):
+    (tmp_path / "nvidia.der").write_bytes(raw(intermediate.certificate))
+    (tmp_path / "references.toml").write_text(
+        '[members.gpu]\nkind = "vendor"\nprofile = "nvidia"\nroots = ["nvidia.der"]'
+    )
+    appraiser = References.read(tmp_path / "references.toml").of("gpu", "vendor").appraiser
+    for signer in (key("ES384", "monday"), key("ES384", "wednesday")):
+        other = certified(key("ES384"), intermediate) | {"kid": "2"}
+        evidence = with_keys(signer, other, certified(signer, intermediate))
+        assert appraiser.appraise(b"", evidence, BINDING, b"", NOW).kind == "vendor"
+
+
+def test_the_chain_may_be_in_the_tokens_header(intermediate):
+    chain = certified(key("RS256"), intermediate)["x5c"]
+    token = sign(GOOGLE.claims(), "RS256", key("RS256"), x5c=chain)
+    GOOGLE.appraise(token, keys=None, roots=read(intermediate.certificate))
+
+
+def test_a_key_that_the_holder_brings_counts_only_if_a_pinned_root_certifies_it(
+    intermediate, tmp_path
+):
+    signer, pinned = key("ES384", "stranger"), read(intermediate.certificate)
+    good = certified(signer, intermediate)
+    namesake = subordinate(Authority.create(tmp_path), "CN=GPU Intermediate")
+    for entry, fault in (
+        (certified(signer, namesake), "was not signed by the key of|whose certificate is missing"),
+        (certified(signer, intermediate, years=(2000, 2001)), '"GPU" expired'),
+        (certified(signer, intermediate, put=[usage("key_agreement")]), "not for a key that signs"),
+        (certified(signer, intermediate, drop=[]), "not for a key that signs"),
+        (certified(key("RS256"), intermediate), "not for an ES384 key"),
+        (
+            good | {"x5c": certified(key("ES384"), intermediate)["x5c"]},
+            "the key in its certificate",
+        ),
+        (good | {"kid": "2"}, "no chain"),
+        (good | {"x5c": ["AAAA"]}, "malformed"),
+        *((good | {"x5c": junk}, "no chain") for junk in ([], [1], "a", ["é"], good["x5c"] * 5)),
+    ):
+        with refused(f"({fault})"):
+            GPU.appraise(with_keys(signer, entry), keys=None, roots=pinned)
+    with refused("by a pinned key"):
+        GPU.appraise(with_keys(signer, good))
 
 
 def test_googles_nonce_may_be_one_of_a_list():
@@ -474,6 +546,8 @@ def test_one_key_must_suit_the_algorithm():
 def test_bad_settings_name_their_cause():
     with pytest.raises(ConfigError, match="unknown vendor profile amd: use one of nvidia"):
         VendorAppraiser("amd", jwks(), {})
+    with pytest.raises(ConfigError, match="needs keys, or roots"):
+        GPU.appraiser(keys=None)
     with pytest.raises(ConfigError, match="needs an issuer"):
         SGX.appraiser(issuer=None)
     for claims in ({}, {"tdx.tdx_mrtd": [HASH], "sgx.sgx_mrenclave": [HASH]}):
@@ -482,50 +556,3 @@ def test_bad_settings_name_their_cause():
     for allowed in (HASH, [], [None], [1.5], True):
         with pytest.raises(ConfigError, match="needs a list"):
             TDX.appraiser(claims={TDX.measurement: allowed})
-
-
-def run(program, *arguments):
-    return VendorAttester([sys.executable, "-c", program, *arguments]).attest(BINDING, b"")
-
-
-def test_the_command_gets_the_nonce_and_no_shell():
-    program = "import os, sys; print(os.environ['SECAGG_NONCE'], sys.argv[1])"
-    assert run(program, "$SECAGG_NONCE") == f"{BINDING.hex()} $SECAGG_NONCE\n".encode()
-    assert VendorAttester(["true"]).offer() == b""
-
-
-@pytest.mark.parametrize(
-    ("program", "fault"),
-    [
-        ("print('token'); raise SystemExit(3)", "failed with status 3"),
-        ("print()", "printed no token"),
-        ("print('a' * 1_000_000)", "printed more than"),
-    ],
-    ids=["fails", "silent", "floods"],
-)
-def test_a_broken_command_is_reported_without_its_arguments(program, fault):
-    with pytest.raises(ConfigError, match=fault) as error:
-        run(program, "--api-key=hush")
-    assert "hush" not in str(error.value)
-
-
-def test_a_command_must_be_a_program_and_its_arguments(tmp_path):
-    for command in ([], "attest --now"):
-        with pytest.raises(ConfigError, match="must be a list"):
-            VendorAttester(command)
-    with pytest.raises(ConfigError, match="cannot be started: No such file"):
-        VendorAttester([str(tmp_path / "absent")]).attest(BINDING, b"")
-
-
-@pytest.mark.parametrize("output", ["", ">&-"], ids=["open", "closed"])
-def test_a_slow_command_is_ended_with_its_children(output, monkeypatch, tmp_path):
-    monkeypatch.setattr(vendor, "COMMAND_SECONDS", 0.5)
-    os.mkfifo(fifo := tmp_path / "fifo")
-    with os.fdopen(os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        started = time.monotonic()
-        script = f'exec 3>"$0" {output}; sleep 10 & wait'
-        with pytest.raises(ConfigError, match="did not finish"):
-            VendorAttester(["sh", "-c", script, str(fifo)]).attest(BINDING, b"")
-        os.set_blocking(reader.fileno(), True)
-        reader.read()  # returns once no process holds the other end
-        assert time.monotonic() - started < 8

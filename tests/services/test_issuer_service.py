@@ -11,14 +11,18 @@ import pytest
 from secagg import SecAggError
 from secagg.enrolment import tls
 from secagg.enrolment.organisation import open_organisation
+from secagg.identity.endorsement import KEY_KINDS
 from secagg.identity.evidence import software_evidence
 from secagg.identity.tokens import Claims
+from secagg.identity.tpm_attester import CHAIN_INDICES
+from secagg.identity.tpm_emulator import Authority, emulated_tpm
 from secagg.services import issuer as service
 from secagg.services import renewal
 from secagg.storage.party_folder import open_party, update_policy
 from secagg.transports.rpc.channels import pinned_channel
 from secagg.transports.rpc.issuer_client import MAX_MESSAGE_BYTES, SERVICE
 from tests.commands import agree, enrol_everyone, secagg
+from tests.identity.makers import raw, subordinate, with_room_below
 from tests.services.hosts import eventually
 
 REFERENCES = Path("references.toml")
@@ -56,6 +60,25 @@ def test_a_site_gets_a_short_lived_token_that_its_peers_accept_and_a_bulletin_le
     assert claims().exp - claims().iat == 8 * 3600
     shown = secagg("token inspect east --at west")
     assert "it shows drift, not honesty" in shown and "west would accept it" in shown
+
+
+@pytest.mark.parametrize("kind", KEY_KINDS[1:3], ids=lambda kind: kind.name)
+def test_a_tpm_with_an_ecc_key_and_its_own_intermediate_gets_a_token(address, kind):
+    root = with_room_below(Authority.create(Path("maker")))
+    middle = subordinate(root)
+    Path("root.der").write_bytes(raw(root.certificate))
+    REFERENCES.write_text(
+        f'[members.east]\nkind = "tpm"\nroots = ["root.der"]\npcrs = {{ 7 = ["{"0" * 64}"] }}'
+    )
+    with emulated_tpm(Path("tpm"), middle, kind) as tpm:
+        update_policy(
+            Path("east"), attestation={"issuer": address, "kind": "tpm", "tcti": tpm.tcti}
+        )
+        refused("whose certificate is missing")
+        tpm.store(CHAIN_INDICES[0], raw(middle.certificate))
+        secagg("token renew east")
+    assert claims().evidence == "tpm"
+    assert "west would accept it" in secagg("token inspect east --at west")
 
 
 def test_a_service_renews_halfway_through_and_keeps_its_token_while_it_is_refused(monkeypatch):
@@ -119,7 +142,7 @@ def test_requests_are_bounded_in_size_and_in_rate(address, monkeypatch):
         ("token_minutes = 5\nmembers = {}", "token_minutes"),
         (
             '[members.east]\nkind = "tpm"\nroots = ["plan.json"]\npcrs = {}',
-            "holds no PEM certificate",
+            "plan.json: it holds no certificate in DER or PEM",
         ),
         ('[members.east]\nkind = "tpm"\npcrs = { 7 = ["abc"] }', "pcrs.7"),
         (
