@@ -1,0 +1,96 @@
+"""Matrices of integers modulo the prime 2¹²⁷ − 1.
+
+An element is eight 16-bit limbs on an array's last axis, which are also its 16 little-endian bytes.
+Any such bytes are an element. What is computed here is always below the prime.
+"""
+
+import math
+import secrets
+from collections.abc import Iterable
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secagg.crypto.hashing import SEED_BYTES, Bytes
+from secagg.crypto.masks import key_stream
+
+PRIME = 2**127 - 1
+ELEMENT_BYTES = 16
+
+Elements = NDArray[np.uint16]
+
+_LIMB, _LIMBS, _LIMB_BITS = np.dtype("<u2"), 8, 16
+_MOST_TERMS = 2**16  # in one sum of products, so that float64 adds them exactly
+
+
+def from_bytes(data: Bytes, *shape: int) -> Elements:
+    return np.frombuffer(data, _LIMB).reshape(*shape, _LIMBS)
+
+
+def from_ints(values: Iterable[int], *shape: int) -> Elements:
+    return from_bytes(
+        b"".join((value % PRIME).to_bytes(ELEMENT_BYTES, "little") for value in values), *shape
+    )
+
+
+def to_ints(elements: Elements) -> list[int]:
+    """Return the elements in one flat list, each as the integer of its class nearest to zero."""
+    data, half = elements.tobytes(), PRIME // 2
+    return [
+        (int.from_bytes(data[start : start + ELEMENT_BYTES], "little") + half) % PRIME - half
+        for start in range(0, len(data), ELEMENT_BYTES)
+    ]
+
+
+def drawn(seed: bytes, *shape: int) -> Elements:
+    """Return the elements that a seed's key stream gives. Each is within 2⁻¹²⁷ of uniform."""
+    return from_bytes(key_stream(seed).update(bytes(ELEMENT_BYTES * math.prod(shape))), *shape)
+
+
+def random(*shape: int) -> Elements:
+    return drawn(secrets.token_bytes(SEED_BYTES), *shape)
+
+
+def combination(*terms: tuple[int, Elements]) -> Elements:
+    """Return the sum of the arrays, each times its factor, which is from 0 to 2³²."""
+    total = reduce(np.add, (factor * elements.astype(np.int64) for factor, elements in terms))
+    return _reduced(np.moveaxis(total, -1, 0).copy())
+
+
+def matmul(left: Elements, right: Elements) -> Elements:
+    """Return the product of two matrices, or of each pair in two stacks of them."""
+    if (terms := left.shape[-2]) > _MOST_TERMS:
+        parts = (slice(start, start + _MOST_TERMS) for start in range(0, terms, _MOST_TERMS))
+        return combination(*((1, matmul(left[..., p, :], right[..., p, :, :])) for p in parts))
+    lefts, rights = (np.moveaxis(each, -1, 0).astype(float, order="C") for each in (left, right))
+    # 2¹²⁸ is 2, so a product that lies past the last limb comes round doubled.
+    turned = np.concatenate([2 * rights[1:], rights])
+    total = reduce(np.add, (lefts[k] @ turned[_LIMBS - 1 - k :][:_LIMBS] for k in range(_LIMBS)))
+    return _reduced(total.astype(np.int64))
+
+
+def _reduced(limbs: NDArray[np.int64]) -> Elements:
+    """Return the elements whose limbs, on the first axis, have grown to anything below 2⁶²."""
+    _carry(limbs)
+    _fold(limbs)
+    # What is left is below twice the prime, and adding one shows whether it reaches the prime.
+    probe = limbs.copy()
+    probe[0] += 1
+    _carry(probe)
+    limbs[0] += probe[-1] >> (_LIMB_BITS - 1)
+    _carry(limbs)
+    limbs[-1] &= 2 ** (_LIMB_BITS - 1) - 1
+    return np.moveaxis(limbs, 0, -1).astype(_LIMB, order="C")
+
+
+def _carry(limbs: NDArray[np.int64]) -> None:
+    for place in range(_LIMBS - 1):
+        limbs[place + 1] += limbs[place] >> _LIMB_BITS
+    limbs[:-1] &= 2**_LIMB_BITS - 1
+
+
+def _fold(limbs: NDArray[np.int64]) -> None:
+    """Move all from bit 127 upwards down to bit 0, since 2¹²⁷ is 1."""
+    limbs[0] += limbs[-1] >> (_LIMB_BITS - 1)
+    limbs[-1] &= 2 ** (_LIMB_BITS - 1) - 1

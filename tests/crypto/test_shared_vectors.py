@@ -1,0 +1,111 @@
+"""The jury's arithmetic, held against Python's own integers."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from secagg.crypto import field
+from secagg.crypto.field import PRIME
+from secagg.crypto.shared_vectors import Sharing, blinded_products, decode, entries
+
+EDGES = [0, 1, PRIME - 1, PRIME, PRIME + 1, 2**127 + 2**126, 2**128 - 2, 2**128 - 1, 2**64, 2**112]
+CHALLENGE = bytes(32)
+
+
+def raw(values, *shape):
+    """Elements as a stranger may send them: not reduced."""
+    return field.from_bytes(b"".join(value.to_bytes(16, "little") for value in values), *shape)
+
+
+def test_sums_and_products_are_those_of_integers_and_are_reduced():
+    rng = np.random.default_rng(0)
+    values = EDGES + [int.from_bytes(rng.bytes(16)) for _ in range(20)]
+    pairs = list(itertools.product(values, repeat=2))
+    products = field.matmul(raw(values, -1, 1), raw(values, 1, -1))
+    assert products.tobytes() == field.from_ints((a * b for a, b in pairs), -1).tobytes()
+    left, right = (raw(each, -1) for each in zip(*pairs, strict=True))
+    for factor in (1, 2**32):
+        sums = field.combination((1, left), (factor, right))
+        assert sums.tobytes() == field.from_ints((a + factor * b for a, b in pairs), -1).tobytes()
+
+
+def test_a_long_inner_product_of_the_largest_limbs_is_exact():
+    count = 2**17 + 1
+    ones = field.from_bytes(b"\xff" * 16 * count, 1, count)
+    assert field.to_ints(field.matmul(ones, ones.swapaxes(0, 1))) == [count]  # 2¹²⁸ − 1 is 1
+
+
+def dealt(sharing, vectors, holders):
+    """Each holder's shares from every dealer, and each dealer's proof."""
+    polynomials = [sharing.polynomials(each) for each in vectors]
+    shares = np.stack([sharing.shares(each, holders) for each in polynomials], axis=1)
+    return shares, np.stack([sharing.proof(each, CHALLENGE) for each in polynomials])
+
+
+def answers(sharing, shares, public):
+    found = {}
+    for holder, own in enumerate(shares):
+        values, blinds = sharing.parts(own)
+        found[holder] = blinded_products(holder, values, field.from_ints(public, -1), blinds)
+    return found
+
+
+@pytest.mark.parametrize(("holders", "degree"), [(3, 1), (5, 1), (10, 2), (33, 8)])
+def test_holders_compute_every_inner_product(holders, degree):
+    vectors = np.random.default_rng(0).integers(-(2**40), 2**40, (4, 7)).astype(object)
+    sharing = Sharing(degree, 7, 4)
+    shares, proofs = dealt(sharing, vectors[:3], holders)
+    for holder in range(holders):
+        assert sharing.fit(holder, shares[holder], proofs, [CHALLENGE] * 3) == [True] * 3
+    decoded = decode(answers(sharing, shares, vectors[3]), 2 * degree, holders)
+    assert decoded.values == (vectors[:3] @ vectors.T)[entries(3)].tolist()
+
+
+def test_any_altered_part_of_a_share_does_not_fit_the_proof():
+    sharing = Sharing(2, 3, 2)
+    shares, proofs = dealt(sharing, [[1, 2, 3], [4, 5, 6]], 9)
+    for place in range(sharing.share_size):
+        altered = shares[4].copy()
+        altered[1, place, 0] ^= 1
+        assert sharing.fit(4, altered, proofs, [CHALLENGE] * 2) == [True, False]
+
+
+def test_a_proof_is_blinded():
+    sharing = Sharing(1, 1, 1)
+    constants = {field.to_ints(dealt(sharing, [[5]], 3)[1])[0] for _ in range(2)}
+    assert len(constants) == 2  # or it would be the challenge's multiple of the value
+
+
+def test_unblinded_products_would_give_a_value_away():
+    """With f = s + a·x and g = r + b·x, the dealer of g reads a in the top term a·b of f·g."""
+    sharing = Sharing(1, 1, 3)
+    polynomials = [sharing.polynomials([value]) for value in (123_456, 7)]
+    shares = np.stack([sharing.shares(each, 3) for each in polynomials], axis=1)
+
+    def guess(shares):
+        y = [field.to_ints(each)[1] for each in answers(sharing, shares, [0]).values()]
+        top = (y[0] - 2 * y[1] + y[2]) * pow(2, -1, PRIME)
+        own_slope, own_blind = (field.to_ints(each[1])[0] for each in polynomials[1])
+        slope = (top - own_blind) * pow(own_slope, -1, PRIME)
+        return (field.to_ints(shares[0, 0])[0] - slope) % PRIME
+
+    assert guess(shares) != 123_456
+    shares[:, 0, sharing.values + 1 :] = 0
+    assert guess(shares) == 123_456
+
+
+@pytest.mark.parametrize(("holders", "degree"), [(4, 1), (5, 1), (7, 2), (10, 2), (33, 8)])
+def test_wrong_shares_are_found_or_nothing_is_decoded(holders, degree):
+    sharing, rng = Sharing(2 * degree, 3, 1), np.random.default_rng(holders)
+    rows = sharing.parts(sharing.shares(sharing.polynomials([-1, 0, 2**100]), holders))[0]
+    for count in range(degree + 1):
+        given, wrong = dict(enumerate(rows.copy())), set(rng.permutation(holders)[:count].tolist())
+        for holder in wrong:
+            given[holder][rng.integers(3), 0] ^= 1
+        decoded = decode(given, 2 * degree, 3 * degree + 1)
+        if holders - count < 3 * degree + 1:
+            assert decoded is None
+        else:
+            assert decoded.values == [-1, 0, 2**100]
+            assert decoded.agreeing == given.keys() - wrong
