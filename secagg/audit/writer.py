@@ -24,7 +24,7 @@ class AuditLog(Journal):
     def __init__(self, party: Party, append: Append) -> None:
         self._party = party
         self._append = append
-        self._length = 0
+        self.length = 0
         self._roster = b""
         self.is_closed = False
 
@@ -40,10 +40,10 @@ class AuditLog(Journal):
                     raise VerificationError("it does not follow the one before")
             except VerificationError as error:
                 raise _damaged(f"record {number}: {error}") from None
-            self._note(record, line, self._length + len(text))
+            self._note(record, line, self.length + len(text))
 
     def open(self, run: bytes, plan: bytes, signatures: Mapping[str, bytes]) -> None:
-        if not self._length:
+        if not self.length:
             self._add(
                 records.OpeningRecord,
                 run=run.hex(),
@@ -110,10 +110,10 @@ class AuditLog(Journal):
     def _add(self, kind: type[AnyRecord], **fields: Any) -> None:
         record = kind(previous=self.head.hex(), time=int(self._party.clock()), **fields)
         line = Line.sign(record, self._party.key)
-        self._note(record, line, self._append(line.text, self._length))
+        self._note(record, line, self._append(line.text, self.length))
 
     def _note(self, record: AnyRecord, line: Line, length: int) -> None:
-        self.head, self._length = line.digest, length
+        self.head, self.length = line.digest, length
         match record:
             case records.ModelRecord():
                 self.model = bytes.fromhex(record.model)

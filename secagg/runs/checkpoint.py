@@ -1,6 +1,6 @@
 """What an unfinished run keeps in its state folder, so that it can go on after a crash."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,6 +27,8 @@ STATE = "secagg-state"  # it is erased at the end, so its name must not be one o
 _CONFIG = "config.json"
 _RUN = "run-id"
 _CHECKPOINT = "checkpoint.safetensors"
+_SPARE = "spare.safetensors"
+SPARE_LOG = "spare.log"
 _PARTS = ("model", "moments")
 _MAY_CHANGE: dict[str, Any] = {"engine": True, "aggregation": {"timeout"}}
 
@@ -52,25 +54,41 @@ class Checkpoint(BaseModel, frozen=True):
         }
         header = self.model_copy(update={"order": list(arrays)}).model_dump_json()
         metadata = {"secagg": header, "digest": _digest(header, arrays)}
-        write_private(state / _CHECKPOINT, save(arrays, metadata))
+        data = save(arrays, metadata)
+        # An older checkpoint would be no spare: going back would open a second sum of one model.
+        for name in (_SPARE, _CHECKPOINT):
+            write_private(state / name, data)
 
 
-def read_checkpoint(state: Path) -> Checkpoint | None:
+def read_checkpoint(state: Path, tell: Callable[[str], None]) -> Checkpoint | None:
+    """Return the last checkpoint, if there is one. A damaged one is replaced by its spare."""
     path = state / _CHECKPOINT
-    if not path.exists():
-        return None
+    if whole := _read(path):
+        return whole
+    if spare := _read(state / _SPARE):
+        fault = "damaged" if path.exists() else "missing"
+        spare.write(state)
+        tell(f"{path} was {fault}: going on after round {len(spare.rounds)}, from its spare copy")
+        return spare
+    if path.exists():
+        raise ConfigError(
+            f"{path} is damaged and has no whole spare, so this run cannot go on: start again "
+            "with a new --out"
+        )
+    return None
+
+
+def _read(path: Path) -> Checkpoint | None:
     try:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata()
             header = Checkpoint.model_validate_json(metadata["secagg"])
             arrays: dict[str, Array] = {name: file.get_tensor(name) for name in header.order}
             whole = _digest(metadata["secagg"], arrays) == metadata["digest"]
-    except (SafetensorError, ValidationError, KeyError, TypeError):
+    except (SafetensorError, ValidationError, KeyError, TypeError, OSError):
         whole = False
     if not whole:
-        raise ConfigError(
-            f"{path} is damaged, so this run cannot go on: start again with a new --out"
-        )
+        return None
     parts = {
         part: {k.removeprefix(f"{part}/"): v for k, v in arrays.items() if k.startswith(f"{part}/")}
         for part in _PARTS

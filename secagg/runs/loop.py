@@ -13,17 +13,21 @@ import numpy as np
 from flwr.app import ConfigRecord, MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from secagg.audit.records import AUDIT_LOG
 from secagg.config.schema import SCAFFOLD, Config
 from secagg.errors import ConfigError, SecAggError, Stalled, logger, printable
 from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import epsilon_of
-from secagg.runs.checkpoint import STATE, Checkpoint, read_checkpoint, require_same_run
+from secagg.runs.checkpoint import SPARE_LOG, STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.runs.results import LINKS, RoundReport, finite
 from secagg.runs.scaffold import ScaffoldStep
 from secagg.runs.stopping import is_over, keep_if_best, note_scorers
 from secagg.runs.strategies import ServerStep
+from secagg.storage.audit_files import mend_audit_log
 from secagg.storage.disk import append
 from secagg.storage.model_file import model_bytes, sha256, write_model
+from secagg.storage.party_folder import open_role
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, specs_of
 from secagg.training import scores
@@ -55,15 +59,25 @@ class Job:
 def run_rounds(job: Job, grid: Grid) -> None:
     """Train for all of the job's rounds, going on from its checkpoint if there is one."""
     state = job.out / STATE
-    done = read_checkpoint(state) or Checkpoint(
+    repairs: list[str] = []
+    done = read_checkpoint(state, repairs.append) or Checkpoint(
         model=job.trainer.initial_model(), statistics=job.trainer.statistics
     )
     require_same_run(state, job.federation)
+    _, party, _ = open_role(job.federation, COORDINATOR)
+    mend_audit_log(party, job.out / AUDIT_LOG, state / SPARE_LOG, repairs.append)
+    for repair in repairs:
+        job.tell(repair)
     with GridCoordinator(
-        grid, job.federation, job.referee, audit=job.out, resume_after=done.protocol_round
+        grid,
+        job.federation,
+        job.referee,
+        audit=job.out,
+        spare_logs=[state / SPARE_LOG],
+        resume_after=done.protocol_round,
     ) as coordinator:
         coordinator.timeout, coordinator.tell = job.config.aggregation.timeout, job.tell
-        _Loop(job, coordinator, done).run()
+        _Loop(job, coordinator, done, repairs).run()
 
 
 class _Loop:
@@ -72,7 +86,10 @@ class _Loop:
     It writes a checkpoint after every sum that is opened, so that none is ever asked for twice.
     """
 
-    def __init__(self, job: Job, coordinator: GridCoordinator, done: Checkpoint) -> None:
+    def __init__(
+        self, job: Job, coordinator: GridCoordinator, done: Checkpoint, warnings: list[str]
+    ) -> None:
+        self._warnings = warnings  # for the next round's report
         self._job, self._coordinator, self._done = job, coordinator, done
         self._config, self._trainer = job.config, job.trainer
         self._server = (
@@ -154,6 +171,7 @@ class _Loop:
             self._keep(unscored=report)
             found = self._scores_of_sites(report)
         report.metrics = finite(found) | report.metrics
+        report.warnings, self._warnings = [*self._warnings, *report.warnings], []
         links = self._watch.report(number, self._coordinator.take_trips())
         report.warnings += [f"{site}: {links.flags[site]}" for site in self._watch.newly_flagged]
         links.seconds, self._since = time.monotonic() - self._since, time.monotonic()

@@ -1,7 +1,8 @@
 """What a run leaves on disk: the audit log, and at a site its receipts and the last model."""
 
+import filecmp
+from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 from secagg.audit import receipts
@@ -13,11 +14,13 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.session import run_started
 from secagg.protocol.wire import Packet, Signed
-from secagg.storage.disk import append, make_private_folder
+from secagg.storage.disk import append, copy_public, make_private_folder
 from secagg.storage.model_file import MODEL, holds, write_model
 from secagg.storage.party_folder import PLAN, SIGNATURES, ByName, read_file
 
 MODELS = "models"
+
+_DAMAGED = f"{AUDIT_LOG}.damaged"
 
 
 def require_no_audit_log(out: Path) -> None:
@@ -26,12 +29,43 @@ def require_no_audit_log(out: Path) -> None:
     make_private_folder(out)
 
 
-def read_audit_log(out: Path, party: Party) -> AuditLog:
-    log = AuditLog(party, partial(append, out / AUDIT_LOG))
-    if (out / AUDIT_LOG).exists():
-        with (out / AUDIT_LOG).open("rb") as file:
+def read_audit_log(party: Party, path: Path, *spares: Path) -> AuditLog:
+    """Return the log at `path`. A new record goes there first, and then to each spare."""
+
+    def append_to_all(data: bytes, at: int) -> int:
+        return min(append(each, data, at) for each in (path, *spares))
+
+    log = AuditLog(party, append_to_all)
+    if path.exists():
+        with path.open("rb") as file:
             log.read(file)
     return log
+
+
+def mend_audit_log(party: Party, path: Path, spare: Path, tell: Callable[[str], None]) -> None:
+    """Make a log and its spare the same, from whichever is whole and reaches further.
+
+    Sites have signed the log's head, so a lost record can be neither left out nor written anew.
+    """
+    if path.exists() and spare.exists() and filecmp.cmp(path, spare, shallow=False):
+        return
+    own, spared = _whole_bytes(party, path), _whole_bytes(party, spare)
+    if spared > max(own, 0):
+        kept = ""
+        if path.exists():
+            copy_public(path, path.with_name(_DAMAGED))
+            kept = f", and what it held is in {_DAMAGED}"
+        copy_public(spare, path)
+        tell(f"{path} was damaged: it is restored from its spare copy{kept}")
+    elif own > 0:
+        copy_public(path, spare)
+
+
+def _whole_bytes(party: Party, path: Path) -> int:
+    try:
+        return read_audit_log(party, path).length
+    except ConfigError:
+        return -1
 
 
 def open_audit_log(log: AuditLog, coordinator: Path, run: bytes) -> None:

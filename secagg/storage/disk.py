@@ -44,6 +44,12 @@ def write_public(path: Path, data: Bytes) -> None:
         write(data)
 
 
+def copy_public(source: Path, path: Path) -> None:
+    with source.open("rb") as file, _atomic_writer(path, _AS_THE_UMASK_ALLOWS) as write:
+        while piece := file.read(_MAPPED_BYTES):
+            write(piece)
+
+
 def append(path: Path, data: Bytes, at: int | None = None) -> int:
     """Write at the end, or from `at` on over whatever a crash left. Gives the new length."""
     with _writing(path), path.open("ab") as file:

@@ -12,7 +12,8 @@ from secagg.engines.local_grid import LocalGrid
 from secagg.experiments.runner import run_config
 from secagg.protocol.coordinator.directory import start_run
 from secagg.reports.auditing import audit
-from secagg.runs.checkpoint import STATE
+from secagg.runs.checkpoint import SPARE_LOG, STATE
+from secagg.storage.audit_files import mend_audit_log
 from secagg.storage.party_folder import open_party
 from secagg.training.torch_trainer import TorchTrainer
 
@@ -115,13 +116,19 @@ def test_an_unfinished_run_is_neither_overwritten_nor_resumed_with_other_setting
         lambda data: b"",
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_the_results_are_kept(unfinished, damage):
-    path, summary = unfinished / STATE / "checkpoint.safetensors", unfinished / "summary.json"
-    before = summary.read_bytes()
-    path.write_bytes(damage(path.read_bytes()))
+def test_a_damaged_checkpoint_is_named_and_a_whole_spare_saves_the_run(unfinished, damage):
+    path, spare = (unfinished / STATE / f"{name}.safetensors" for name in ("checkpoint", "spare"))
+    before, whole = (unfinished / "summary.json").read_bytes(), spare.read_bytes()
+    for each in (path, spare):
+        each.write_bytes(damage(whole))
     with pytest.raises(SecAggError, match=r"checkpoint\.safetensors is damaged"):
         run(config(), unfinished, resume=True)
-    assert summary.read_bytes() == before
+    assert (unfinished / "summary.json").read_bytes() == before
+    spare.write_bytes(whole)
+    first, second = run(config(), unfinished, resume=True).rounds
+    assert first.model_dump() == json.loads(before)["rounds"][0]
+    assert f"{path} was damaged: going on after round 1" in second.warnings[0]
+    assert "whole: 2 rounds" in list(audit(unfinished))[-1]
 
 
 def test_without_its_checkpoint_a_run_does_not_open_earlier_rounds_again(tmp_path):
@@ -132,7 +139,8 @@ def test_without_its_checkpoint_a_run_does_not_open_earlier_rounds_again(tmp_pat
     with pytest.raises(Crash):
         run_config(config("rounds=3"), tmp_path, stop_in_round_two)
     before = (tmp_path / "model.safetensors").read_bytes()
-    (tmp_path / STATE / "checkpoint.safetensors").unlink()
+    for name in ("checkpoint", "spare"):
+        (tmp_path / STATE / f"{name}.safetensors").unlink()
     with pytest.raises(SecAggError, match="checkpoint is missing or older"):
         run(config("rounds=3"), tmp_path, resume=True)
     assert (tmp_path / "model.safetensors").read_bytes() == before
@@ -204,15 +212,33 @@ def test_the_server_dies_in_round_seven(tmp_path, monkeypatch):
         lambda text: b"",
         lambda text: text.replace(b"training 1", b"training 9"),
         lambda text: b"".join(text.splitlines(True)[1:]),
+        lambda text: text[:-8000],
+        lambda text: text[:-100] + bytes(99) + b"\n",
     ],
-    ids=["emptied", "changed", "beheaded"],
+    ids=["emptied", "changed", "beheaded", "cut", "zeroed"],
 )
-def test_a_run_does_not_go_on_with_a_damaged_audit_log(unfinished, damage):
-    log = unfinished / "audit.jsonl"
-    log.write_bytes(damaged := damage(log.read_bytes()))
+def test_a_run_goes_on_with_a_damaged_audit_log_only_from_a_whole_spare(unfinished, damage):
+    log, spare = unfinished / "audit.jsonl", unfinished / STATE / SPARE_LOG
+    damaged = damage(whole := log.read_bytes())
+    for each in (log, spare):
+        each.write_bytes(damaged)
     with pytest.raises(SecAggError, match=r"audit\.jsonl is damaged"):
         run(config(), unfinished, resume=True)
     assert log.read_bytes() == damaged
+    spare.write_bytes(whole)
+    assert f"{log} was damaged" in run(config(), unfinished, resume=True).rounds[1].warnings[0]
+    assert log.read_bytes().startswith(whole)
+    assert (unfinished / "audit.jsonl.damaged").read_bytes() == damaged
+    assert "whole: 2 rounds" in list(audit(unfinished, receipts=[unfinished / "receipts"]))[-1]
+
+
+def test_a_damaged_spare_is_made_anew_and_never_replaces_the_log(unfinished):
+    whole, spare = (unfinished / "audit.jsonl").read_bytes(), unfinished / STATE / SPARE_LOG
+    party, _ = open_party(unfinished / STATE / "federation/coordinator")
+    for damaged in (whole[:-100], whole.replace(b"training 1", b"training 10")):
+        spare.write_bytes(damaged)
+        mend_audit_log(party, unfinished / "audit.jsonl", spare, pytest.fail)
+        assert spare.read_bytes() == whole
 
 
 def test_a_record_that_a_crash_cut_short_is_written_again(unfinished):

@@ -109,7 +109,7 @@ def test_the_means_that_a_site_remembers(tmp_path):
 def test_a_checkpoint_is_read_and_written_as_it_was(tmp_path):
     vector, path = load("records")["checkpoint"], tmp_path / "checkpoint.safetensors"
     path.write_bytes(vector["file"])
-    checkpoint = read_checkpoint(tmp_path)
+    checkpoint = read_checkpoint(tmp_path, print)
     assert derivations.model_digest(checkpoint.model) == DERIVATIONS["model"]["output"]
     checkpoint.write(tmp_path / "again")
     with safe_open(path, "numpy") as old, safe_open(tmp_path / "again" / path.name, "numpy") as new:

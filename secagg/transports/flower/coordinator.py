@@ -1,7 +1,7 @@
 """The coordinator of a run whose sites are the nodes of a Flower Grid."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Self
 from flwr.app import MessageType, RecordDict
 from flwr.serverapp import Grid
 
+from secagg.audit.records import AUDIT_LOG
 from secagg.errors import SecAggError, logger
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.enrolment import signed_roster
@@ -45,6 +46,7 @@ class GridCoordinator:
         folder: What `provision` wrote, or the coordinator's own folder.
         referee: The referee's address, if it runs elsewhere.
         audit: A folder for the audit log, if one is kept.
+        spare_logs: Files that get a copy of each record of that log.
         resume_after: For a run that can be resumed, the last round whose outcome was kept, or 0.
     """
 
@@ -55,6 +57,7 @@ class GridCoordinator:
         referee: str | None,
         *,
         audit: Path | None = None,
+        spare_logs: Sequence[Path] = (),
         resume_after: int | None = None,
     ) -> None:
         self._folder, party, disk = files.open_role(folder, COORDINATOR)
@@ -68,7 +71,7 @@ class GridCoordinator:
         timed = partial(self._ask_referee, call) if call else None
         # After a crash, one that cannot resume begins a new run, which erases these.
         store = self._store = BufferedStore(disk, OF_A_ROUND) if resume_after is None else disk
-        self._audit_log = read_audit_log(audit, party) if audit else None
+        self._audit_log = read_audit_log(party, audit / AUDIT_LOG, *spare_logs) if audit else None
         self._run = Run(party, store, timed, journal=self._audit_log, resume_after=resume_after)
         self.directory = Directory.read(store)  # as the latest enrolment left it
         if self._audit_log:

@@ -23,6 +23,8 @@ def error_reply(request: Message, reason: str, cause: Cause = Cause.REFUSED) -> 
 def failure_in(error: Error) -> Failure:
     if error.code == ErrorCode.NODE_UNAVAILABLE:
         return Failure("vanished")
+    if error.code in (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE):
+        return Failure("late: Flower dropped the request or the reply before it had arrived whole")
     if error.code == _CODES[Cause.REFUSED]:  # a site on the first release has only this code
         return Failure(str(error.reason), Cause.of_text(str(error.reason)))
     if error.code in _CAUSES:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import DEFAULT_TTL, Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 from google.protobuf.message import DecodeError
 
@@ -21,6 +21,7 @@ from secagg.transports.links import Trip
 
 _PAUSE_PER_REPLY = 0.002  # a step ends with its last reply, so the fewer are due the sooner it asks
 _LONGEST_PAUSE = 0.5
+_LONGEST_LIFE = 1e9  # in seconds
 _FAREWELL_TIMEOUT = 5.0  # nothing depends on the answer, and a late site still gets the request
 
 
@@ -81,7 +82,9 @@ def round_trips(
     that Flower cannot unpack is lost alone.
     """
     waiting: dict[str, Metadata] = {}
+    life = _LONGEST_LIFE if timeout is None else min(timeout + DEFAULT_TTL, _LONGEST_LIFE)
     for message in messages:
+        message.metadata.ttl = life  # or Flower would drop it after 12 hours, whatever the timeout
         if message_id := next(iter(grid.push_messages([message])), None):
             waiting[message_id] = message.metadata
         else:
