@@ -23,6 +23,18 @@ class DiskError(SecAggError):
     """A file could not be written. What it held before is still there."""
 
 
+class Damaged(SecAggError):
+    """A value in a party's store does not read back as it was written."""
+
+    def __init__(self, key: str, fault: str) -> None:
+        super().__init__(key, fault)
+        self.key = key
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return f"the stored value {self.key!r} is damaged: {self.fault}"
+
+
 class Declined(SecAggError):
     """A site will not take part, for a reason that the coordinator may be told."""
 

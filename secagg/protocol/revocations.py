@@ -6,12 +6,12 @@ from secagg.crypto.signing import fingerprint
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.party import Party
 from secagg.protocol.store import Store
-from secagg.protocol.wire import Record
+from secagg.protocol.wire import CheckedRecord
 
 _KEY = "revocations"
 
 
-class _Learnt(Record):
+class _Learnt(CheckedRecord):
     lists: dict[str, bytes] = {}  # by root, since an organisation with a new root counts anew
 
 

@@ -16,10 +16,11 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.terms import Announced, RoundSetup, require_fitting
-from secagg.protocol.wire import RUN_BYTES, AnyStatement, Record, Scope, Signed
+from secagg.protocol.wire import RUN_BYTES, AnyStatement, CheckedRecord, Record, Scope, Signed
 
 _TIME_BYTES = 8
 _EXPIRY_MARGIN = 600
+_DAY = 86_400
 
 
 def new_run(now: float, previous: bytes | None) -> bytes:
@@ -31,6 +32,11 @@ def new_run(now: float, previous: bytes | None) -> bytes:
 
 def run_started(run: bytes) -> float:
     return int.from_bytes(run[:_TIME_BYTES]) / 1e6
+
+
+def require_begun(run: bytes, now: float) -> None:
+    if run_started(run) > now + _DAY:
+        raise PeerError(COORDINATOR, "dated its run in the future: check the clocks")
 
 
 class Member(Record):
@@ -56,7 +62,6 @@ class Member(Record):
         return self.expires > now + _EXPIRY_MARGIN
 
 
-_DAY = 86_400
 SESSION = "session"
 
 
@@ -72,7 +77,7 @@ class Link(Record):
         return derivations.pair_secret(self.keys, self.halves)
 
 
-class Session(Record):
+class Session(CheckedRecord):
     """A member's stored view of one run: the verified roster, its keys, and its pair secrets."""
 
     run: bytes
@@ -185,8 +190,7 @@ def join(
         hello.run < session.run or (hello.run == session.run and session.is_over(party))
     ):
         raise PeerError(COORDINATOR, "sent an invitation to a run that is over")
-    if run_started(hello.run) > party.clock() + _DAY:
-        raise PeerError(COORDINATOR, "dated its run in the future: check the clocks")
+    require_begun(hello.run, party.clock())
     known = {"coordinator_key": coordinator.key.raw, "coordinator_expires": expires}
     if session and hello.run == session.run:
         session = session.replace(**known)

@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import msgpack
 from pydantic import ConfigDict, Field, ValidationError
 
-from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes, digest
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes, digest, sha256
 from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey, VerifyingKey
-from secagg.errors import SecAggError, VerificationError, describe
+from secagg.errors import Damaged, SecAggError, VerificationError, describe
 from secagg.protocol.store import Store
 from secagg.validation import StrictModel
 
@@ -76,11 +76,29 @@ class Record(StrictModel):
         try:
             return cls.unpack(stored(store, key))
         except VerificationError as error:
-            raise SecAggError(f"the stored value {key!r} is damaged: {error}") from None
+            raise Damaged(key, str(error)) from None
 
     @classmethod
     def find(cls, store: Store, key: str) -> Self | None:
         return None if store.get(key) is None else cls.load(store, key)
+
+
+class CheckedRecord(Record):
+    """A record whose stored form ends in a digest of the rest, since a changed key would parse."""
+
+    check: bytes = Field(b"", exclude=True)  # earlier releases stored none
+
+    def save(self, store: Store, key: str) -> None:
+        fields = self.model_dump() | {"check": bytes(DIGEST_BYTES)}
+        rest = msgpack.packb((self.latest_format, fields))[:-DIGEST_BYTES]
+        store.put(key, rest + sha256(rest))
+
+    @classmethod
+    def unpack(cls, data: Bytes) -> Self:
+        record = super().unpack(data)
+        if record.check not in (b"", sha256(data[:-DIGEST_BYTES])):
+            raise VerificationError("it does not match its digest")
+        return record.replace(check=b"")
 
 
 def stored(store: Store, key: str) -> Bytes:

@@ -73,9 +73,13 @@ def catch_up(folder: Path, coordinator: str, refused: set[str]) -> None:
                 kept = keep_model(folder, packet)
             except SecAggError as error:
                 refused.add(run)
-                logger.error("secagg: the model of a run that it missed was not kept: %s", error)
+                logger.error(
+                    "secagg: a missed run's model was not kept: %s; a restart asks again", error
+                )
             else:
-                logger.info("secagg: a run ended while this site was away: its model is in %s", kept)
+                logger.info(
+                    "secagg: a run ended while this site was away: its model is in %s", kept
+                )
 
 
 def _verified(party: Party, store: Store, ending: Ending, run: str) -> Leave:

@@ -72,11 +72,8 @@ def keep_ending(coordinator: Path, out: Path) -> list[str]:
     return sorted(absent)
 
 
-def answer_about_endings(
-    coordinator: Path, path: str, key: bytes, admitted: Mapping[str, bytes]
-) -> Response:
-    """Answer a request that was signed with the node key `key`."""
-    missed = _missed(coordinator, key, admitted)
+def answer_about_endings(path: str, missed: Mapping[str, Path]) -> Response:
+    """Answer the signed request of a site that has missed these."""
     match path.removeprefix(ENDINGS_ROUTE).split("/"):
         case [""]:
             return Response(Missed(runs=list(missed)).text())
@@ -87,8 +84,11 @@ def answer_about_endings(
     return Response(status_code=HTTPStatus.NOT_FOUND)
 
 
-def _missed(coordinator: Path, key: bytes, admitted: Mapping[str, bytes]) -> dict[str, Path]:
-    """A site that a later plan leaves out keeps its claim, and one that is revoked loses it."""
+def missed_by(coordinator: Path, key: bytes, admitted: Mapping[str, bytes]) -> dict[str, Path]:
+    """Return the folder of each ending that the site with this node key missed, by run.
+
+    A site that a later plan leaves out keeps its claim, and one that is revoked loses it.
+    """
     missed = {}
     for path in sorted((coordinator / _ENDINGS).glob(f"*/{_ABSENT}"))[-MOST_ENDINGS:]:
         try:

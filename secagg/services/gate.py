@@ -25,7 +25,10 @@ from secagg.services.control import (
     SECRET_HEADER,
     Connection,
 )
-from secagg.services.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink, is_signed
+from secagg.services.endings import ENDINGS_ROUTE, answer_about_endings, missed_by
+from secagg.services.flower_runtime.node_auth import is_signed
+from secagg.services.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink
+from secagg.services.listeners import admit
 from secagg.storage.party_folder import NODES, PLAN, ByName, read_file
 
 
@@ -89,7 +92,9 @@ class Gate:
         path, headers = scope["path"], Headers(scope=scope)
         key, size = _key(headers), headers.get("content-length", "0")
         answer = None
-        if path not in (*FLEET_ROUTES, PROBE_ROUTE):
+        if path.startswith(ENDINGS_ROUTE):
+            answer = self._about_endings(scope, headers, key)
+        elif path not in (*FLEET_ROUTES, PROBE_ROUTE):
             answer = Response(status_code=HTTPStatus.NOT_FOUND)
         elif not key or key not in self.admission.keys.values():
             answer = Response(status_code=HTTPStatus.UNAUTHORIZED)
@@ -108,6 +113,7 @@ class Gate:
 
         async def watching(message: Message) -> None:
             if message["type"] == "http.response.start" and message["status"] == HTTPStatus.OK:
+                admit(scope)
                 self.admission.heard(key, asked_at)
                 if path == PULL_ROUTE and (b"content-length", b"0") in message["headers"]:
                     await self._until_message_for(key)
@@ -120,12 +126,21 @@ class Gate:
         given = Headers(scope=scope).get(SECRET_HEADER, "")
         if not hmac.compare_digest(given.encode(), self.secret.encode()):
             await Response(status_code=HTTPStatus.UNAUTHORIZED)(scope, receive, send)
-        elif scope["path"] == CONNECTIONS_ROUTE:
+            return
+        admit(scope)
+        if scope["path"] == CONNECTIONS_ROUTE:
             self.link.drop_all_but(self.admission.keys.values())  # this is asked before each round
             connections = self.admission.connections(self.link.connected())
             await Response(CONNECTIONS.dump_json(connections))(scope, receive, send)
         else:
             await self.link.app(scope, receive, send)
+
+    def _about_endings(self, scope: Scope, headers: Headers, key: bytes) -> Response:
+        missed = missed_by(self.folder, key, self.admission.keys)
+        if not ((missed or key in self.admission.keys.values()) and is_signed(headers, key)):
+            return Response(status_code=HTTPStatus.UNAUTHORIZED)
+        admit(scope)
+        return answer_about_endings(scope["path"], missed)
 
     async def _until_message_for(self, key: bytes) -> None:
         """Holding back "no message" lets an idle node poll seldom, yet hear of work at once."""

@@ -20,6 +20,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import latest_progress
 from secagg.services.control import PLAN_HEADER, PROBE_ROUTE
+from secagg.services.state_check import require_whole_state
 from secagg.storage.party_folder import POLICY, open_party, vouched_until
 from secagg.training.catalogue import load_trainer
 from secagg.transports.addresses import host_and_port
@@ -47,8 +48,10 @@ def open_site(folder: Path) -> tuple[Party, Config]:
 
 def own_checks(folder: Path) -> Iterator[Check]:
     party, config = open_site(folder)
-    yield _check("token", partial(_token, folder))
-    yield _check("policy", partial(_policy, folder, party))
+    yield (state := _check("state", partial(require_whole_state, folder)))
+    if state.passed:  # these two read it
+        yield _check("token", partial(_token, folder))
+        yield _check("policy", partial(_policy, folder, party))
     yield (code := _check("code", partial(_code, party, config)))
     if code.passed:  # reading the data runs that code
         yield _check("data", partial(_data, party, config))

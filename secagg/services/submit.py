@@ -23,6 +23,7 @@ from secagg.services.control import (
     coordinator_client,
     holding,
 )
+from secagg.services.endings import keep_ending
 from secagg.services.flower_runtime.server_run import new_run
 from secagg.storage.party_folder import open_role
 from secagg.training.catalogue import load_trainer
@@ -92,3 +93,5 @@ def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
 
     with new_run(client) as grid:
         run_rounds(replace(job, await_sites=await_sites, watch=publish, tell=tell), grid)
+    if absent := keep_ending(own, job.out):
+        tell(f"{', '.join(absent)} missed the end of the run, and will get the model once back")

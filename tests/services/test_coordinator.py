@@ -171,6 +171,7 @@ def test_preflight_passes_a_site_that_is_ready(hub):
             "certificate",
             "clock",
             "admission",
+            "state",
             "token",
             "policy",
             "code",

@@ -62,7 +62,8 @@ class Directory(Record):
     def name_at(self, address: str) -> str:
         """Return the member at an address, or else whom it claims to be, if nobody else is."""
         claimed = self.claims.get(address)
-        unproven = None if claimed in self.sites else claimed
+        taken = claimed in self.sites and self.sites[claimed].address in self.connected
+        unproven = None if taken else claimed
         return self.site_at(address) or unproven or f"node {address}"
 
     def absence_at(self, address: str) -> Reason | None:

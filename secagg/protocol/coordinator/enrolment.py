@@ -99,6 +99,8 @@ class Enrolment:
         refused = dict(self.directory.refused)
         if isinstance(reply, Failure):
             refused[address] = reply.at(step)
+            if reply.sender in self._party.plan.sites:
+                self._change(claims={**self.directory.claims, address: reply.sender})
             if reply.cause is Cause.REFUSED:
                 self.directory = self.directory.to_greet_again(address)
         else:

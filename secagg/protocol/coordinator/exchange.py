@@ -27,6 +27,7 @@ class Failure:
 
     reason: str
     cause: Cause = Cause.ABSENT
+    sender: str | None = None  # the name that it gave, if it fails before it has joined
 
     @classmethod
     def of(cls, error: SecAggError) -> "Failure":

@@ -13,14 +13,14 @@ from secagg.protocol.privacy import charged
 from secagg.protocol.responder import Responder
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.schemes.interface import SitePart
-from secagg.protocol.session import Session
+from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.round import SiteRound, SiteRoundState
 from secagg.protocol.steps import SITE_STEPS, Step, require_turn
 from secagg.protocol.store import Store
 from secagg.protocol.turn import Answer
-from secagg.protocol.wire import Packet, Record, Statement
+from secagg.protocol.wire import CheckedRecord, Packet, Statement
 from secagg.tensors import sketch
 
 OF_A_RUN = "training"  # below this key, a site's training may keep things until the run ends
@@ -28,7 +28,7 @@ _PROGRESS = "progress"
 _NOTICE = "notice"
 
 
-class Progress(Record):
+class Progress(CheckedRecord):
     """The latest round that the site has begun. Once that round is closed it has no state."""
 
     run: bytes
@@ -58,6 +58,18 @@ class Site(Responder):
             self._store.erase(OF_A_RUN)
         return reply
 
+    def leave_late(self, leave: say.Leave, packet: Packet) -> None:
+        """Take the verified end of a run that it missed. If it is still in that run, it leaves."""
+        with self._store.lock():
+            session = Session.find(self._store, SESSION)
+            if session is None or session.run != leave.run:
+                _require_signed_file(leave, packet)
+                return
+            self._require_true_ending(session, leave, packet)
+            self._end_round(session)
+            session.ended().save(self._store, SESSION)
+            self._store.erase(OF_A_RUN)
+
     def notice(self) -> str:
         """Why the coordinator keeps this site out, from when it says so until it asks it again."""
         return bytes(self._store.get(_NOTICE) or b"").decode()
@@ -68,8 +80,7 @@ class Site(Responder):
     def _require_true_ending(self, session: Session, leave: say.Leave, packet: Packet) -> None:
         if leave.rounds < (latest := self._progress(session).round):
             raise PeerError(COORDINATOR, f"ended the run at round {leave.rounds}, after {latest}")
-        if sha256(packet.bulk) != leave.file:
-            raise PeerError(COORDINATOR, "sent a last model other than the one that it signed")
+        _require_signed_file(leave, packet)
 
     def _progress(self, session: Session) -> Progress:
         progress = latest_progress(self._store)
@@ -145,6 +156,11 @@ class Site(Responder):
         self._store.erase(contribution.KEY)
         self._store.erase(_NOTICE)
         return progress
+
+
+def _require_signed_file(leave: say.Leave, packet: Packet) -> None:
+    if sha256(packet.bulk) != leave.file:
+        raise PeerError(COORDINATOR, "sent a last model other than the one that it signed")
 
 
 def _announce(round_: SiteRound, digest: bytes, assignment: Assignment | None) -> say.Announcement:

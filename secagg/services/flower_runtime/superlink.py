@@ -1,15 +1,14 @@
 """Flower's SuperLink as an ASGI app, with the few changes that let a site die and come back."""
 
 import sys
-from base64 import b64decode
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, TIMESTAMP_HEADER
-from flwr.supercore.constant import FLEET_HTTP_SIGNATURE_HEADER, NodeStatus
-from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
+from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
+from flwr.supercore.constant import NodeStatus
 from flwr.superlink.cli.flower_superlink import (
     SuperLinkLifespan,
     _parse_superlink_lifespan_config,
@@ -21,6 +20,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from secagg.services.flower_runtime.objects import Objects
 
+_MOST_LOSSES = 3
+
 PULL_ROUTE = "/v1/fleet/pull-messages"
 FLEET_ROUTES = frozenset(
     f"/v1/fleet/{name}"
@@ -30,18 +31,6 @@ FLEET_ROUTES = frozenset(
         "confirm-message-received",
     )
 )
-
-
-def is_signed(headers: Mapping[str, str], key: bytes) -> bool:
-    """Flower checks this too, but only once it has read the whole request."""
-    try:
-        signature, stamp = (
-            b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER]),
-            headers[TIMESTAMP_HEADER],
-        )
-        return verify_signature(bytes_to_public_key(key), stamp.encode(), signature)
-    except (KeyError, ValueError, TypeError):
-        return False
 
 
 class SuperLink:
@@ -58,6 +47,7 @@ class SuperLink:
         _spare_control_middleware(app)
         self.app: ASGIApp = app
         self._connecting = connecting
+        self._losses: Counter[str] = Counter()
         self._state: Any = app.state.linkstate_factory.state()
         self._objects = self._state.object_store
         self._objects.__class__ = Objects
@@ -102,9 +92,25 @@ class SuperLink:
 
     def _whole_instructions(self, node_id: int, *args: Any, **kwargs: Any) -> Any:
         """A message is announced before its parts arrive, and a pull that misses them sleeps."""
+        self._offer_again(node_id)
         return (
             self._instructions(node_id, *args, **kwargs) if self._has_whole_message(node_id) else []
         )
+
+    def _offer_again(self, node_id: int) -> None:
+        """A node pulls only when it is idle, so what it has not confirmed was lost on the way."""
+        with self._state.lock:
+            waiting = self._state.message_ins_store
+            self._losses = Counter({each: n for each, n in self._losses.items() if each in waiting})
+            for message_id, message in waiting.items():
+                if (
+                    message.metadata.dst_node_id == node_id
+                    and message.metadata.delivered_at
+                    and self._losses[message_id] < _MOST_LOSSES
+                    and self._objects.is_whole(message_id)  # a confirmation deletes its parts
+                ):
+                    self._losses[message_id] += 1
+                    message.metadata.delivered_at = ""
 
     def _whole_replies(self, message_ids: set[str], run_id: int) -> Any:
         """Flower would hold up every other site's reply, waiting for the rest of a dead one's."""

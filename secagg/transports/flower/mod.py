@@ -1,6 +1,7 @@
 """The client mod: the only way out of a site's ClientApp."""
 
 import os
+from contextlib import suppress
 from functools import partial
 
 from flwr.app import Context, Message, MessageType, RecordDict
@@ -10,6 +11,7 @@ from flwr.common.constant import MessageTypeLegacy
 from secagg.enrolment.planning import checked_path
 from secagg.errors import (
     ConfigError,
+    Damaged,
     Declined,
     DiskError,
     PeerError,
@@ -52,10 +54,13 @@ class SecureMod:
         except (PeerError, Declined) as error:
             logger.warning("secagg: %s", error)
             failure = Failure.of(error)
-            return error_reply(message, failure.reason, failure.cause)
+            return error_reply(message, failure.reason, failure.cause, self._name(context))
         except DiskError as error:
             logger.error("secagg: %s", error)
             reason = "failed: it cannot write to its disk; the site's own log has the details"
+        except Damaged as error:
+            logger.error("secagg: %s; `secagg site check` gives the remedy", error)
+            reason = "failed: its stored state is damaged; the site's own log has the details"
         except SecAggError as error:
             logger.error("secagg: %s", error)
             reason = (
@@ -64,7 +69,13 @@ class SecureMod:
         except Exception as error:
             logger.exception("secagg: this site failed")
             reason = f"failed with {type(error).__name__}; the site's own log has the details"
-        return error_reply(message, reason, Cause.FAILED)
+        return error_reply(message, reason, Cause.FAILED, self._name(context))
+
+    def _name(self, context: Context) -> str | None:
+        with suppress(SecAggError):
+            folder = files.site_folder(self._folder, context.node_config.get("partition-id"))
+            return files.read_party_key(folder)[0]
+        return None
 
     def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
         folder = files.site_folder(self._folder, context.node_config.get("partition-id"))
