@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from secagg.protocol.plan import COORDINATOR, REFEREE
-from secagg.services.events import LogFormat, start_log
+from secagg.services.events import LogFormat, log_event, start_log
 from secagg.storage.party_folder import read_policy, role_folder
 
 Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
@@ -132,3 +132,4 @@ def _service(
         renewing(own) if own and read_policy(own).attestation else nullcontext(),
     ):
         yield
+    log_event("stopped", "stopped, as asked")

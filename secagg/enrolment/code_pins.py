@@ -15,6 +15,10 @@ _OWN = ("secagg", "secagg_clients")
 _HASH = "sha256:"
 
 
+class Unpinned(ConfigError):
+    """A party's policy does not allow the code that it would have to run."""
+
+
 def import_strings(*names: str) -> list[str]:
     """Return those of the names that are import strings, and so not built in."""
     return [name for name in names if ":" in name]
@@ -45,7 +49,7 @@ def require_pinned(imports: Sequence[str], policy: Policy) -> None:
         cause = f"the plan runs {_listed(unpinned)}"
     else:
         return
-    raise ConfigError(
+    raise Unpinned(
         f"{cause}, and the policy does not pin it: once you have checked the code, "
         f'put code = ["{code_hash(imports)}"] in policy.toml'
     )

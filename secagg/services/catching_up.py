@@ -22,6 +22,7 @@ from secagg.protocol.steps import Step
 from secagg.protocol.store import Store
 from secagg.protocol.wire import Packet
 from secagg.services.endings import ENDINGS_ROUTE, Ending, Missed
+from secagg.services.events import log_event
 from secagg.services.flower_runtime.node_auth import signed_headers
 from secagg.storage.audit_files import keep_model, keep_receipt, model_folder
 from secagg.storage.model_file import MODEL
@@ -77,9 +78,7 @@ def catch_up(folder: Path, coordinator: str, refused: set[str]) -> None:
                     "secagg: a missed run's model was not kept: %s; a restart asks again", error
                 )
             else:
-                logger.info(
-                    "secagg: a run ended while this site was away: its model is in %s", kept
-                )
+                log_event("model", f"a run ended while this site was away: its model is in {kept}")
 
 
 def _verified(party: Party, store: Store, ending: Ending, run: str) -> Leave:

@@ -1,17 +1,12 @@
 """The coordinator's service: a SuperLink behind its gate, the live page and the metrics."""
 
-import asyncio
 import secrets
 import socket
-import ssl
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-import uvicorn
 from prometheus_client import CollectorRegistry, make_asgi_app
-from uvicorn.loops.auto import auto_loop_factory
 
 from secagg.enrolment import tls
 from secagg.errors import ConfigError
@@ -19,6 +14,7 @@ from secagg.protocol.plan import COORDINATOR
 from secagg.services.control import CONTROL, LOOPBACK, SERVING, Connection, Control, holding
 from secagg.services.flower_runtime.superlink import SuperLink
 from secagg.services.gate import Admission, Gate
+from secagg.services.listeners import serve
 from secagg.services.live_page import LivePage
 from secagg.services.metrics import Metrics
 from secagg.storage.party_folder import open_role
@@ -56,16 +52,14 @@ def serve_coordinator(
         Control(port=private.getsockname()[1], secret=gate.secret, page=page).write(own / CONTROL)
         ready(_address(listen, public), _address(metrics, scraped), page)
 
-        async def serve() -> None:
-            await asyncio.gather(
-                _serve(gate.public, public, encryption),
-                _serve(gate.private, private),
-                _serve(make_asgi_app(registry), scraped),
-                _serve(LivePage(own, page, connections).app, shown),
-            )
-
-        with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-            runner.run(serve())
+        serve(
+            {
+                public: (gate.public, encryption),
+                private: (gate.private, None),
+                scraped: (make_asgi_app(registry), None),
+                shown: (LivePage(own, page, connections).app, None),
+            }
+        )
 
 
 def _listener(option: str, address: str) -> socket.socket:
@@ -88,22 +82,3 @@ def _page_listener(page: str | None) -> socket.socket:
 
 def _address(wanted: str, listener: socket.socket) -> str:
     return f"{wanted.rpartition(':')[0]}:{listener.getsockname()[1]}"
-
-
-async def _serve(app: Any, listener: socket.socket, context: ssl.SSLContext | None = None) -> None:
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        http="h11",  # which bounds the size of a request's headers
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=75,  # longer than clients keep a connection, so none finds it closing
-    )
-    config.load()
-    config.ssl = context
-    # Unlike `serve`, this leaves the signals alone, which several servers cannot share.
-    await uvicorn.Server(config)._serve([listener])

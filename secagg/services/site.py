@@ -8,10 +8,11 @@ from flwr.clientapp import ClientApp
 
 from secagg.config.schema import Config
 from secagg.enrolment import tls
-from secagg.enrolment.code_pins import require_pinned
+from secagg.enrolment.code_pins import Unpinned, require_pinned
 from secagg.errors import ConfigError, SecAggError, logger
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause
+from secagg.services.catching_up import catching_up
 from secagg.services.control import SERVING, holding
 from secagg.services.events import log_event
 from secagg.services.flower_runtime.supernode import run_supernode
@@ -45,6 +46,10 @@ def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> No
             try:
                 app, context.node_config["partition-id"] = _app_for(folder)
                 return app(message, context)
+            except Unpinned as error:
+                logger.warning("secagg: %s", error, extra={"event": Cause.DECLINED})
+                reason = "its policy does not pin the code that the plan runs"
+                return error_reply(message, reason, Cause.DECLINED, party.name)
             except SecAggError as error:
                 logger.error("secagg: %s", error, extra={"event": Cause.FAILED})
             except Exception:  # the SuperNode takes no other message until this one is answered
@@ -52,13 +57,14 @@ def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> No
                     "secagg: no handler took this message", extra={"event": Cause.FAILED}
                 )
             reason = "failed: it cannot run this plan; the site's own log has the details"
-            return error_reply(message, reason, Cause.FAILED)
+            return error_reply(message, reason, Cause.FAILED, party.name)
 
         def handle(message: Message, context: Context) -> Message:
             return watch.answering(message, partial(answer, message, context))
 
         key = tls.read_key(folder / tls.NODE_KEY)
-        run_supernode(coordinator, partial(tls.pinning, folder), key, handle, watch.connection)
+        with catching_up(folder, coordinator):
+            run_supernode(coordinator, partial(tls.pinning, folder), key, handle, watch.connection)
 
 
 def _app_for(folder: Path) -> tuple[ClientApp, int]:

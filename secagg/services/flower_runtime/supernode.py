@@ -31,6 +31,7 @@ Listener = Callable[[bool, str], None]  # is told whether the node is connected,
 
 _POLL_SECONDS = 0.02  # the coordinator holds back an empty answer, so this is seldom all the wait
 _LONGEST_RETRY_SECONDS = 3
+_FROM_A_PROXY = (502, 503, 504)
 
 
 class _Refused(httpx.TransportError):
@@ -90,7 +91,11 @@ def _adapt(trust: Callable[[], ssl.SSLContext], handle: Handler, listener: Liste
         flwr_exit=refuse,
         HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL,
     )
-    _replace(heartbeat, HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL)
+    _replace(
+        heartbeat,
+        HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL,
+        exponential=lambda **_: exponential(max_delay=_LONGEST_RETRY_SECONDS),
+    )
 
 
 def _replace(module: object, **names: object) -> None:
@@ -110,7 +115,11 @@ def _retrying() -> RetryInvoker:
 
 
 def _execute(state: Any, store: Any, handle: Handler) -> None:
-    (waiting,) = state.get_messages_legacy(is_reply=False)
+    # Flower keeps a message whose run was stopped while its parts were on their way.
+    *stale, waiting = state.get_messages_legacy(is_reply=False)
+    for each in stale:
+        state.delete_messages(message_ids=[each.metadata.message_id])
+        store.delete(each.metadata.message_id)
     message_id, run_id = waiting.metadata.message_id, waiting.metadata.run_id
     state.record_message_processing_start(message_id)
     parts = (tree.object_id for tree in iterate_object_tree(store.get_object_tree(message_id)))
@@ -136,6 +145,8 @@ class _News:
     def intercept(self, context: Any, call_next: Callable[[Any], httpx.Response]) -> httpx.Response:
         try:
             response = call_next(context)
+            if response.status_code in _FROM_A_PROXY:
+                raise httpx.ProxyError("a proxy cannot reach the coordinator")
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 self._tell("the server's certificate is not the coordinator's; trying again")

@@ -33,6 +33,7 @@ from secagg.transports.flower import legacy, records
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.scalars import excess
 
+_FAILED = {"event": Cause.FAILED}
 _GIVE_SCALARS = (MessageType.EVALUATE, MessageType.QUERY, MessageTypeLegacy.GET_PROPERTIES)
 
 
@@ -52,22 +53,22 @@ class SecureMod:
         try:
             return Message(self._answer(message, context, call_next), reply_to=message)
         except (PeerError, Declined) as error:
-            logger.warning("secagg: %s", error)
             failure = Failure.of(error)
+            logger.warning("secagg: %s", error, extra={"event": failure.cause})
             return error_reply(message, failure.reason, failure.cause, self._name(context))
         except DiskError as error:
-            logger.error("secagg: %s", error)
+            logger.error("secagg: %s", error, extra=_FAILED)
             reason = "failed: it cannot write to its disk; the site's own log has the details"
         except Damaged as error:
-            logger.error("secagg: %s; `secagg site check` gives the remedy", error)
+            logger.error("secagg: %s; `secagg site check` gives the remedy", error, extra=_FAILED)
             reason = "failed: its stored state is damaged; the site's own log has the details"
         except SecAggError as error:
-            logger.error("secagg: %s", error)
+            logger.error("secagg: %s", error, extra=_FAILED)
             reason = (
                 "failed: its folder, data or task is at fault; the site's own log has the details"
             )
         except Exception as error:
-            logger.exception("secagg: this site failed")
+            logger.exception("secagg: this site failed", extra=_FAILED)
             reason = f"failed with {type(error).__name__}; the site's own log has the details"
         return error_reply(message, reason, Cause.FAILED, self._name(context))
 
@@ -128,9 +129,10 @@ class SecureMod:
         reply = site.handle(packet, assignment)
         keep_receipt(folder, packet)
         if packet.step == Step.LEAVE and len(packet.bulk):
-            logger.info("secagg: the run's model is in %s", keep_model(folder, packet))
+            kept = keep_model(folder, packet)
+            logger.info("secagg: the run's model is in %s", kept, extra={"event": "model"})
         if packet.step == Step.CLOSE and (notice := site.notice()):
-            logger.warning("secagg: %s is %s", party.name, notice)
+            logger.warning("secagg: %s is %s", party.name, notice, extra={"event": "kept_out"})
         return records.packet_records(reply)
 
 
@@ -172,7 +174,7 @@ def _train_silently(
     except PeerError:
         raise
     except Exception:
-        logger.exception("secagg: training failed, so this site sends only noise")
+        logger.exception("secagg: training failed, so this site sends only noise", extra=_FAILED)
         model = records.all_tensors(message.content)
         return Update(model, model, 1.0)
 
@@ -180,6 +182,8 @@ def _train_silently(
 def _call(app: ClientAppCallable, message: Message, context: Context) -> RecordDict:
     reply = app(message, context)
     if reply.has_error():
-        logger.error("secagg: the ClientApp answered with an error: %s", reply.error.reason)
+        logger.error(
+            "secagg: the ClientApp answered with an error: %s", reply.error.reason, extra=_FAILED
+        )
         raise SiteFault("its ClientApp answered with an error; the site's own log has the details")
     return reply.content
