@@ -35,7 +35,7 @@ class VerifiedRound:
     """What the log proves of one round."""
 
     record: records.RoundRecord
-    weights: Mapping[str, float]  # of those whose updates are in the sum
+    weights: Mapping[str, float]  # of those whose sum was allowed to be opened
     rejected: Mapping[str, str]  # the judge's reasons
     asked: Sequence[str]
     allowed: Sequence[str] = ()  # in a void round, those whose sum a verdict allowed to be opened

@@ -20,7 +20,7 @@ def verify_audit(
         typer.Option(metavar="PATH", help="A site's receipts, or a folder. May be repeated."),
     ] = None,
 ) -> None:
-    """Check offline who shaped a model. Exits 0 only for a whole, finished log."""
+    """Check offline whose updates were accepted. Exits 0 only for a sound, finished log."""
     from secagg.reports.auditing import audit
 
     for finding in audit(folder, trust or (), receipts or ()):

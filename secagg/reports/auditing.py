@@ -16,7 +16,7 @@ from secagg.validation import reading_file
 
 
 def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()) -> Iterator[str]:
-    """Yield each finding as it is made, and raise unless the log is whole and finished."""
+    """Yield each finding as it is made, and raise unless the log is sound and finished."""
     if folder.name == AUDIT_LOG and folder.is_file():
         folder = folder.parent
     roots, revoked = _pins(trust)
@@ -148,9 +148,20 @@ def _require_model(path: Path, closing: ClosingRecord, number: int) -> None:
 
 
 def _ending(verifier: Verifier, closing: ClosingRecord) -> str:
-    witnesses = verifier.plan.ordered(closing.acknowledgements)
-    return (
-        f"the log is whole: {verifier.rounds} rounds, ending with model {closing.model[:12]}, "
-        f"which is {MODEL} (SHA-256 {closing.sha256})\n"
-        f"{len(witnesses)} of {len(verifier.plan.sites)} sites signed for that ending"
-    )
+    """Say what the log proves. Only an honest site's word shows that no round was cut off it."""
+    plan = verifier.plan
+    witnesses = plan.ordered(closing.acknowledgements)
+    vouched = len(witnesses) > plan.colluders
+    lines = [
+        f"{'the log is whole' if vouched else 'the coordinator says that this is all'}: "
+        f"{verifier.rounds} rounds, ending with model {closing.model[:12]}, "
+        f"which is {MODEL} (SHA-256 {closing.sha256})",
+        "it proves whose sum each round was allowed to open, not that a model was made of it",
+        f"{len(witnesses)} of {len(plan.sites)} sites signed for that ending",
+    ]
+    if missing := [site for site in plan.sites if site not in witnesses]:
+        lines.append(
+            f"WARNING: there is no closing word from {', '.join(missing)}, who may have had other "
+            "rounds or another model: check their receipts with --receipts"
+        )
+    return "\n".join(lines)

@@ -331,6 +331,14 @@ def test_nothing_follows_the_closing_and_no_site_signed_for_another(run):
     run.refused("site-0 acknowledged another ending")
 
 
+@pytest.mark.parametrize(("words", "whole"), [(1, False), (2, True)])
+def test_a_log_is_called_whole_only_on_the_word_of_more_sites_than_may_collude(run, words, whole):
+    given = run.records()[CLOSING].acknowledgements
+    run.change(CLOSING, acknowledgements={f"site-{i}": given[f"site-{i}"] for i in range(words)})
+    assert ("the log is whole" in run.verify()) == whole
+    assert f"no closing word from site-{words}," in run.verify()
+
+
 def test_receipts_show_a_coordinator_that_left_out_its_last_round(run):
     kept = run.records()
     path = run.out / "model.safetensors"
@@ -338,7 +346,10 @@ def test_receipts_show_a_coordinator_that_left_out_its_last_round(run):
     model = model_digest(load_file(path)).hex()
     closing = edited(kept[CLOSING], model=model, sha256=sha256(other), acknowledgements={})
     run.rewrite([*kept[:4], edited(kept[4], model=model), closing])
-    assert "0 of 5 sites signed for that ending" in run.verify()
+    shown = run.verify()
+    assert "0 of 5 sites signed for that ending" in shown
+    assert "the log is whole" not in shown
+    assert "WARNING: there is no closing word from site-0, site-1, site-2" in shown
     run.refused(
         "took part in round 2, and the log ends at round 1", receipts=[run.out / "receipts"]
     )
