@@ -29,7 +29,9 @@ def bare_loop(name, config, task):
         config.training.learning_rate,
     )
     parameters = [each for each in model.parameters() if each.requires_grad]
-    positions = [rows.tolist() for rows in batch_positions(config, len(dataset), 0, 1)]
+    positions = [
+        rows.tolist() for rows in batch_positions(config, len(dataset), [config.seed, 0, 1])
+    ]
 
     def loss_of(inputs, targets):
         if name == "lora":

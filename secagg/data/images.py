@@ -92,9 +92,9 @@ def split(labels: Indices, sites: int, data: Data, rng: np.random.Generator) -> 
     return [np.concatenate(shard) for shard in shards]
 
 
-def batch_positions(config: Config, count: int, site: int, round_: int) -> Iterator[Indices]:
+def batch_positions(config: Config, count: int, seed: list[int]) -> Iterator[Indices]:
     """Return a site's batches for one round, each as positions among its `count` examples."""
-    training, rng = config.training, np.random.default_rng([config.seed, site, round_])
+    training, rng = config.training, np.random.default_rng(seed)
     per_epoch = math.ceil(count / training.batch_size)
     epochs = (np.array_split(rng.permutation(count), per_epoch) for _ in itertools.count())
     steps = training.steps or training.epochs * per_epoch

@@ -32,7 +32,8 @@ def serve(apps: Apps) -> None:
             data = {
                 "data" if config.data.split == "own" else "shared_data": config.data.path_at(index)
             }
-            update_policy(folder, code=config.site_imports, init=config.model.init, **data)
+            own = {"code": config.site_imports, "init": config.model.init, "reproducible": True}
+            update_policy(folder, **own, **data)
             address = f"--coordinator={greeting.split()[-1]}"
             sites[name] = _start(stack, "site", "start", str(folder), address)
         client = stack.enter_context(coordinator_client(hub))

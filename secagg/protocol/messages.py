@@ -342,6 +342,22 @@ class Close(Request):
     notices: BySite[ReasonText] = {}  # why a site will be kept out of later rounds
 
 
+# Outside a round
+
+
+class Question(Introduction):
+    """A request for a few scalars in the clear. Its challenge begins with the time."""
+
+    content: Digest  # of the message's type and all that it holds
+
+
+class ClearAnswer(Statement):
+    """A site's word that it answered a `Question` with the content that has this digest."""
+
+    request: Digest
+    content: Digest
+
+
 # Blame
 
 

@@ -47,7 +47,12 @@ class Policy(Limits):
     schemes: list[SchemeName] | None = None
     require_referee: bool = False
     max_rounds: Annotated[int, Field(gt=0)] | None = None
+    max_repeats: Annotated[int, Field(ge=0)] | None = None
     share_scores: bool = True
+    max_clear_scalars: Annotated[int, Field(ge=0)] = 100_000
+    answer_unsigned: bool = False
+    reproducible: bool = False
+    mark: str | None = None
     max_epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
     delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
     evidence: Requirements = {}
@@ -61,6 +66,12 @@ class Policy(Limits):
     @property
     def limits(self) -> Limits:
         return Limits(min_sites=self.min_sites, max_share=self.max_share)
+
+    @property
+    def has_budget(self) -> bool:
+        """Whether it sets a limit that the site uses up, and that a rollback would refund."""
+        limits = {"max_rounds", "max_repeats", "max_epsilon", "max_clear_scalars"}
+        return bool(limits & self.model_fields_set)
 
     def require_allows(self, plan: Plan, name: str) -> None:
         if self.organisations is not None:

@@ -99,6 +99,13 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
     if _filtered(config):
         saw = f"The {config.aggregation.judge} saw a sketch of each update"
         yield Guarantee(False, saw, _judge(config).caveat)
+    if not config.privacy.epsilon:
+        yield Guarantee(
+            False,
+            "Sums can be compared",
+            "A coordinator that repeats a request without one site, or crafts a model that "
+            "silences the others, can learn that site's update from the sums.",
+        )
     sizes = "" if config.privacy.epsilon else " and the rough size of its update"
     yield Guarantee(
         False,

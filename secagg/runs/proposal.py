@@ -1,6 +1,7 @@
 """A plan made from a config and the organisations' bulletins, and a plan put in plain words."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from secagg.config.schema import Config
@@ -13,6 +14,14 @@ from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.training.catalogue import load_trainer, resolved
 from secagg.validation import as_config_error
+
+_REPEATS = (
+    "  It holds for each sum alone. A coordinator that repeats a request without one site can",
+    "  subtract the two sums, and learn that site's update, blurred only by training's randomness.",
+    "  A site logs a model that it is sent again, and max_repeats in its policy makes it refuse,",
+    "  but a slightly changed model passes. A crafted model can also silence the other sites.",
+    "  Only differential privacy bounds what many sums show together.",
+)
 
 
 def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
@@ -114,6 +123,8 @@ def _promises(plan: Plan) -> Iterator[str]:
     yield f"  {scheme.promise}"
     yield f"  A sum holds at least {fewest} of the {sites} sites."
     yield f"  This holds while at most {plan.colluders} of them collude with the coordinator."
+    yield from _shared_owners(plan)
+    yield from _REPEATS
     yield f"  Up to {sites - fewest} may be missing or rejected in a round; with more, it is void."
     if (needed := scheme.must_remain(plan, sites)) > fewest:
         yield f"  If all begin a round, up to {sites - needed} may drop out during it."
@@ -142,6 +153,20 @@ def _promises(plan: Plan) -> Iterator[str]:
     if plan.trust_weights:
         yield "  Whatever weight a site claims counts in full."
     yield f"  A site may be asked for up to {plan.max_scalars} scores at a time, in the clear."
+    yield "  Only max_clear_scalars in its own policy limits how many it gives in all."
+
+
+def _shared_owners(plan: Plan) -> Iterator[str]:
+    """Every threshold counts sites, so say what one organisation's sites can do together."""
+    owned = Counter(site.organisation for site in plan.sites.values())
+    for organisation, count in sorted(owned.items()):
+        if organisation == plan.coordinator or count > 1:
+            own = " and the coordinator" * (organisation == plan.coordinator)
+            yield f"  That counts sites, not organisations: {organisation} runs {count}{own}."
+        if count > max(plan.colluders, organisation != plan.coordinator) and len(owned) > 1:
+            ally = "alone" if organisation == plan.coordinator else "with the coordinator"
+            yield f"  WARNING: so {organisation}, {ally}, could READ another site's update."
+            yield f"  To prevent that, aggregation.colluders must be at least {count}."
 
 
 def _experiment(plan: Plan) -> Iterator[str]:

@@ -117,6 +117,11 @@ def site_folder(given: Path, index: object) -> Path:
     return party_folder(given, names[index])
 
 
+def is_experiment(given: Path, site: Party) -> bool:
+    """Whether one person holds all sites: whoever names the folder with every party's key does."""
+    return site.policy.reproducible or not (given / KEY).exists()
+
+
 def read_file(path: Path) -> bytes:
     with reading_file(path):
         if path.stat().st_size > _MAX_FILE_BYTES:

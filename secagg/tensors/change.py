@@ -75,13 +75,14 @@ def stream_change(
     old = None if model is None else _origin(slot, model).reshape(-1)
     buffer = np.empty(min(len(new), CHUNK), slot.dtype)
     largest = squares = 0.0
+    exact = np.float64 if new.dtype == np.float64 else slot.dtype  # or a blur would be rounded off
     for span in spans(len(new), CHUNK):
         chunk = buffer[: span.stop - span.start]
         with np.errstate(over="ignore", invalid="ignore"):
             if old is None:
                 chunk[:] = new[span]
             else:
-                np.subtract(new[span], old[span], out=chunk, dtype=slot.dtype)
+                np.subtract(new[span], old[span], out=chunk, dtype=exact)
         if not in_range(chunk_peak := peak(chunk)) and current:
             chunk[np.isinf(current[slot.name].reshape(-1)[span])] = 0
             chunk_peak = peak(chunk)

@@ -1,5 +1,6 @@
 """A site's side of training: it checks what the coordinator asks, and then calls its trainer."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -10,7 +11,7 @@ from secagg.crypto.hashing import digest
 from secagg.data.census import VARIANCES, Statistics
 from secagg.errors import Declined, PeerError
 from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
-from secagg.storage.party_folder import open_party, site_folder
+from secagg.storage.party_folder import is_experiment, open_party, site_folder
 from secagg.tensors.layout import Tensors
 from secagg.training.catalogue import load_trainer
 from secagg.training.control_variates import COUNTED, Control, train_with_control
@@ -34,6 +35,7 @@ class SiteTraining:
     ) -> Trained:
         """Return the site's new model, and metrics that include its weight."""
         trainer, round_ = self._trainer_for(model, settings), int(str(settings["server-round"]))
+        trainer.seed = self._seed(site)
         local = LocalTensors.of_site(self.config, self.federation, site, trainer.initial_local)
         before = local.before(round_)
         if self.config.strategy.name != SCAFFOLD:
@@ -60,6 +62,15 @@ class SiteTraining:
             limit_probing(site_folder(self.federation, site), trainer.statistics)
         local = LocalTensors.of_site(self.config, self.federation, site, trainer.initial_local)
         return trainer.tally(what, {**model, **local.latest()}, site)
+
+    def _seed(self, site: int) -> int:
+        """Return a fresh, secret seed, unless this is an experiment."""
+        if self.config.baseline:
+            return self.config.seed
+        folder = site_folder(self.federation, site)
+        if is_experiment(self.federation, open_party(folder)[0]):
+            return self.config.seed
+        return secrets.randbits(128)
 
     def _trainer_for(self, model: Tensors, settings: Settings) -> Trainer:
         trainer = cached_trainer(self.config.model_dump_json(), self.federation)

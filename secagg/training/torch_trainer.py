@@ -223,7 +223,8 @@ class TorchTrainer(Trainer):
             inputs, targets = poisoned(batch, poison, self._target(site)) if poison else batch
             return self.network.on_device(inputs), self.network.on_device(targets)
 
-        return _Batches(list(batch_positions(self.config, len(examples), site, round_)), read)
+        seed = [self.seed, site, round_]
+        return _Batches(list(batch_positions(self.config, len(examples), seed)), read)
 
     def _fit(
         self,
@@ -235,7 +236,7 @@ class TorchTrainer(Trainer):
     ) -> Trained:
         """Run the task's loop on the batches, and return the new model and the mean loss."""
         config, network, task = self.config, self.network, self.task
-        whole, seed = {**self.initial_local, **model}, [config.seed, site, round_]
+        whole, seed = {**self.initial_local, **model}, [self.seed, site, round_]
         with user_traceback(self._name), network.training(whole, seed):
             optimizer = self._optimizer(config.training.rate_in(round_, config.rounds))
             task._training_weights = self._class_weights()

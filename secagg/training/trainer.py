@@ -36,6 +36,7 @@ class Trainer(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.seed = config.seed  # of training's own randomness; a deployed site draws a secret one
         self.statistics = Statistics()
 
     @property
@@ -70,9 +71,9 @@ class Trainer(ABC):
     ) -> Trained:
         """Train on the site's data for one round, and return the new model and its metrics.
 
-        The same arguments must give the same result. An attacker passes `poison`, to be applied to
-        each batch: raise an UpdateError if that cannot be done. The new model has the names of
-        `model`; local tensors that this lacks begin as `initial_local`.
+        The same arguments and `seed` must give the same result. An attacker passes `poison`, to be
+        applied to each batch: raise an UpdateError if that cannot be done. The new model has the
+        names of `model`; local tensors that this lacks begin as `initial_local`.
         """
 
     def train_corrected(

@@ -1,10 +1,23 @@
 """An ordinary Flower app: a PyTorch network with batch norm, and sites of unequal size."""
 
+from functools import partial
+
 import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from secagg.protocol.questions import question
+from secagg.protocol.wire import RUN_BYTES
+from secagg.storage.party_folder import open_party
+from secagg.transports.flower.questions import sign_question
+
 SITES = 4
+
+
+def signed_question(federation, message):
+    coordinator = open_party(federation / "coordinator")
+    sign_question(message, partial(question, *coordinator, bytes(RUN_BYTES)))
+    return message
 
 
 def network():

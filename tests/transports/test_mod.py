@@ -13,7 +13,8 @@ from secagg.engines.local_grid import LocalGrid
 from secagg.errors import VerificationError
 from secagg.protocol.wire import Packet
 from secagg.transports.flower import records
-from tests.transports.apps import SITES, client_app, initial_arrays
+from secagg.transports.flower.questions import SIGNATURE
+from tests.transports.apps import SITES, client_app, initial_arrays, signed_question
 
 
 @pytest.fixture(scope="module")
@@ -21,15 +22,19 @@ def fed(tmp_path_factory):
     return provision(tmp_path_factory.mktemp("fed"), sites=SITES, max_scalars=8)
 
 
-def ask(folder, kind, answer, content=None):
+def ask(folder, kind, answer, content=None, federation=None):
     """Send one message to an app that answers every kind of message with `answer(message)`."""
     app = ClientApp(mods=[SecureMod(folder)])
     for register in (app.train(), app.train("more"), app.evaluate(), app.query("stats")):
         register(lambda message, context: Message(answer(message), reply_to=message))
     grid = LocalGrid(app, SITES)
-    return grid.send_and_receive([Message(content or RecordDict(), grid.get_node_ids()[0], kind)])[
-        0
-    ]
+    message = Message(content or RecordDict(), grid.get_node_ids()[0], kind)
+    if not kind.startswith("train"):
+        signed_question(federation or folder, message)
+    (reply,) = grid.send_and_receive([message])
+    if reply.has_content():
+        reply.content.pop(SIGNATURE)
+    return reply
 
 
 @pytest.mark.parametrize("kind", ["train", "train.more"])
@@ -142,12 +147,14 @@ def test_a_site_given_another_run_config_is_left_out(fed, caplog):
 def test_a_site_without_its_folder_answers_nothing(fed, folder):
     assert (
         "its folder, data or task is at fault"
-        in ask(fed / folder, "evaluate", lambda _: RecordDict()).error.reason
+        in ask(fed / folder, "evaluate", lambda _: RecordDict(), federation=fed).error.reason
     )
 
 
 def test_a_site_can_be_given_its_own_folder_alone(fed):
-    assert ask(fed / "sites/site-2", "evaluate", lambda _: RecordDict()).has_content()
+    assert ask(
+        fed / "sites/site-2", "evaluate", lambda _: RecordDict(), federation=fed
+    ).has_content()
 
 
 def test_a_tensors_header_cannot_make_a_site_allocate():

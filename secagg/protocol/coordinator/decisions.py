@@ -8,6 +8,7 @@ from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection, odd_settings, prune
 from secagg.protocol.average import is_imprecise, unfiltered_fault
+from secagg.protocol.coarseness import coarseners
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.evidence import keep_evidence
 from secagg.protocol.coordinator.ledger import Ledger, Reputation
@@ -231,7 +232,8 @@ def settle_cohort(ledger: Ledger) -> None:
         ledger.change(setup=ledger.state.setup.replace(announced=announced))
         terms = ledger.terms
         too_large = outsized(terms) if plan.filtered else {}
-        if not (left_out := odd_settings(terms) | too_large or prune(terms, announced)):
+        left_out = odd_settings(terms) | too_large or prune(terms, announced)
+        if not (left_out := left_out or coarseners(terms, announced)):
             break
         ledger.strike(too_large)
         ledger.exclude(left_out, Cause.REJECTED)
@@ -250,4 +252,4 @@ def settle_cohort(ledger: Ledger) -> None:
                 f"if the claim is true, {remedy}"
             )
     if plan.filtered:
-        ledger.warn(*JUDGES[plan.judge].warnings(min(each.size for each in terms.layout.records)))
+        ledger.warn(*JUDGES[plan.judge].warnings(terms))

@@ -17,6 +17,7 @@ from secagg.protocol.coordinator.round import Outcome, Round
 from secagg.protocol.messages import Acknowledgement, Leave, TensorSpecs
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.questions import question
 from secagg.protocol.reasons import Reason
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.steps import Step
@@ -126,6 +127,10 @@ class Run:
                     if said.request == signed.digest:
                         answers[name] = answer
         return signed, answers
+
+    def question(self, content: bytes) -> Signed:
+        """Return a signed request for a clear answer about the content with that digest."""
+        return question(self._party, self._store, Directory.read(self._store).run, content)
 
     def aggregate(
         self,

@@ -3,10 +3,11 @@
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import trend_sketch
-from secagg.protocol.judges.interface import AddsUp, Judge
+from secagg.protocol.judges.interface import AddsUp, Judge, readable
 from secagg.protocol.judges.verdict import Submission, decide
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.round import SiteRound
+from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Signed
 from secagg.tensors import sketch
 
@@ -42,9 +43,5 @@ class CoordinatorJudge(Judge):
         said, reports = ledger.replies(say.Claims), ledger.replies(say.SketchReport)
         return [site for site in said if not adds_up(said[site], reports[site].sketch)]
 
-    def warnings(self, parameters: int) -> list[str]:
-        warning = (
-            f"with only {parameters} parameters, a sketch shows the coordinator much "
-            "or all of a site's update: use a referee"
-        )
-        return [warning] if parameters <= _FEW_PARAMETERS else []
+    def warnings(self, terms: Terms) -> list[str]:
+        return readable(terms, COORDINATOR, _FEW_PARAMETERS)

@@ -7,6 +7,7 @@ from typing import ClassVar
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.site.round import SiteRound
+from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Signed, Statement
 
 AddsUp = Callable[[say.Claims, bytes], bool]  # of a site's claims and its sketch, both in the clear
@@ -40,6 +41,16 @@ class Judge(ABC):
     def liars(self, ledger: Ledger, adds_up: AddsUp) -> list[str]:
         """Return the sites whose claims contradict their sketches, once `arbitrate` has ended."""
 
-    def warnings(self, parameters: int) -> list[str]:
-        """Return what users should know about judging a model of that size."""
+    def warnings(self, terms: Terms) -> list[str]:
+        """Return what users should know about judging this round's model."""
         return []
+
+
+def readable(terms: Terms, reader: str, most: int) -> list[str]:
+    """Return a warning if the model, or one of its records, has at most `most` parameters."""
+    parameters = min(each.size for each in terms.layout.records)
+    warning = (
+        f"with only {parameters} parameters, a sketch shows the {reader} much or all of a site's "
+        'update: with judge = "sites", nobody sees a sketch'
+    )
+    return [warning] if parameters <= most else []

@@ -4,11 +4,13 @@ from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import trend_sketch
-from secagg.protocol.judges.interface import AddsUp, Judge
+from secagg.protocol.judges.interface import AddsUp, Judge, readable
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step
+from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Signed, Statement
+from secagg.tensors import sketch
 
 
 class RefereeJudge(Judge):
@@ -45,3 +47,8 @@ class RefereeJudge(Judge):
     def liars(self, ledger: Ledger, adds_up: AddsUp) -> list[str]:
         found = ledger.reply(say.Finding, REFEREE).liars
         return [site for site in ledger.answered(Step.BLAME) if site in found]
+
+    def warnings(self, terms: Terms) -> list[str]:
+        # A referee that opens the sum can work the map out from it, for a small enough model.
+        blocks = 8 if terms.plan.traits.key_holder else 2
+        return readable(terms, REFEREE, blocks * sketch.BUCKETS)

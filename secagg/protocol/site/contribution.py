@@ -27,12 +27,14 @@ from secagg.protocol.store import Store
 from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots, planned_sizes, statistics_of
 from secagg.protocol.wire import Record, stored
 from secagg.tensors import sixteen_bits
+from secagg.tensors.blur import Blurred
 from secagg.tensors.change import in_range, magnitude, pack_sizes, peak, stream_change
 from secagg.tensors.fixed_point import encode
 from secagg.tensors.layout import Array, Group, Layout, Tensors
 from secagg.tensors.noise import clipped_and_noised
 
 KEY = "update"
+CHANGE = f"{KEY}/change"
 _EXTRAS = f"{KEY}/extras"
 
 
@@ -55,6 +57,8 @@ class Assignment:
     train: Callable[[], Update]
     settings: bytes = bytes(DIGEST_BYTES)  # of whatever else the server gave it for the whole run
     tally: bool = False  # whether `train` gives statistics or scores, and not an update
+    model: bytes = b""  # the digest of the model alone, if one was sent
+    reproducible: bool = True  # as an experiment must be, which rules out secret randomness
 
 
 class _Extras(Record):
@@ -92,9 +96,14 @@ def announce(
             layout, update.tensors, update.model, plan.privacy.clip, spread, current
         )
         update = Update(noised, None, update.weight)
+    elif not train.tally:  # in which all weights are equal
+        floats = (slot.name for slot in statistics.model_layout.floats)
+        secret = None if assignment.reproducible else secrets.token_bytes(SEED_BYTES)
+        blurred = Blurred(update.tensors, update.model, floats, party.name, secret)
+        update = replace(update, tensors=blurred) if blurred.coarse else update
     metrics = _finite_metrics(update)
     relative = statistics.relative(update.tensors, update.model, current)
-    with store.writer(f"{KEY}/change", _change_bytes(layout)) as write:
+    with store.writer(CHANGE, _change_bytes(layout)) as write:
         stream = partial(stream_change, write=write, squared=plan.filtered)
         extents = {
             slot: stream(slot, relative, None)
@@ -135,7 +144,7 @@ def announce(
 def encoded(store: Store, terms: Terms, site: str, group: Group | None = None) -> Iterator[Words]:
     """The site's weighted change in fixed point, in chunks: all of it, or one group."""
     layout = terms.layout
-    change = stored(store, f"{KEY}/change")
+    change = stored(store, CHANGE)
     if len(change) != _change_bytes(layout):
         raise SiteFault("its stored update is damaged")
     pieces: list[Array] = []

@@ -1,12 +1,14 @@
 """The site as a state machine: it verifies a request, stores its answer, and only then replies."""
 
+import secrets
 from functools import partial
 
-from secagg.crypto.hashing import Bytes, sha256
+from secagg.crypto.hashing import SEED_BYTES, Bytes, sha256
 from secagg.errors import PeerError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
+from secagg.protocol.coarseness import coarseners
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import charged
@@ -14,7 +16,7 @@ from secagg.protocol.responder import Responder
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.schemes.interface import SitePart
 from secagg.protocol.session import SESSION, Session
-from secagg.protocol.site import contribution
+from secagg.protocol.site import contribution, repeats
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.round import SiteRound, SiteRoundState
 from secagg.protocol.steps import SITE_STEPS, Step, require_turn
@@ -35,11 +37,20 @@ class Progress(CheckedRecord):
     round: int
     begun: int = 0  # rounds, over all of this folder's runs
     spent: dict[str, float] = {}  # of its privacy, by plan
+    answers: int = 0  # to steps of rounds, likewise
+    uploaded: bytes = b""  # the subject of each upload, joined
     state: SiteRoundState | None = None
 
 
 def latest_progress(store: Store) -> Progress | None:
     return Progress.find(store, _PROGRESS)
+
+
+def start_afresh(store: Store, progress: Progress) -> None:
+    """Keep the counts, and forget the open round and the run's keys, which may have been used."""
+    store.erase(SESSION)
+    store.erase(contribution.KEY)
+    progress.replace(state=None).save(store, _PROGRESS)
 
 
 class Site(Responder):
@@ -129,16 +140,18 @@ class Site(Responder):
             said: Statement
             match request:
                 case say.Train():
-                    said = _announce(round_, digest, assignment)
+                    said = _announce(round_, digest, assignment, progress.uploaded)
                 case say.Announcements():
                     said, hidden = _upload(round_, scheme, request)
+                    progress = progress.replace(uploaded=progress.uploaded + state.subject)
                 case say.Draw():
                     said = _report_sketch(round_, request, digest)
                 case _:
                     said = scheme.answer(step, request, digest)
             answer = Answer(request=digest, reply=said.sign(party.key).pack())
             round_.change(answers={**state.answers, step.value: answer})
-            progress.replace(state=round_.state).save(self._store, _PROGRESS)
+            progress = progress.replace(state=round_.state, answers=progress.answers + 1)
+            progress.save(self._store, _PROGRESS)
         reply = round_.state.answers[step].repeat(digest, step)
         scheme.after_answer(request)
         if step is Step.UPLOAD and hidden is None:
@@ -163,7 +176,9 @@ def _require_signed_file(leave: say.Leave, packet: Packet) -> None:
         raise PeerError(COORDINATOR, "sent a last model other than the one that it signed")
 
 
-def _announce(round_: SiteRound, digest: bytes, assignment: Assignment | None) -> say.Announcement:
+def _announce(
+    round_: SiteRound, digest: bytes, assignment: Assignment | None, uploaded: bytes
+) -> say.Announcement:
     """Train, store the update, and return what the site says of its weight and size."""
     party, train = round_.party, round_.state.setup.train
     if digest != round_.state.setup.train_digest:
@@ -174,7 +189,7 @@ def _announce(round_: SiteRound, digest: bytes, assignment: Assignment | None) -
         raise PeerError(COORDINATOR, "called an update a tally, or a tally an update")
     unpaired = sorted(party.plan.partners(party.name, train.cohort) - round_.session.links.keys())
     said = contribution.announce(party, round_.store, train, digest, assignment, unpaired)
-    round_.change(announcement=said.digest)
+    round_.change(announcement=said.digest, subject=repeats.noticed(round_, assignment, uploaded))
     return said
 
 
@@ -186,11 +201,13 @@ def _upload(
     if own is None or own.digest != round_.state.announcement:
         raise PeerError(COORDINATOR, "left this site's announcement out of the cohort")
     setup = round_.session.settle(round_.party, round_.state.setup, request.announcements)
-    round_.change(setup=setup)
+    round_.change(setup=setup, self_seed=secrets.token_bytes(SEED_BYTES))
     scheme.take_key(request.key)
     # The limits are checked again on the accepted set, but the sketch leaves before that.
     if found := objection(round_.terms, round_.terms.cohort):
         raise PeerError(COORDINATOR, f"put {found[0]} in the cohort, but {found[1]}")
+    for giant, why in coarseners(round_.terms, [round_.site]).items():
+        raise PeerError(COORDINATOR, f"put {giant} in the cohort, which {why}")
     hidden, fields = scheme.hide()
     round_.change(upload=hidden.digest)
     said = round_.say(say.Upload, context=round_.terms.context, hidden=hidden.digest, **fields)

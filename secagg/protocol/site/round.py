@@ -1,12 +1,11 @@
 """What a site has stored of the current round, and what every step needs to work with it."""
 
-import secrets
 from collections.abc import Iterator
 from functools import cached_property
 
 from pydantic import Field
 
-from secagg.crypto.hashing import SEED_BYTES, Bytes
+from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import Words
 from secagg.crypto.sealing import seal
 from secagg.errors import PeerError
@@ -25,7 +24,8 @@ class SiteRoundState(Record):
     """What a site has answered in a round, and the secrets and digests behind those answers."""
 
     setup: RoundSetup = Field(alias="opening")
-    self_seed: bytes
+    self_seed: bytes = b""  # drawn with the upload, so that no earlier backup holds it
+    subject: bytes = b""  # see `repeats`
     answers: dict[str, Answer] = {}
     announcement: bytes = b""
     upload: bytes = b""
@@ -38,7 +38,7 @@ class SiteRoundState(Record):
     @classmethod
     def begin(cls, train: Train, digest: bytes) -> "SiteRoundState":
         setup = RoundSetup(train=train, train_digest=digest, announced={})
-        return cls(setup=setup, self_seed=secrets.token_bytes(SEED_BYTES))
+        return cls(setup=setup)
 
 
 class SiteRound(Turn[SiteRoundState]):

@@ -21,7 +21,7 @@ from secagg.protocol.coordinator.run import Run
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.plan import COORDINATOR, REFEREE
-from secagg.protocol.wire import Packet
+from secagg.protocol.wire import Packet, Signed
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import open_audit_log, read_audit_log
 from secagg.storage.disk import BufferedStore
@@ -135,6 +135,9 @@ class GridCoordinator:
         outcome = self._run.aggregate(transport, cohort, tensors, instructions, absent, model)
         _log_outcome(outcome)
         return outcome
+
+    def question(self, content: bytes) -> Signed:
+        return self._run.question(content)
 
     def take_trips(self) -> list[Trip]:
         """Return the members' trips since the last call, under their names."""

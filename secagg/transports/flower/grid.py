@@ -34,7 +34,8 @@ from secagg.tensors.layout import OF_RECORD, Layout, Tensors, kind_of
 from secagg.transports.flower import records
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.failures import error_reply
-from secagg.transports.flower.scalars import excess, odd_scores
+from secagg.transports.flower.questions import sign_question, verified_answer
+from secagg.transports.flower.scalars import odd_scores
 from secagg.transports.flower.transport import round_trips
 
 
@@ -179,14 +180,22 @@ class SecureGrid(Grid):
         absences = list(zip(messages, map(directory.absence_at, addresses), strict=True))
         replies = [error_reply(each, str(why)) for each, why in absences if why]
         allowed = {id(each.metadata): each for each, why in absences if not why}
+        asked = {
+            key: sign_question(each, self.coordinator.question) for key, each in allowed.items()
+        }
         contents, faults = {}, {}
         for request, reply in round_trips(self._grid, allowed.values(), timeout):
             if isinstance(reply, Failure):
                 faults[id(request)] = reply.reason
-            elif fault := excess(reply, self._plan.max_scalars):
-                faults[id(request)] = fault
-            else:
-                contents[id(request)] = reply
+                continue
+            site = directory.name_at(str(request.dst_node_id))
+            key = directory.sites[site].member.key
+            try:
+                contents[id(request)] = verified_answer(
+                    asked[id(request)], reply, site, key, self._plan
+                )
+            except VerificationError as error:
+                faults[id(request)] = str(error)
         if records.category(messages[0]) == MessageType.EVALUATE:
             faults |= odd_scores(contents, self._plan.weight_key)
         return replies + [

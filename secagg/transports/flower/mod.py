@@ -1,10 +1,12 @@
 """The client mod: the only way out of a site's ClientApp."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import MessageTypeLegacy
 
@@ -22,19 +24,21 @@ from secagg.errors import (
     logger,
 )
 from secagg.protocol.coordinator.exchange import Failure
+from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.reasons import Cause
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import Step
+from secagg.protocol.store import Store
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import keep_model, keep_receipt
+from secagg.storage.rollback import marking
 from secagg.transports.flower import legacy, records
 from secagg.transports.flower.failures import error_reply
-from secagg.transports.flower.scalars import excess
+from secagg.transports.flower.questions import QUESTIONS, answer_question
 
 _FAILED = {"event": Cause.FAILED}
-_GIVE_SCALARS = (MessageType.EVALUATE, MessageType.QUERY, MessageTypeLegacy.GET_PROPERTIES)
 
 
 class SecureMod:
@@ -83,23 +87,31 @@ class SecureMod:
         party, store = files.open_party(folder)
         if party.name not in party.plan.sites:
             raise ConfigError(f"{self._folder} is the {party.name}'s folder, not a site's")
+        experiment = files.is_experiment(self._folder, party)
+        with nullcontext() if experiment else marking(folder, party, store):
+            return _OpenSite(folder, party, store, experiment).answer(message, context, app)
+
+
+@dataclass(frozen=True)
+class _OpenSite:
+    """A site whose folder has been read, for one message."""
+
+    folder: Path
+    party: Party
+    store: Store
+    experiment: bool
+
+    def answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
+        folder, party, store = self.folder, self.party, self.store
         if records.HEADER not in message.content:
             if records.category(message) == MessageTypeLegacy.GET_PARAMETERS:
                 raise PeerError(COORDINATOR, "asked for a plain model: it needs initial_parameters")
-            if records.category(message) not in _GIVE_SCALARS:
+            if records.category(message) not in QUESTIONS:
                 raise PeerError(
                     COORDINATOR,
                     "asked for a plain update: it must use SecureStrategy or SecureWorkflow",
                 )
-            party.policy.require_allows(party.plan, party.name)
-            if party.plan.privacy:
-                raise Declined("under differential privacy no scores leave in the clear")
-            if not party.policy.share_scores:
-                raise Declined("its policy lets no scores leave in the clear")
-            content = _call(app, message, context)
-            if fault := excess(content, party.plan.max_scalars):
-                raise UpdateError(fault)
-            return content
+            return answer_question(party, store, message, partial(_call, app, message, context))
         try:
             packet = records.read_packet(message.content)
         except VerificationError as error:
@@ -124,6 +136,8 @@ class SecureMod:
                 ),
                 records.settings_digest(context.run_config),
                 instructions.tally,
+                instructions.model,
+                self.experiment,
             )
         site = Site(party, store)
         reply = site.handle(packet, assignment)

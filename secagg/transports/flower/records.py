@@ -109,6 +109,13 @@ def request_digest(message: Message) -> bytes:
     return instructions_of(message.metadata.message_type, message.content).digest
 
 
+def content_digest(message_type: str, content: RecordDict) -> bytes:
+    """Hash all that a message holds, whether or not that is a model."""
+    found = content.array_records
+    data = (array.data for key in sorted(found) for array in found[key].values())
+    return digest("content", message_type, *_parts(content), *data)
+
+
 def settings_digest(run_config: Mapping[str, object]) -> bytes:
     """Hash a node's run config, which the server sets too, and which may hold a learning rate."""
     return digest("run config", msgpack.packb(sorted(run_config.items())))

@@ -24,6 +24,12 @@ def excess(content: RecordDict, limit: int) -> str | None:
     return None
 
 
+def scalars_with_names(content: RecordDict) -> int:
+    """Return the size of a reply with no arrays. A name can carry as much as any other text."""
+    parts = ([key, *record, *record.values()] for key, record in content.items())
+    return sum(map(_scalars, parts))
+
+
 def _scalars(value: object) -> int:
     if isinstance(value, list):
         return max(1, sum(map(_scalars, value)))

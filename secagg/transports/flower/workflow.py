@@ -30,6 +30,7 @@ from secagg.transports.flower import legacy, records
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.grid import SecureGrid, no_model
 from secagg.transports.flower.mean_only import LEGACY_API, override
+from secagg.transports.flower.questions import QUESTIONS
 from secagg.transports.flower.strategy import SecuredServer
 
 _TIMEOUT = 3600.0  # as in the Message API
@@ -84,6 +85,7 @@ class _Run(SecureGrid):
         super().__init__(coordinator)
         self.names, self._timeout = names, timeout
         self._unguard: Callable[[], None] = lambda: None
+        self._sign_questions(coordinator.grid)
 
     def fit(self, context: LegacyContext) -> None:
         self._unguard()
@@ -133,6 +135,18 @@ class _Run(SecureGrid):
         if len(arrays) == len(self.names):
             amend(record := records.array_record(dict(zip(self.names, arrays, strict=True))))
             model.tensors = ndarrays_to_parameters(record.to_numpy_ndarrays()).tensors
+
+    def _sign_questions(self, grid: Grid) -> None:
+        """Flower asks for scores and properties on its own Grid, also after the last round."""
+        plain = grid.send_and_receive
+
+        def signing(messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+            batch = list(messages)
+            if batch and all(records.category(each) in QUESTIONS for each in batch):
+                return self._ask(batch, timeout)
+            return list(plain(batch, timeout=timeout))
+
+        override(grid, "send_and_receive", signing)
 
     def _guard_evaluation(self, strategy: Any) -> None:
         """Flower evaluates on its own Grid. A node that has not proved who it is gets no model."""
