@@ -21,7 +21,7 @@ from secagg.protocol.session import Session
 from secagg.reports.auditing import audit
 from secagg.storage.party_folder import open_party
 from secagg.transports.flower import legacy
-from tests.transports.apps import SITES, network
+from tests.transports.apps import SITES, network, signed_question
 
 EXAMPLE = Path(__file__).parents[2] / "examples/numpy_client.py"
 VARIANCE = 4  # its position in the network's state
@@ -224,7 +224,8 @@ def test_a_site_gives_no_plain_model_and_few_properties(fed):
 
     def ask(kind, **config):
         content = RecordDict({f"{kind.replace('_', '')}ins.config": ConfigRecord(config)})
-        return grid.send_and_receive([Message(content, grid.get_node_ids()[0], kind)])[0]
+        message = signed_question(fed, Message(content, grid.get_node_ids()[0], kind))
+        return grid.send_and_receive([message])[0]
 
     assert "initial_parameters" in ask("get_parameters").error.reason
     assert ask("get_properties", gpu=True).content["getpropertiesres.properties"]["gpu"]
