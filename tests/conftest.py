@@ -39,5 +39,5 @@ def pytest_runtest_makereport():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that the others run beside it."""
-    items.sort(key=lambda item: item.path.name != "test_manual.py")
+    """The longest tests go first, so that the others run beside them."""
+    items.sort(key=lambda item: item.path.name not in ("test_manual.py", "test_deployment.py"))

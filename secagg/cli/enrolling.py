@@ -10,9 +10,11 @@ import typer
 from secagg.cli.running import ConfigName, Overrides
 from secagg.config.loading import find_config, load_config
 from secagg.enrolment import joining
+from secagg.enrolment.jobs import plan_code
 from secagg.enrolment.organisation import Organisation, found_organisation, open_organisation
 from secagg.enrolment.planning import plan_text
 from secagg.enrolment.public_files import Bulletin, Request, Role, read_bulletins
+from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError
 from secagg.identity.tokens import date
 from secagg.runs import proposal
@@ -105,21 +107,42 @@ def sign(
 ) -> None:
     """Show a plan in plain words, and sign it if you agree."""
     proposed = parse_plan(plan, read_file(plan))
-    with _publishing(root) as organisation:
+    with open_organisation(root) as organisation:
         organisation.require_can_sign(proposed)
-        print(f"{proposal.in_plain_words(proposed)}\n")
-        if (earlier := organisation.plan) and earlier != proposed:
-            print(f"This ends the renewal of your tokens for plan {earlier.federation}.")
-        if not yes:
-            typer.confirm(f"Sign this plan for {organisation.name}?", abort=True)
+    print(f"{proposal.in_plain_words(proposed)}\n")
+    print(f"The code of this plan is {plan_code(plan_text(proposed))}")
+    if not yes:  # asked without the root's lock, which its issuer needs
+        typer.confirm(f"Sign this plan for {organisation.name}?", abort=True)
+    with _publishing(root) as organisation:
         organisation.sign(proposed)
 
 
-def accept(folder: _Folder, bulletins: _Bulletins) -> None:
+def cancel(
+    root: _Root, plan: Annotated[Path, typer.Argument(help="A plan, such as one in ROOT/plans.")]
+) -> None:
+    """Take back a signature on a plan, for good. It counts wherever the bulletin is accepted."""
+    text = plan_text(parse_plan(plan, read_file(plan)))
+    with _publishing(root) as organisation:
+        organisation.cancel(text)
+
+
+def accept(
+    folder: _Folder,
+    bulletins: _Bulletins,
+    now: Annotated[
+        bool, typer.Option("--now", help="Take a new plan at once, though that ends a run.")
+    ] = False,
+) -> None:
     """Take a signed plan, renewals and revocations from bulletins. A running party sees them."""
-    joining.accept(folder, read_bulletins(bulletins))
+    from secagg.services.control import is_in_run
+
+    found = read_bulletins(bulletins)
+    note = joining.accept(folder, found, in_run=not now and is_in_run(folder))
+    if not held_plan(folder):
+        print("its service passes the bulletin on to the coordinator")
+        return
     party, store = open_party(folder)
-    print(f"{party.name} is in plan {party.plan.federation}")
+    print(f"{party.name} is in plan {party.plan.federation}" + f"; {note}" * bool(note))
     try:
         print(f"it is vouched for until {date(vouched_until(folder, party, store))}")
     except ConfigError as error:  # as when the plan wants evidence, which only an issuer can judge

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from secagg.cli import checking, comparing, enrolling, running, serving, using
+from secagg.cli import checking, comparing, enrolling, hosting, jobs, running, serving, using
 from secagg.engines.switches import SWITCHES, spare_the_collector
 from secagg.errors import SecAggError
 from secagg.tensors import compiled
@@ -39,8 +39,10 @@ def secagg(
 
 for each in (using.init, running.run, using.predict, using.export, comparing.compare):
     app.command()(each)
-for command in (enrolling.accept, running.submit, serving.status):
+for command in (hosting.host, hosting.join, hosting.invite, hosting.remove, serving.status):
     app.command(rich_help_panel="Deployment")(command)
+for by_hand in (enrolling.accept, running.submit):
+    app.command(rich_help_panel="Deployment")(by_hand)
 
 
 def _group(name: str, purpose: str, **commands: Callable[..., None]) -> None:
@@ -51,6 +53,15 @@ def _group(name: str, purpose: str, **commands: Callable[..., None]) -> None:
 
 
 _group(
+    "job",
+    "Agree on what to train, and follow it.",
+    propose=jobs.propose,
+    approve=jobs.approve,
+    list=jobs.list_jobs,
+    show=jobs.show,
+    cancel=jobs.cancel,
+)
+_group(
     "org",
     "Keep an organisation's root, and vouch for its members.",
     init=enrolling.init_organisation,
@@ -58,7 +69,13 @@ _group(
     renew=enrolling.renew,
     revoke=enrolling.revoke,
 )
-_group("plan", "Agree on a plan.", propose=enrolling.propose, sign=enrolling.sign)
+_group(
+    "plan",
+    "Agree on a plan, with files that are carried by hand.",
+    propose=enrolling.propose,
+    sign=enrolling.sign,
+    cancel=enrolling.cancel,
+)
 _group(
     "site",
     "Run a site, which holds data.",

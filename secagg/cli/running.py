@@ -12,13 +12,15 @@ from secagg.cli.comparing import show_comparison
 from secagg.cli.progress import RunDisplay
 from secagg.config.loading import find_config, load_config, read_tables
 from secagg.config.schema import Config
+from secagg.enrolment.succession import next_plan, take_next
+from secagg.enrolment.trust import held_plan
 from secagg.errors import SecAggError, printable
 from secagg.experiments.runner import exporting, run_config
-from secagg.protocol.plan import COORDINATOR
-from secagg.runs.checkpoint import STATE
+from secagg.protocol.plan import COORDINATOR, Plan
+from secagg.runs.checkpoint import STATE, has_begun
 from secagg.runs.lifecycle import logging_to
 from secagg.runs.results import SUMMARY, SWEEP
-from secagg.storage.party_folder import open_role
+from secagg.storage.party_folder import open_role, parse_plan, role_folder
 
 _OF_A_RUN = (SUMMARY, STATE, SWEEP)
 
@@ -78,14 +80,30 @@ def submit(
     """Train the plan's model with the sites, and stay until the run ends."""
     from secagg.services.submit import submit
 
+    _take_next_plan(role_folder(folder, COORDINATOR), out, resume)
     own, party, _ = open_role(folder, COORDINATOR)
     config = Config.of_party(party, own)
     config = config.changed(aggregation={**config.aggregation.model_dump(), "timeout": timeout})
-    name = f"plan-{party.plan.federation[:8]}"
+    name = _run_name(party.plan)
     out = out or _default_out(name, resume)
     with RunDisplay(name, config, "deployed") as display, logging_to(out), exporting(out):
         summary = submit(own, config, out, referee, display.show_round, display.note, resume=resume)
     display.show_end(summary, out)
+
+
+def _take_next_plan(own: Path, out: Path | None, resume: bool) -> None:
+    """A plan that was accepted during a run holds from the next run that begins."""
+    from secagg.services.control import sole_run
+
+    if next_plan(own):
+        name = _run_name(parse_plan(own, held_plan(own)))
+        if not (resume and has_begun((out or _default_out(name, resume)) / STATE)):
+            with sole_run(own):
+                take_next(own)
+
+
+def _run_name(plan: Plan) -> str:
+    return f"plan-{plan.federation[:8]}"
 
 
 def _run_sweep(path: Path, overrides: list[str], out: Path, resume: bool) -> None:

@@ -1,6 +1,5 @@
 """The commands that start a party's service, and that look at one."""
 
-import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -98,12 +97,17 @@ def serve_issuer(
         threading.Event().wait()
 
 
-def check_site(folder: Folder, coordinator: Coordinator) -> None:
+def check_site(
+    folder: Folder,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", show_default="where the site joined")
+    ] = None,
+) -> None:
     """Check everything that a site needs, and say how to fix what is wrong."""
-    from secagg.services.preflight import network_checks, own_checks
+    from secagg.services.preflight import site_checks
 
     passed = True
-    for check in itertools.chain(network_checks(folder, coordinator), own_checks(folder)):
+    for check in site_checks(folder, coordinator):
         print(f"{'ok' if check.passed else 'FAIL':5}{check.name:13}{check.finding}", flush=True)
         passed &= check.passed
     raise typer.Exit(not passed)
@@ -123,12 +127,14 @@ def _service(
     log: Path | None = None,
     log_format: LogFormat = LogFormat.TEXT,
 ) -> Iterator[None]:
+    from secagg.services.board.following import following
     from secagg.services.renewal import renewing
 
     start_log(log, log_format)
     own = role_folder(folder, role) if folder and role else folder
     with (
         suppress(KeyboardInterrupt),
+        following(own) if own else nullcontext(),
         renewing(own) if own and read_policy(own).attestation else nullcontext(),
     ):
         yield

@@ -11,8 +11,7 @@ from pathlib import Path
 from secagg.engines.switches import SWITCHES
 from secagg.errors import SecAggError
 from secagg.runs.results import LOG
-
-SECAGG = ("secagg.cli.main", "--until-stdin-closes")
+from secagg.services.control import SECAGG
 
 _WAYS_OUT = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy", "ray_address"}
 

@@ -6,11 +6,10 @@ import time
 from contextlib import ExitStack
 
 from secagg.engines.apps import Apps
-from secagg.engines.environment import SECAGG
 from secagg.errors import SecAggError
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.results import LOG
-from secagg.services.control import LOOPBACK, connections, coordinator_client
+from secagg.services.control import LOOPBACK, SECAGG, connections, coordinator_client
 from secagg.services.submit import run_on_coordinator
 from secagg.storage.party_folder import party_folder, update_policy
 

@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from secagg.crypto.signing import SigningKey
-from secagg.enrolment import tls
+from secagg.enrolment import succession, tls
+from secagg.enrolment.bulletin_folder import BULLETINS, BulletinFolder
+from secagg.enrolment.jobs import jobs_in
 from secagg.enrolment.planning import require_name
 from secagg.enrolment.public_files import Bulletin, Request, Role
+from secagg.enrolment.trust import Trust, held_plan
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity.evidence import software_evidence
 from secagg.identity.revocation import RevocationList
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.storage import party_folder as files
 from secagg.storage.disk import folder_lock, write_private
 
@@ -45,16 +48,6 @@ def make_party(
     return request, key
 
 
-def accept(folder: Path, bulletins: Mapping[str, Bulletin]) -> None:
-    """Trust runs from the party's own root to the plan that it signed, and on to the other roots.
-
-    Nothing is written unless every bulletin is good.
-    """
-    name, key = files.read_party_key(folder)
-    with folder_lock(folder):
-        _accept(folder, name, key, bulletins)
-
-
 def take_credentials(folder: Path, token: str, revoked: RevocationList) -> None:
     """Store a verified token and revocation list from the party's issuer."""
     # Without the lock, a renewal could write over a revocation accepted at the same time.
@@ -66,79 +59,89 @@ def take_credentials(folder: Path, token: str, revoked: RevocationList) -> None:
         write_private(folder / files.TOKEN, token.encode())
 
 
-def _accept(folder: Path, name: str, key: SigningKey, bulletins: Mapping[str, Bulletin]) -> None:
-    own = files.OwnRoot.read(folder / files.OWN_ROOT)
-    held = files.read_file(folder / files.PLAN) if (folder / files.PLAN).exists() else b""
-    text = _plan_text(own, bulletins.get(own.organisation), held)
-    plan = files.parse_plan(folder / files.PLAN, text)
-    if name not in (COORDINATOR, *plan.members):
-        raise ConfigError(f"the plan that {own.organisation} signed does not name {name}")
-    roots, lists, signatures, nodes = (
-        files.ByName.find(folder / file)
-        for file in (files.ROOTS, files.REVOCATIONS, files.SIGNATURES, files.NODES)
-    )
-    if text != held:
-        signatures, nodes = {}, {}
-    changed: dict[str, bytes] = {}
+def accept(folder: Path, bulletins: Mapping[str, Bulletin], *, in_run: bool = False) -> str | None:
+    """Take renewals and revocations, and the plan that the party's organisation signed last.
+
+    Nothing is written unless every bulletin is good. With `in_run`, a new plan is put by for the
+    next run. Returns a note if the folder does not follow that plan yet.
+    """
+    files.read_party_key(folder)
+    own, copies = files.OwnRoot.read(folder / files.OWN_ROOT), BulletinFolder(folder)
+    home = bulletins.get(own.organisation)
+    if home and home.key != own.root:
+        raise ConfigError(
+            f"that bulletin of {own.organisation} has another root than this folder was made with"
+        )
+    with folder_lock(folder):
+        held = held_plan(folder)
+        wanted = (home.plan if home else b"") or held
+        if home and any(home.plan == job.text for job in jobs_in(copies.all())):
+            wanted = held  # a job waits for its turn, and the service passes the bulletin on
+        elif not wanted and not (folder / BULLETINS).exists():
+            raise ConfigError(
+                f"this folder needs a plan: accept the bulletin that `secagg plan sign` writes at "
+                f"{own.organisation}, along with the others"
+            )
+        _require_good(folder, bulletins, [held, wanted, succession.next_plan(folder)])
+        known = {**copies.all(), **bulletins}
+        trust, following, note = _choose(folder, held, wanted, known, in_run)
+        cancelled = bool(home and trust and home.has_cancelled(trust.text))
+        if home and trust and not cancelled and not following:
+            trust.require_token()
+        if following or (folder / BULLETINS).exists():
+            for bulletin in bulletins.values():
+                copies.keep(bulletin)
+        if following:
+            write_private(folder / succession.NEXT_PLAN, following.text)
+        succession.note_cancelled(folder, known)
+        if trust and trust.is_held:
+            trust.write()
+        elif trust:
+            succession.move_to(trust)
+    return note
+
+
+def _choose(
+    folder: Path, held: bytes, wanted: bytes, bulletins: Mapping[str, Bulletin], in_run: bool
+) -> tuple[Trust | None, Trust | None, str | None]:
+    """Return the plan to follow now, the one to follow from the next run, and a note on that."""
+    if wanted == held:
+        return Trust.gather(folder, held, bulletins) if held else None, None, None
+    name = f"plan {files.parse_plan(folder / files.PLAN, wanted).federation}"
+    try:
+        new = Trust.gather(folder, wanted, bulletins)
+    except ConfigError as error:
+        old = Trust.gather(folder, held, bulletins) if held else None
+        if old is None or old.token is None:
+            raise
+        return old, None, f"it cannot take {name} yet: {error}"
+    new.require_token()
+    if not (held and in_run):
+        return new, None, None
+    old = Trust.gather(folder, held, bulletins)
+    # It could not go on with no token, nor hear of the next run from another coordinator.
+    if old.token is None or old.plan.coordinator != new.plan.coordinator:
+        return new, None, None
+    note = f"a run is under way, so it takes {name} when the next begins; --now takes it at once"
+    return old, new, note
+
+
+def _require_good(folder: Path, bulletins: Mapping[str, Bulletin], texts: list[bytes]) -> None:
+    """Each bulletin must be current, and come from a root that one of the plans names."""
+    plans = [files.parse_plan(folder / files.PLAN, text) for text in texts if text]
+    roots, lists = (files.ByName.find(folder / file) for file in (files.ROOTS, files.REVOCATIONS))
+    own = files.OwnRoot.read(folder / files.OWN_ROOT).organisation
     for organisation, bulletin in bulletins.items():
-        if organisation not in plan.roots:
+        named = {plan.roots[organisation] for plan in plans if organisation in plan.roots}
+        if not named and organisation != own:
             raise ConfigError(f"{organisation} is not in the plan: leave its bulletin out")
-        if bulletin.fingerprint != plan.roots[organisation]:
+        if named and bulletin.fingerprint not in named:
             raise ConfigError(
                 f"{organisation}'s bulletin has another root than the one that the plan names"
             )
         _require_fresh(
             bulletin, lists.get(organisation) if roots.get(organisation) == bulletin.key else None
         )
-        roots[organisation], lists[organisation] = bulletin.key, bulletin.revocations
-        # One that has since signed another plan can still revoke its members in this one.
-        if bulletin.plan == text:
-            signatures[organisation] = bulletin.plan_signature
-        links = _links(plan, bulletin)
-        nodes = {
-            site: link
-            for site, link in nodes.items()
-            if plan.sites[site].organisation != organisation
-        } | {site: link for site, link in links.items() if site in plan.sites}
-        peer = REFEREE if name == COORDINATOR else COORDINATOR
-        if plan.organisation_of(peer) == organisation:
-            changed[tls.PEER] = links.get(peer, b"")  # empty while that peer is revoked
-    if missing := [each for each in plan.organisations if each not in signatures]:
-        raise ConfigError(
-            f"the plan still needs the signature of {', '.join(missing)}: accept the bulletin "
-            "that `secagg plan sign` writes there, along with the others"
-        )
-    if home := bulletins.get(own.organisation):
-        listing = home.members.get(name)
-        if listing is None or listing.token is None or listing.request.key != key.public.raw:
-            raise ConfigError(
-                f"{own.organisation}'s bulletin has no token for the key in {folder}: "
-                "it was revoked, or its request was never enrolled"
-            )
-        changed[tls.ISSUER_CERTIFICATE] = home.issuer_certificate
-        if text != held or not files.read_policy(folder).attestation:  # or it gets better ones
-            changed[files.TOKEN] = listing.token.encode()
-    for file, kept in {files.ROOTS: roots, files.REVOCATIONS: lists}.items():
-        files.ByName(entries={each: kept[each] for each in plan.organisations}).write(folder / file)
-    files.ByName(entries=signatures).write(folder / files.SIGNATURES)
-    if name == COORDINATOR:
-        files.ByName(entries=nodes).write(folder / files.NODES)
-    # The plan goes last, so that running this again repairs whatever a crash left.
-    for file, data in {**changed, files.PLAN: text}.items():
-        write_private(folder / file, data)
-
-
-def _plan_text(own: files.OwnRoot, home: Bulletin | None, held: bytes) -> bytes:
-    if home and home.key != own.root:
-        raise ConfigError(
-            f"that bulletin of {own.organisation} has another root than this folder was made with"
-        )
-    if not (text := home.plan if home else held):
-        raise ConfigError(
-            f"this folder needs a plan: accept the bulletin that `secagg plan sign` writes at "
-            f"{own.organisation}, along with the others"
-        )
-    return text
 
 
 def _require_fresh(bulletin: Bulletin, held: bytes | None) -> None:
@@ -152,12 +155,3 @@ def _require_fresh(bulletin: Bulletin, held: bytes | None) -> None:
         offered.require_current(time.time())
     except VerificationError as error:
         raise ConfigError(f"{error}: ask it to run `secagg org renew`") from None
-
-
-def _links(plan: Plan, bulletin: Bulletin) -> dict[str, bytes]:
-    """An organisation speaks only for the names that the plan puts under it."""
-    return {
-        name: listing.request.link
-        for name, listing in bulletin.members.items()
-        if plan.organisation_of(name) == bulletin.name
-    }

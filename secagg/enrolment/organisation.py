@@ -8,17 +8,27 @@ from pathlib import Path
 from secagg.crypto.signing import VerifyingKey
 from secagg.enrolment import tls
 from secagg.enrolment.planning import DAY, TOKEN_DAYS, plan_text, require_name
-from secagg.enrolment.public_files import MAX_DAYS, Bulletin, Listing, Request
+from secagg.enrolment.public_files import (
+    MAX_CANCELLED,
+    MAX_DAYS,
+    MAX_PLANS,
+    Bulletin,
+    Listing,
+    Proposal,
+    Request,
+    SignedPlan,
+)
 from secagg.errors import ConfigError
 from secagg.identity.evidence import Evidence
 from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import MAX_REVOKED, RevocationList
 from secagg.identity.tokens import Subject
-from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, PLAN_LABEL, Plan
-from secagg.storage.disk import folder_lock, write_private
-from secagg.storage.party_folder import KEY, ROOT_KEY, KeyFile, parse_plan
+from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT, PLAN_LABEL, Plan, plan_digest
+from secagg.storage.disk import folder_lock, write_private, write_public
+from secagg.storage.party_folder import KEY, ROOT_KEY, KeyFile, parse_plan, read_file
 
 BULLETIN = "bulletin.json"
+_PLANS = "plans"
 
 
 def found_organisation(folder: Path, name: str) -> None:
@@ -63,8 +73,17 @@ class Organisation:
             raise ConfigError(f"{folder / BULLETIN} belongs to another root than {ROOT_KEY}")
 
     @property
+    def plans(self) -> list[Plan]:
+        """The plans that it stands by, and for which it renews tokens. The oldest is first."""
+        return [parse_plan(self._folder, each.plan) for each in self.bulletin.signed_plans]
+
+    @property
     def plan(self) -> Plan | None:
         return parse_plan(self._folder, self.bulletin.plan) if self.bulletin.plan else None
+
+    def plans_ever_signed(self) -> list[Plan]:
+        paths = sorted((self._folder / _PLANS).glob("*.json"))
+        return [parse_plan(path, read_file(path)) for path in paths]
 
     def enrol(self, request: Request, weight: float | None = None) -> None:
         if request.root != self.bulletin.fingerprint:
@@ -80,6 +99,8 @@ class Organisation:
         self._publish(members={**self.bulletin.members, request.name: listing})
 
     def require_can_sign(self, plan: Plan) -> None:
+        if self.bulletin.has_cancelled(plan_text(plan)):
+            raise ConfigError(f"{self.name} has cancelled this plan: propose a new one")
         if plan.roots.get(self.name) != self.bulletin.fingerprint:
             raise ConfigError(f"the plan does not name {self.name} with the root in {self._folder}")
         if sorted(plan.roots) != plan.organisations:
@@ -94,8 +115,26 @@ class Organisation:
         """Sign the plan's one canonical text, however the copy that was sent here was saved."""
         self.require_can_sign(plan)
         text = plan_text(plan)
-        write_private(self._folder / "plans" / f"{plan.federation}.json", text)
-        self._publish(plan=text, plan_signature=self.root.sign(PLAN_LABEL, text))
+        write_private(self._folder / _PLANS / f"{plan.federation}.json", text)
+        # Tokens go by a plan's id, so an edited plan takes the place of its original.
+        others = [
+            signed
+            for signed, each in zip(self.bulletin.signed_plans, self.plans, strict=True)
+            if each.federation != plan.federation
+        ]
+        signed = SignedPlan(plan=text, signature=self.root.sign(PLAN_LABEL, text))
+        self._publish(plans=[*others, signed][-MAX_PLANS:])
+
+    def propose(self, plan: Plan, name: str) -> None:
+        proposal = Proposal(name=name, plan=plan_text(plan), made=int(time.time()))
+        self._publish(proposals=[*self.bulletin.proposals, proposal][-MAX_PLANS:])
+
+    def cancel(self, text: bytes) -> None:
+        """Take back a signature, or refuse to give one, for good."""
+        self._publish(
+            plans=[each for each in self.bulletin.signed_plans if each.plan != text],
+            cancelled=[*self.bulletin.cancelled, plan_digest(text)][-MAX_CANCELLED:],
+        )
 
     def renew(self, days: float | None = None) -> None:
         if days is not None and not 0 < days <= MAX_DAYS:
@@ -105,6 +144,24 @@ class Organisation:
     def keep_fresh(self) -> None:
         if self.bulletin.revocation_list.expires < time.time() + self.bulletin.days * DAY / 2:
             self.renew()
+
+    def catch_up(self, copy: Bulletin | None) -> None:
+        """Go on from a later bulletin of its own, as after a restore from a backup."""
+        own = self.bulletin
+        if copy and copy.key == own.key and copy.version > own.version:
+            # What it has revoked or cancelled since the restore stays so.
+            revoked = own.revocation_list.keys
+            self.bulletin = copy
+            self._publish(
+                *revoked,
+                plans=[each for each in copy.signed_plans if not own.has_cancelled(each.plan)],
+                members={
+                    name: listing
+                    for name, listing in copy.members.items()
+                    if listing.request.fingerprint not in revoked
+                },
+                cancelled=list(dict.fromkeys(copy.cancelled + own.cancelled))[-MAX_CANCELLED:],
+            )
 
     def revoke(self, name: str) -> None:
         members = dict(self.bulletin.members)
@@ -116,30 +173,43 @@ class Organisation:
         self._publish(members.pop(name).request.fingerprint, members=members)
 
     def export(self, folder: Path) -> Path:
-        path = folder / f"{self.bulletin.name}.bulletin.json"
-        self.bulletin.write_signed(self.root, path)
+        path = folder / f"{self.name}.bulletin.json"
+        write_public(path, self.bulletin.signed_text)
         return path
 
-    def _publish(self, *revoked: str, **changes: object) -> None:
+    def _publish(
+        self, *revoked: str, plans: list[SignedPlan] | None = None, **changes: object
+    ) -> None:
         last, now = self.bulletin.revocation_list, time.time()
-        self.bulletin = bulletin = self.bulletin.model_copy(update=changes)
-        keys, lifetime, plan = sorted(last.keys.union(revoked)), bulletin.days * DAY, self.plan
+        kept = self.bulletin.signed_plans if plans is None else plans
+        bulletin = self.bulletin.model_copy(update=changes)
+        keys, lifetime = sorted(last.keys.union(revoked)), bulletin.days * DAY
         newer = RevocationList.issue(self.root, self.name, last.version + 1, now + lifetime, keys)
+        *earlier, latest = [
+            each.model_copy(update={"tokens": self._tokens(each.plan, bulletin, now)})
+            for each in kept
+        ] or [SignedPlan(plan=b"", signature=b"")]
         members = {
-            name: listing.model_copy(update={"token": self._token(plan, listing, now, lifetime)})
+            name: listing.model_copy(update={"token": latest.tokens.get(name)})
             for name, listing in bulletin.members.items()
         }
-        self.bulletin = bulletin.model_copy(
-            update={"members": members, "revocations": newer.signed}
-        )
-        self.bulletin.write_signed(self.root, self._folder / BULLETIN)
+        fresh = {
+            "format": 2 if earlier or bulletin.proposals or bulletin.cancelled else 1,
+            "members": members,
+            "revocations": newer.signed,
+            "plan": latest.plan,
+            "plan_signature": latest.signature,
+            "earlier": earlier,
+        }
+        bulletin.model_copy(update=fresh).write_signed(self.root, self._folder / BULLETIN)
+        self.bulletin = Bulletin.read_signed(self._folder / BULLETIN)
 
-    def _token(
-        self, plan: Plan | None, listing: Listing, now: float, lifetime: float
-    ) -> str | None:
-        request = listing.request
-        subject = Subject(self.name, request.role, request.name)
-        if plan is None or not plan.names(subject):
-            return None
-        applicant = Applicant(subject, VerifyingKey(request.key), plan.audience)
-        return applicant.token(self.root, Evidence("software", request.measurement), now, lifetime)
+    def _tokens(self, text: bytes, bulletin: Bulletin, now: float) -> dict[str, str]:
+        plan, tokens = parse_plan(self._folder, text), {}
+        for name, listing in bulletin.members.items():
+            request = listing.request
+            if plan.names(subject := Subject(self.name, request.role, name)):
+                applicant = Applicant(subject, VerifyingKey(request.key), plan.audience)
+                evidence = Evidence("software", request.measurement)
+                tokens[name] = applicant.token(self.root, evidence, now, bulletin.days * DAY)
+        return tokens

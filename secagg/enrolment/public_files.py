@@ -8,14 +8,17 @@ from pydantic import Field
 from secagg.crypto.signing import SigningKey, VerifyingKey, fingerprint
 from secagg.errors import ConfigError
 from secagg.identity.revocation import RevocationList
-from secagg.protocol.plan import PLAN_LABEL, Weight
-from secagg.protocol.wire import Name
+from secagg.identity.tokens import Time
+from secagg.protocol.plan import PLAN_LABEL, Weight, plan_digest
+from secagg.protocol.wire import Digest, Name, is_unset
 from secagg.storage.disk import write_public
 from secagg.storage.party_folder import JsonFile, parse_plan, read_file
 from secagg.validation import as_config_error
 
 Role = Literal["site", "coordinator", "referee"]
 MAX_DAYS = 366
+MAX_PLANS = 16  # that a bulletin signs, or proposes
+MAX_CANCELLED = 64
 
 
 class _Envelope(JsonFile):
@@ -33,6 +36,12 @@ class _SelfSigned(JsonFile):
 
     name: Name
     key: bytes
+    _signed_text: bytes = b""
+
+    @property
+    def signed_text(self) -> bytes:
+        """The file that it was read from, to pass on."""
+        return self._signed_text
 
     @property
     def fingerprint(self) -> str:
@@ -45,14 +54,20 @@ class _SelfSigned(JsonFile):
 
     @classmethod
     def read_signed(cls, path: Path) -> Self:
+        return cls.parse_signed(path, read_file(path))
+
+    @classmethod
+    def parse_signed(cls, path: Path, text: bytes) -> Self:
+        """Return the verified content of a file. `path` only names it in errors."""
         try:
-            envelope = _Envelope.read(path)
+            envelope = _Envelope.parse(path, text)
         except ConfigError as error:
-            cause = f"{path} is a plan" if _is_a_plan(path) else error
+            cause = f"{path} is a plan" if _is_a_plan(path, text) else error
             raise ConfigError(f"expected a {cls.KIND}, but {cause}") from None
         if envelope.kind != cls.KIND:
             raise ConfigError(f"{path} is a {envelope.kind}, not a {cls.KIND}")
         file = cls.parse(path, envelope.body)
+        file._signed_text = text
         with as_config_error(f"{path} was changed after it was signed: "):
             VerifyingKey(file.key).verify(envelope.signature, cls.KIND, envelope.body)
             file._verify_contents()
@@ -81,27 +96,64 @@ class Listing(JsonFile):
     token: str | None = None  # once the organisation has signed a plan that names it
 
 
+class SignedPlan(JsonFile):
+    """A plan, an organisation's signature on it, and its members' tokens for it."""
+
+    plan: bytes
+    signature: bytes
+    tokens: dict[Name, str] = {}
+
+
+class Proposal(JsonFile):
+    """A plan that an organisation asks the others to approve. Proposing is not approving."""
+
+    name: Name
+    plan: bytes
+    made: Time
+
+
 class Bulletin(_SelfSigned):
     """All that an organisation has to tell the others. `key` is its root."""
 
     KIND = "bulletin"
 
+    format: Literal[1, 2] = 1  # type: ignore[assignment]  # 2 once it uses the last three fields
     days: Annotated[float, Field(gt=0, le=MAX_DAYS)]
     members: dict[Name, Listing]
     revocations: bytes
     issuer_certificate: bytes
-    plan: bytes = b""
+    plan: bytes = b""  # the last that it signed
     plan_signature: bytes = b""
+    earlier: list[SignedPlan] = Field([], max_length=MAX_PLANS - 1, exclude_if=is_unset)
+    proposals: list[Proposal] = Field([], max_length=MAX_PLANS, exclude_if=is_unset)
+    cancelled: list[Digest] = Field([], max_length=MAX_CANCELLED, exclude_if=is_unset)
 
     @property
     def revocation_list(self) -> RevocationList:
         return RevocationList.trusted(self.revocations)
 
+    @property
+    def version(self) -> int:
+        return self.revocation_list.version
+
+    @property
+    def signed_plans(self) -> list[SignedPlan]:
+        """Every plan that the organisation stands by, the oldest first."""
+        tokens = {name: each.token for name, each in self.members.items() if each.token}
+        last = SignedPlan(plan=self.plan, signature=self.plan_signature, tokens=tokens)
+        return [*self.earlier, last] if self.plan else self.earlier
+
+    def signed(self, text: bytes) -> SignedPlan | None:
+        return next((each for each in self.signed_plans if each.plan == text), None)
+
+    def has_cancelled(self, text: bytes) -> bool:
+        return plan_digest(text) in self.cancelled
+
     def _verify_contents(self) -> None:
         root = VerifyingKey(self.key)
         RevocationList.verify(self.revocations, root, self.name)
-        if self.plan:
-            root.verify(self.plan_signature, PLAN_LABEL, self.plan)
+        for each in self.signed_plans:
+            root.verify(each.signature, PLAN_LABEL, each.plan)
 
 
 def read_bulletins(paths: list[Path]) -> dict[str, Bulletin]:
@@ -112,12 +164,12 @@ def read_bulletins(paths: list[Path]) -> dict[str, Bulletin]:
         earlier = found.setdefault(bulletin.name, bulletin)
         if earlier.key != bulletin.key:
             raise ConfigError(f"{path}: two different roots call themselves {bulletin.name}")
-        found[bulletin.name] = max(earlier, bulletin, key=lambda b: b.revocation_list.version)
+        found[bulletin.name] = max(earlier, bulletin, key=lambda each: each.version)
     return found
 
 
-def _is_a_plan(path: Path) -> bool:
+def _is_a_plan(path: Path, text: bytes) -> bool:
     try:
-        return bool(parse_plan(path, read_file(path)))
+        return bool(parse_plan(path, text))
     except ConfigError:
         return False

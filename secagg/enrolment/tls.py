@@ -1,4 +1,4 @@
-"""The keys that guard connections. A party trusts its one peer's certificate and no authority."""
+"""The keys that guard connections. By default a party trusts its one peer's certificate alone."""
 
 import ssl
 from dataclasses import dataclass, field
@@ -47,28 +47,39 @@ class Credentials:
         return cls(key, certificate, peer)
 
 
-def serving(folder: Path) -> ssl.SSLContext:
+def serving(certificate: Path, key: Path) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     try:
-        context.load_cert_chain(folder / CERTIFICATE, folder / KEY)
+        context.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask for one
     except OSError:
-        raise ConfigError(f"one of {folder}/tls-*.pem is missing or damaged") from None
+        raise ConfigError(
+            f"cannot serve with {certificate} and {key}: they must be readable PEM files that "
+            "belong together, and the key must have no password"
+        ) from None
+    return context
+
+
+def trusting(certificates: str, *, by_name: bool) -> ssl.SSLContext:
+    """Return a client's context. With no certificates, it goes by the system's authorities."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = by_name
+    if by_name and not certificates:
+        context.load_default_certs()
+    else:
+        context.load_verify_locations(cadata=certificates)
     return context
 
 
 def pinning(folder: Path) -> ssl.SSLContext:
     """Return a context that accepts only the peer's certificate, at whichever host it is."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.check_hostname = False
     try:
-        context.load_verify_locations(cadata=read_file(folder / PEER).decode())
+        return trusting(read_file(folder / PEER).decode(), by_name=False)
     except (ssl.SSLError, ValueError, TypeError):
         raise ConfigError(
             f"{folder / PEER} is damaged or was revoked: accept the latest bulletins"
         ) from None
-    return context
 
 
 def own_node_key(folder: Path) -> bytes:

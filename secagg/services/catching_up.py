@@ -11,6 +11,7 @@ import httpx
 from secagg.audit.records import Line
 from secagg.audit.verifier import Verifier
 from secagg.enrolment import tls
+from secagg.enrolment.invitation import coordinator_context
 from secagg.errors import SecAggError, VerificationError, logger
 from secagg.protocol.messages import Leave
 from secagg.protocol.party import Party
@@ -55,7 +56,7 @@ def catching_up(folder: Path, coordinator: str) -> Iterator[None]:
 
 def catch_up(folder: Path, coordinator: str, refused: set[str]) -> None:
     """Fetch each model that the site lacks. A run that fails is added to `refused`, and skipped."""
-    with httpx.Client(verify=tls.pinning(folder), timeout=_PATIENCE_SECONDS) as client:
+    with httpx.Client(verify=coordinator_context(folder), timeout=_PATIENCE_SECONDS) as client:
         fetch = partial(_fetch, client, folder, f"https://{coordinator}{ENDINGS_ROUTE}")
         for run in Missed.parse(Path("the list of endings"), fetch("")).runs:
             if run in refused:

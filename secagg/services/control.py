@@ -8,13 +8,18 @@ import httpx
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, TypeAdapter
 
+from secagg.enrolment.succession import has_open_session
+from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError, SecAggError
+from secagg.runs.checkpoint import STATE as RUN_STATE
+from secagg.runs.checkpoint import has_begun
 from secagg.runs.results import RoundReport
 from secagg.storage.disk import PRIVATE_FILE
 from secagg.storage.party_folder import STATE, JsonFile
 from secagg.transports.links import LinkReport
 
 LOOPBACK = "127.0.0.1"
+SECAGG = ("secagg.cli.main", "--until-stdin-closes")  # as a child that dies with its parent
 SECRET_HEADER = "secagg-secret"
 PLAN_HEADER = "secagg-plan"
 PROBE_ROUTE = "/secagg/probe"
@@ -60,12 +65,25 @@ class RunStatus(JsonFile):
         return cls.read(folder / RUN_STATUS) if (folder / RUN_STATUS).exists() else None
 
 
+def is_in_run(folder: Path) -> bool:
+    """Return whether the party has a run that is under way, or that can be resumed."""
+    if not held_plan(folder):
+        return False
+    if (run := RunStatus.find(folder)) is None:
+        return has_open_session(folder)
+    return has_begun(run.out / RUN_STATE)
+
+
 def holding(lock: Path, otherwise: str) -> AbstractContextManager[object]:
     """Take a lock for a `with` block, or raise a ConfigError that says `otherwise`."""
     try:
         return FileLock(lock, mode=PRIVATE_FILE).acquire(timeout=_LOCK_SECONDS)
     except Timeout:
         raise ConfigError(otherwise) from None
+
+
+def sole_run(folder: Path) -> AbstractContextManager[object]:
+    return holding(folder / RUNNING, f"another run is using the coordinator in {folder}")
 
 
 def is_held(lock: Path) -> bool:

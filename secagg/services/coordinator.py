@@ -11,13 +11,17 @@ from prometheus_client import CollectorRegistry, make_asgi_app
 from secagg.enrolment import tls
 from secagg.errors import ConfigError
 from secagg.protocol.plan import COORDINATOR
+from secagg.services.board.hosting import Hosting, serving_context
+from secagg.services.board.routes import BoardRoutes
 from secagg.services.control import CONTROL, LOOPBACK, SERVING, Connection, Control, holding
 from secagg.services.flower_runtime.superlink import SuperLink
 from secagg.services.gate import Admission, Gate
+from secagg.services.job_runner import running_jobs
 from secagg.services.listeners import serve
 from secagg.services.live_page import LivePage
 from secagg.services.metrics import Metrics
-from secagg.storage.party_folder import open_role
+from secagg.storage.disk import make_private_folder
+from secagg.storage.party_folder import STATE, open_role, role_folder
 from secagg.transports.addresses import binding
 
 _USUAL_PAGE = f"{LOOPBACK}:9470"
@@ -31,8 +35,11 @@ def serve_coordinator(
     ready: Callable[[str, str, str], None],
 ) -> None:
     """Serves until stopped. `ready` is given the addresses, with the ports that were taken."""
-    own, _, _ = open_role(folder, COORDINATOR)
-    encryption = tls.serving(own)
+    own = role_folder(folder, COORDINATOR)
+    if not (hosted := Hosting.find(own)):  # which has no plan before its first job, and may idle
+        open_role(own, COORDINATOR)
+    make_private_folder(own / STATE)
+    encryption = serving_context(own)
     with ExitStack() as stack:
         stack.enter_context(holding(own / SERVING, f"a coordinator already runs in {own}"))
         (own / CONTROL).unlink(missing_ok=True)
@@ -42,7 +49,8 @@ def serve_coordinator(
         page = _address(page or _USUAL_PAGE, shown)
         admission = Admission(own)
         link = SuperLink(own / tls.CERTIFICATE, own / tls.KEY, admission.connecting)
-        gate = Gate(own, link, admission, secrets.token_urlsafe())
+        board = BoardRoutes(own).app if hosted else None
+        gate = Gate(own, link, admission, secrets.token_urlsafe(), board)
 
         def connections() -> dict[str, Connection]:
             return admission.connections(link.connected())
@@ -50,6 +58,7 @@ def serve_coordinator(
         registry = CollectorRegistry()
         registry.register(Metrics(own, connections))
         Control(port=private.getsockname()[1], secret=gate.secret, page=page).write(own / CONTROL)
+        stack.enter_context(running_jobs(own, connections))
         ready(_address(listen, public), _address(metrics, scraped), page)
 
         serve(

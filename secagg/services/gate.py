@@ -12,11 +12,12 @@ from pathlib import Path
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from secagg.enrolment.tls import NODE_KEY_HEADER
 from secagg.errors import logger
 from secagg.protocol.plan import plan_digest
+from secagg.services.board.contents import BOARD_ROUTE
 from secagg.services.control import (
     CONNECTIONS,
     CONNECTIONS_ROUTE,
@@ -47,6 +48,8 @@ class Admission:
     def keys(self) -> dict[str, bytes]:
         """By site. Read anew whenever `secagg accept` has replaced the file."""
         with self._lock:
+            if not self._path.exists():  # as before the first job
+                return {}
             found = self._path.stat()
             if (version := (found.st_ino, found.st_mtime_ns)) != self._version:
                 self._keys, self._version = ByName.read(self._path).entries, version
@@ -86,10 +89,14 @@ class Gate:
     link: SuperLink
     admission: Admission
     secret: str
+    board: ASGIApp | None
 
     async def public(self, scope: Scope, receive: Receive, send: Send) -> None:
         """For other hosts: only a node's routes, only enrolled keys, and only bounded requests."""
         path, headers = scope["path"], Headers(scope=scope)
+        if self.board and path.startswith(BOARD_ROUTE):  # which guards itself
+            await self.board(scope, receive, send)
+            return
         key, size = _key(headers), headers.get("content-length", "0")
         answer = None
         if path.startswith(ENDINGS_ROUTE):

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +17,7 @@ from secagg.enrolment.references import References
 from secagg.errors import VerificationError, logger, printable
 from secagg.identity.issuer import Answer, Applicant, Examiner
 from secagg.identity.tokens import Subject
+from secagg.services.rate_limit import RateLimit
 from secagg.storage.party_folder import read_file
 from secagg.transports.rpc.channels import listening
 from secagg.transports.rpc.issuer_client import MAX_MESSAGE_BYTES, SERVICE
@@ -40,7 +40,8 @@ def serving(root: Path, references: Path, listen: str) -> Iterator[str]:
     References.read(references)
     with open_organisation(root):
         keys = [(read_file(root / tls.KEY), read_file(root / tls.CERTIFICATE))]
-    issuer, limit = _Issuer(root, references), _RateLimit()
+    issuer = _Issuer(root, references)
+    limit = RateLimit(REQUESTS_PER_HOST, REQUESTS_IN_ALL, _OPEN_PER_HOST)
     methods = {
         name: grpc.stream_unary_rpc_method_handler(
             partial(_guarded, limit, act), request.FromString, reply.SerializeToString
@@ -64,7 +65,7 @@ class _Issuer:
 
     def challenge(self, asked: Application) -> Nonce:
         with open_organisation(self._root) as organisation:
-            applicant = _applicant(organisation, asked.name)
+            applicant = _applicant(organisation, asked)
         reference = References.read(self._references).of(asked.name, asked.kind)
         nonce, challenge = self._examiner.challenge(
             applicant, reference.appraiser, asked.offer, time.time()
@@ -75,7 +76,7 @@ class _Issuer:
         asked, now = given.application, time.time()
         answer = Answer(asked.offer, given.nonce, given.evidence, given.signature)
         with open_organisation(self._root) as organisation:
-            applicant = _applicant(organisation, asked.name)
+            applicant = _applicant(organisation, asked)
             references = References.read(self._references)
             reference = references.of(asked.name, asked.kind)
             evidence = self._examiner.appraise(applicant, reference.appraiser, answer, now)
@@ -85,8 +86,11 @@ class _Issuer:
         return Credentials(token=token, revocations=organisation.bulletin.revocations)
 
 
-def _applicant(organisation: Organisation, name: str) -> Applicant:
-    plan, listing = organisation.plan, organisation.bulletin.members.get(name)
+def _applicant(organisation: Organisation, asked: Application) -> Applicant:
+    name, plan = asked.name, organisation.plan
+    if asked.audience:
+        plan = next((each for each in organisation.plans if each.audience == asked.audience), None)
+    listing = organisation.bulletin.members.get(name)
     if listing is None:
         raise VerificationError(f"{organisation.name} has not enrolled it, or has revoked it")
     subject = Subject(organisation.name, listing.request.role, name)
@@ -95,32 +99,8 @@ def _applicant(organisation: Organisation, name: str) -> Applicant:
     return Applicant(subject, VerifyingKey(listing.request.key), plan.audience)
 
 
-class _RateLimit:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._since = time.monotonic()
-        self._counts: Counter[str] = Counter()
-        self._open: Counter[str] = Counter()
-
-    def allows(self, host: str) -> bool:
-        with self._lock:
-            if time.monotonic() > self._since + 60:
-                self._since, self._counts = time.monotonic(), Counter()
-            if self._counts[host] >= REQUESTS_PER_HOST or self._counts.total() >= REQUESTS_IN_ALL:
-                return False
-            if self._open[host] >= _OPEN_PER_HOST:
-                return False
-            self._counts[host] += 1
-            self._open[host] += 1
-            return True
-
-    def release(self, host: str) -> None:
-        with self._lock:
-            self._open -= Counter([host])
-
-
 def _guarded(
-    limit: _RateLimit,
+    limit: RateLimit,
     act: Callable[[Any], Any],
     requests: Iterator[Any],
     context: grpc.ServicerContext,

@@ -12,16 +12,30 @@ import httpx
 
 from secagg.config.schema import Config
 from secagg.enrolment import tls
-from secagg.enrolment.code_pins import code_hash, require_pinned, search_code_in
+from secagg.enrolment.code_pins import code_hash, import_strings, require_pinned, search_code_in
+from secagg.enrolment.invitation import Link, coordinator_context
 from secagg.enrolment.planning import DAY
-from secagg.errors import ConfigError, Declined, SecAggError, printable
+from secagg.enrolment.succession import in_line
+from secagg.enrolment.trust import held_plan
+from secagg.errors import ConfigError, Declined, SecAggError
 from secagg.identity.tokens import date
 from secagg.protocol.party import Party
+from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import latest_progress
+from secagg.services.board.client import BAD_CERTIFICATE, unreachable
+from secagg.services.board.following import sync
 from secagg.services.control import PLAN_HEADER, PROBE_ROUTE
 from secagg.services.state_check import require_whole_state
-from secagg.storage.party_folder import POLICY, open_party, vouched_until
+from secagg.storage.disk import DiskStore
+from secagg.storage.party_folder import (
+    POLICY,
+    STATE,
+    open_party,
+    read_party_key,
+    read_policy,
+    vouched_until,
+)
 from secagg.training.catalogue import load_trainer
 from secagg.transports.addresses import host_and_port
 
@@ -46,13 +60,47 @@ def open_site(folder: Path) -> tuple[Party, Config]:
     return party, Config.of_party(party, folder)
 
 
+def site_checks(folder: Path, coordinator: str | None) -> Iterator[Check]:
+    link = Link.find(folder)
+    if not (coordinator := coordinator or (link.address if link else None)):
+        raise ConfigError("--coordinator: give the coordinator's HOST:PORT")
+    if link:
+        yield (board := _check("board", partial(_board, folder)))
+        if not board.passed or not held_plan(folder):
+            return
+    yield from network_checks(folder, coordinator)
+    yield from own_checks(folder)
+
+
+def plan_checks(folder: Path, plan: Plan) -> Iterator[Check]:
+    """Whether a party could do its part under a plan that it does not follow yet."""
+    name, key = read_party_key(folder)
+    if not plan.organisation_of(name):
+        return
+    search_code_in(folder)
+    party = Party(name, key, "", plan, b"", {}, {}, read_policy(folder))
+    if name == REFEREE:
+        yield _check("code", partial(_code, party, import_strings(plan.filter.rule)))
+        return
+    config = Config.of_party(party, folder)
+    if name == COORDINATOR:
+        yield _check("code", partial(_code, party, config.coordinator_imports))
+    else:
+        yield _check("policy", partial(_policy, folder, party))
+        yield from _work_checks(party, config)
+
+
 def own_checks(folder: Path) -> Iterator[Check]:
     party, config = open_site(folder)
     yield (state := _check("state", partial(require_whole_state, folder)))
     if state.passed:  # these two read it
         yield _check("token", partial(_token, folder))
         yield _check("policy", partial(_policy, folder, party))
-    yield (code := _check("code", partial(_code, party, config)))
+    yield from _work_checks(party, config)
+
+
+def _work_checks(party: Party, config: Config) -> Iterator[Check]:
+    yield (code := _check("code", partial(_code, party, config.site_imports)))
     if code.passed:  # reading the data runs that code
         yield _check("data", partial(_data, party, config))
 
@@ -63,17 +111,18 @@ def network_checks(folder: Path, coordinator: str) -> Iterator[Check]:
     headers = {tls.NODE_KEY_HEADER: base64.b64encode(tls.public_pem(folder)).decode()}
     try:
         with (
-            httpx.Client(verify=tls.pinning(folder), timeout=_PATIENCE_SECONDS) as client,
+            httpx.Client(verify=coordinator_context(folder), timeout=_PATIENCE_SECONDS) as client,
             client.stream("GET", f"https://{coordinator}{PROBE_ROUTE}", headers=headers) as answer,
         ):
             now = time.time()
     except httpx.HTTPError as error:
-        yield _unreachable(coordinator, str(error) or "no answer")
+        what = "certificate" if BAD_CERTIFICATE in str(error) else "network"
+        yield Check(what, False, unreachable(coordinator, str(error) or "no answer"))
         return
     yield Check("network", True, f"{coordinator} answers")
     yield Check("certificate", True, f"it is that of {party.plan.coordinator}'s coordinator")
     yield _check("clock", partial(_clock, answer.headers.get("date", ""), now))
-    yield _check("admission", partial(_admission, party, answer))
+    yield _check("admission", partial(_admission, folder, party, answer))
 
 
 def _check(name: str, look: Callable[[], str]) -> Check:
@@ -81,6 +130,11 @@ def _check(name: str, look: Callable[[], str]) -> Check:
         return Check(name, True, look())
     except SecAggError as error:
         return Check(name, False, str(error))
+
+
+def _board(folder: Path) -> str:
+    joined = ", ".join(sync(folder).bulletins)
+    return f"it lists {joined}" + "; this site is in no job yet" * (not held_plan(folder))
 
 
 def _token(folder: Path) -> str:
@@ -93,7 +147,7 @@ def _token(folder: Path) -> str:
 
 def _policy(folder: Path, party: Party) -> str:
     policy, plan = party.policy, party.plan
-    progress = latest_progress(open_party(folder)[1])
+    progress = latest_progress(DiskStore(folder / STATE))
     try:
         policy.require_allows(plan, party.name)
         policy.require_can_be_met(plan, party.name)
@@ -104,9 +158,9 @@ def _policy(folder: Path, party: Party) -> str:
     return "it allows the plan"
 
 
-def _code(party: Party, config: Config) -> str:
-    require_pinned(config.site_imports, party.policy)
-    return code_hash(config.site_imports)
+def _code(party: Party, imports: list[str]) -> str:
+    require_pinned(imports, party.policy)
+    return code_hash(imports)
 
 
 def _data(party: Party, config: Config) -> str:
@@ -124,20 +178,6 @@ def _data(party: Party, config: Config) -> str:
     )
 
 
-def _unreachable(coordinator: str, cause: str) -> Check:
-    if "CERTIFICATE_VERIFY_FAILED" in cause:
-        finding = (
-            f"the certificate of {coordinator} is not the coordinator's: check the address, let "
-            "it past any proxy that inspects TLS, or accept its organisation's latest bulletin"
-        )
-        return Check("certificate", False, finding)
-    finding = (
-        f"cannot reach {coordinator} ({printable(cause)}): check that the coordinator is running, "
-        "and that the firewalls at both ends allow this port"
-    )
-    return Check("network", False, finding)
-
-
 def _clock(theirs: str, now: float) -> str:
     try:
         # The header drops the fraction of a second, and is itself up to a second old.
@@ -152,12 +192,15 @@ def _clock(theirs: str, now: float) -> str:
     return "it agrees with the coordinator's"
 
 
-def _admission(party: Party, answer: httpx.Response) -> str:
+def _admission(folder: Path, party: Party, answer: httpx.Response) -> str:
     if not answer.is_success:
         raise ConfigError(
-            "the coordinator does not admit this site's key: it was revoked, or the coordinator "
+            "the coordinator does not admit this site's key: it is not in the current plan, it "
+            "was revoked, or the coordinator "
             f"has yet to accept {party.plan.subject(party.name).organisation}'s latest bulletin"
         )
+    if answer.headers.get(PLAN_HEADER) in (plan_digest(text).hex() for text in in_line(folder)):
+        return "the coordinator knows this site, and has a plan that this site can take"
     if answer.headers.get(PLAN_HEADER) != party.plan_digest.hex():
         raise ConfigError(
             "the coordinator has another plan: accept the latest bulletins at both ends"

@@ -1,4 +1,4 @@
-"""The referee as a gRPC service, for one plan's coordinator alone."""
+"""The referee as a gRPC service, for its plan's coordinator alone."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +8,14 @@ from pathlib import Path
 import grpc
 
 from secagg.enrolment.code_pins import import_strings, require_pinned, search_code_in
+from secagg.enrolment.succession import require_open
 from secagg.enrolment.tls import Credentials
-from secagg.errors import PeerError, VerificationError, logger
+from secagg.errors import Declined, PeerError, VerificationError, logger
 from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.steps import MOVES
+from secagg.services.board.following import await_first_plan, follow_hello
 from secagg.storage import party_folder as files
 from secagg.transports.rpc.channels import listening
 from secagg.transports.rpc.referee_client import METHOD, SERVICE, from_frames, to_frames
@@ -23,6 +25,7 @@ from secagg.transports.rpc.referee_pb2 import Frame
 @contextmanager
 def serving(folder: Path, listen: str) -> Iterator[str]:
     """Serve until the block ends. Gives the address, with the port that was taken."""
+    await_first_plan(files.role_folder(folder, REFEREE))
     own, party, _ = files.open_role(folder, REFEREE)
     search_code_in(own)
     _require_pinned_rule(party)
@@ -46,15 +49,18 @@ def _exchange(
 ) -> Iterator[Frame]:
     try:
         party, store = files.open_party(folder)  # each time, so that a renewed token takes effect
-        _require_pinned_rule(party)
-        referee = Referee(party, store)
         limits = {
             step.value: move.request.max_packet_bytes(party.site_count)
             for step, move in MOVES.items()
         }
-        request = from_frames(frames, lambda step: limits.get(step, 0), referee.bulk_limit())
-        reply = referee.handle(request)
-    except (PeerError, VerificationError) as error:
+        bulk = Referee(party, store).bulk_limit()
+        request = from_frames(frames, lambda step: limits.get(step, 0), bulk)
+        follow_hello(folder, request)
+        party, store = files.open_party(folder)
+        require_open(folder, party.plan_digest)
+        _require_pinned_rule(party)
+        reply = Referee(party, store).handle(request)
+    except (PeerError, VerificationError, Declined) as error:
         logger.warning("refused a request: %s", error)
         context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"refused: {error}")
     except grpc.RpcError:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from secagg.enrolment import tls
 from secagg.enrolment.joining import take_credentials
+from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError, SecAggError, VerificationError, logger
 from secagg.identity.evidence import Attester, SoftwareAttester
 from secagg.identity.issuer import Applicant
@@ -26,6 +27,11 @@ _GLANCE_SECONDS = 30.0
 
 def renew(folder: Path) -> str:
     return _renewed(folder)[0]
+
+
+def renew_for_new_plan(folder: Path) -> None:
+    """The bulletin's token rests on software evidence, which the new plan may not take."""
+    _Renewer(folder).renew_if_due()
 
 
 @contextmanager
@@ -52,6 +58,8 @@ class _Renewer:
 
     def renew_if_due(self) -> None:
         """After a failure the token that it has stays, until it expires."""
+        if not held_plan(self._folder):
+            return
         try:
             party, _ = open_party(self._folder)
             # Accepting a new plan brings another token.

@@ -1,5 +1,6 @@
 """A site's service: a SuperNode that runs the plan's experiment, as far as the policy allows."""
 
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from flwr.clientapp import ClientApp
 from secagg.config.schema import Config
 from secagg.enrolment import tls
 from secagg.enrolment.code_pins import Unpinned, require_pinned
-from secagg.errors import ConfigError, SecAggError, logger
+from secagg.enrolment.invitation import coordinator_context
+from secagg.errors import ConfigError, PeerError, SecAggError, VerificationError, logger
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause
+from secagg.services.board.following import await_first_plan, follow_hello, has_board
 from secagg.services.catching_up import catching_up
 from secagg.services.control import SERVING, holding
 from secagg.services.events import log_event
@@ -19,37 +22,38 @@ from secagg.services.flower_runtime.supernode import run_supernode
 from secagg.services.preflight import open_site, own_checks
 from secagg.services.site_metrics import serve_metrics
 from secagg.services.site_watch import SiteWatch
+from secagg.storage.disk import make_private_folder
+from secagg.storage.party_folder import STATE, open_party, read_party_key
 from secagg.transports.addresses import host_and_port
 from secagg.transports.flower.failures import error_reply
+from secagg.transports.flower.records import read_packet
 from secagg_clients.app import build as build_client
 
 
 def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> None:
     host_and_port("--coordinator", coordinator)
     folder = folder.absolute()
-    party, _ = open_site(folder)
+    name, _ = read_party_key(folder)
+    make_private_folder(folder / STATE)
     with holding(folder / SERVING, f"a site already runs in {folder}"):
-        if failed := [check for check in own_checks(folder) if not check.passed]:
-            # An issuer may yet give it a token, and until then its peers keep it out.
-            if [check.name for check in failed] != ["token"] or not party.policy.attestation:
-                raise ConfigError(failed[0].finding)
-            logger.warning("secagg: %s", failed[0].finding)
-        _app_for(folder)
-        watch, plan = SiteWatch(party.name), party.plan.federation
+        watch = SiteWatch(name)
         if metrics:
             serve_metrics(folder, watch.registry, metrics)
-        log_event(
-            "started", f"{party.name} has started, in plan {plan}", site=party.name, plan=plan
-        )
+        await_first_plan(folder)
+        _check_at_start(folder)
+        plan = open_party(folder)[0].plan.federation
+        log_event("started", f"{name} has started, in plan {plan}", site=name, plan=plan)
 
         def answer(message: Message, context: Context) -> Message:
             try:
+                with suppress(PeerError, VerificationError):  # the mod tells the coordinator why
+                    follow_hello(folder, read_packet(message.content))
                 app, context.node_config["partition-id"] = _app_for(folder)
                 return app(message, context)
             except Unpinned as error:
                 logger.warning("secagg: %s", error, extra={"event": Cause.DECLINED})
                 reason = "its policy does not pin the code that the plan runs"
-                return error_reply(message, reason, Cause.DECLINED, party.name)
+                return error_reply(message, reason, Cause.DECLINED, name)
             except SecAggError as error:
                 logger.error("secagg: %s", error, extra={"event": Cause.FAILED})
             except Exception:  # the SuperNode takes no other message until this one is answered
@@ -57,14 +61,32 @@ def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> No
                     "secagg: no handler took this message", extra={"event": Cause.FAILED}
                 )
             reason = "failed: it cannot run this plan; the site's own log has the details"
-            return error_reply(message, reason, Cause.FAILED, party.name)
+            return error_reply(message, reason, Cause.FAILED, name)
 
         def handle(message: Message, context: Context) -> Message:
             return watch.answering(message, partial(answer, message, context))
 
         key = tls.read_key(folder / tls.NODE_KEY)
         with catching_up(folder, coordinator):
-            run_supernode(coordinator, partial(tls.pinning, folder), key, handle, watch.connection)
+            run_supernode(
+                coordinator, partial(coordinator_context, folder), key, handle, watch.connection
+            )
+
+
+def _check_at_start(folder: Path) -> None:
+    """A site that joined a board starts all the same, since its next job may be another."""
+    try:
+        party, _ = open_site(folder)
+        if failed := [check for check in own_checks(folder) if not check.passed]:
+            # An issuer may yet give it a token, and until then its peers keep it out.
+            if [check.name for check in failed] != ["token"] or not party.policy.attestation:
+                raise ConfigError(failed[0].finding)
+            logger.warning("secagg: %s", failed[0].finding)
+        _app_for(folder)
+    except ConfigError as error:
+        if not has_board(folder):
+            raise
+        logger.warning("secagg: %s", error)
 
 
 def _app_for(folder: Path) -> tuple[ClientApp, int]:

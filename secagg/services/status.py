@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from secagg.enrolment.organisation import open_organisation
+from secagg.enrolment.succession import next_plan, why_closed
 from secagg.errors import ConfigError
 from secagg.identity.tokens import date
 from secagg.protocol.party import Party
@@ -12,18 +13,27 @@ from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import Site, latest_progress
 from secagg.runs.results import Summary
 from secagg.services import control
+from secagg.services.board.following import has_board
 from secagg.services.overview import LatestRun, site_states
 from secagg.storage.audit_files import MODELS
 from secagg.storage.disk import DiskStore
 from secagg.storage.model_file import MODEL
-from secagg.storage.party_folder import PLAN, ROOT_KEY, open_party, read_party_key, vouched_until
+from secagg.storage.party_folder import (
+    PLAN,
+    ROOT_KEY,
+    open_party,
+    parse_plan,
+    read_party_key,
+    vouched_until,
+)
 
 
 def status(folder: Path) -> Iterator[str]:
     if (folder / ROOT_KEY).exists():
         yield from _of_organisation(folder)
     elif not (folder / PLAN).exists():
-        yield f"{read_party_key(folder)[0]} has its keys, and no plan yet: see `secagg accept`"
+        command = "job list" if has_board(folder) else "accept"
+        yield f"{read_party_key(folder)[0]} has its keys, and no plan yet: see `secagg {command}`"
         yield from _live_page(folder)
     else:
         party, store = open_party(folder)
@@ -36,11 +46,11 @@ def status(folder: Path) -> Iterator[str]:
 
 def _of_organisation(folder: Path) -> Iterator[str]:
     with open_organisation(folder) as organisation:
-        bulletin, plan = organisation.bulletin, organisation.plan
+        bulletin, plans = organisation.bulletin, organisation.plans
     revoked = bulletin.revocation_list
     yield f"{bulletin.name}, root {bulletin.fingerprint}"
     yield f"bulletin {revoked.version}, valid until {date(revoked.expires)}"
-    yield f"signed plan {plan.federation}" if plan else "no plan signed yet"
+    yield from [f"signed plan {plan.federation}" for plan in plans] or ["no plan signed yet"]
     for name, listing in bulletin.members.items():
         yield f"member {name}, key {listing.request.fingerprint}"
     for key in sorted(revoked.keys):
@@ -50,6 +60,10 @@ def _of_organisation(folder: Path) -> Iterator[str]:
 def _of_party(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
     organisation = party.plan.subject(party.name).organisation
     yield f"{party.name} of {organisation}, in plan {party.plan.federation}"
+    if closed := why_closed(folder, party.plan_digest):
+        yield f"that plan {closed}"
+    if text := next_plan(folder):
+        yield f"its next run is under plan {parse_plan(folder, text).federation}"
     try:
         yield f"vouched for until {date(vouched_until(folder, party, store))}"
     except ConfigError as error:

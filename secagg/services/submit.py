@@ -9,6 +9,7 @@ import httpx
 
 from secagg.config.schema import Config
 from secagg.enrolment.code_pins import require_pinned, search_code_in
+from secagg.enrolment.succession import why_closed
 from secagg.errors import ConfigError, Stalled
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.checkpoint import STATE, begin, has_begun
@@ -17,11 +18,10 @@ from secagg.runs.loop import SITES_REMEDY, Job, run_rounds
 from secagg.runs.results import RoundReport, Summary
 from secagg.services.control import (
     RUN_STATUS,
-    RUNNING,
     RunStatus,
     connections,
     coordinator_client,
-    holding,
+    sole_run,
 )
 from secagg.services.endings import keep_ending
 from secagg.services.flower_runtime.server_run import new_run
@@ -48,6 +48,8 @@ def submit(
             f"--referee: the plan {'needs one' if party.plan.referee else 'has none'}"
         )
 
+    if closed := why_closed(own, party.plan_digest):
+        raise ConfigError(f"the plan in {own} {closed}: agree on another")
     search_code_in(own)
     require_pinned(config.coordinator_imports, party.policy)
 
@@ -58,7 +60,7 @@ def submit(
                 begin(out / STATE, config, own)
             run_on_coordinator(job, client, tell)
 
-    with holding(own / RUNNING, f"another run is using the coordinator in {own}"):
+    with sole_run(own):
         return keeping_results(config, out, own, execute, show, resume=resume, deployed=True)
 
 

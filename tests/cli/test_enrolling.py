@@ -200,6 +200,36 @@ def test_a_second_plan_replaces_the_first_and_the_root_keeps_both():
     assert len(contents("*", "east-root/plans")) == 2
 
 
+def test_an_organisation_that_has_signed_the_next_plan_still_renews_this_one(monkeypatch):
+    agree()
+    before = open_party(Path("east"))[0]
+    secagg("plan propose local *.bulletin.json --set rounds=3 --out second.json")
+    secagg("plan sign east-root second.json --yes")
+    later = time.time() + 20 * 86_400
+    monkeypatch.setattr(time, "time", lambda: later)
+    secagg("org renew east-root")
+    assert "still needs the signature of north, west" in secagg("accept east east.bulletin.json")
+    after = open_party(Path("east"))[0]
+    assert after.plan == before.plan
+    assert after.gate.verify_token(after.token, "east", later).expires > later + 29 * 86_400
+
+
+def test_a_bulletin_keeps_its_first_format_until_it_needs_more():
+    agree()
+    assert Bulletin.read_signed(Path("east.bulletin.json")).format == 1
+    agree("--set rounds=3", "second.json")
+    assert Bulletin.read_signed(Path("east.bulletin.json")).format == 2
+
+
+def test_a_cancelled_plan_is_not_signed_or_run_again():
+    agree()
+    secagg("plan cancel west-root plan.json")
+    refused("plan sign west-root plan.json --yes", "has cancelled this plan")
+    secagg("accept hub west.bulletin.json")
+    assert "that plan was cancelled by west" in secagg("status hub")
+    refused("submit hub --out results", "was cancelled by west")
+
+
 def test_status_shows_a_root_and_a_site():
     assert "no plan yet" in secagg("status east")
     agree()

@@ -1,19 +1,20 @@
-"""docs/deployment.md, run as written on five hosts, with a cut link and a killed site."""
+"""docs/by-hand.md, run as written on five hosts, with a cut link and a killed site."""
 
 import json
 import os
 import re
 import shutil
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 
 import pytest
 
 from secagg.protocol.reasons import Cause
+from tests.commands import secagg
 from tests.services.hosts import HUB_ADDRESS, Host, eventually, kill
 
-MANUAL = Path(__file__).parents[2] / "docs/deployment.md"
+MANUAL = Path(__file__).parents[2] / "docs/by-hand.md"
 HOSPITALS = ("north", "east", "south", "west")
 PUBLIC = ("*.bulletin.json", "*.request.json", "plan.json")
 
@@ -48,6 +49,14 @@ class Federation:
                 self._pass_files_on()
             if words in script:
                 return
+
+    def agree_on_the_next_plan(self):
+        with chdir(self.hub.folder):
+            secagg("plan propose study.toml *.bulletin.json --set rounds=1 --out plan-2.json")
+            for host in self.at.values():
+                secagg(f"plan sign {host.folder}/root plan-2.json --yes")
+            for folder in ("coordinator", *(host.folder / "site" for host in self.at.values())):
+                assert "a run is under way" in secagg(f"accept {folder} *.bulletin.json")
 
     def rounds(self):
         path = self.hub.folder / "results/summary.json"
@@ -93,6 +102,7 @@ def test_four_hospitals_train_a_model_through_an_outage_and_a_crash(federation):
     os.killpg(run.pid, signal.SIGSTOP)  # or the rounds would be over before the link is back
     hub.run("ip link set south up")
     eventually(lambda: 'secagg_site_connected{site="south"} 1.0' in federation.metrics())
+    federation.agree_on_the_next_plan()
     os.killpg(run.pid, signal.SIGCONT)
     done = len(federation.rounds())
     eventually(lambda: len(federation.rounds()) > done + 1)
@@ -117,6 +127,7 @@ def test_four_hospitals_train_a_model_through_an_outage_and_a_crash(federation):
 
     federation.follow_through("secagg status")
     assert "run in" in hub.output() and "completed, 12 of 12 rounds done" in hub.output()
+    assert "round 1/1" in hub.run("secagg submit coordinator --out second")
     federation.follow_through("accept coordinator west")
     assert federation.blocks == []
     eventually(lambda: "does not admit this site" in west.output())

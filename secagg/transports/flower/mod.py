@@ -10,6 +10,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import MessageTypeLegacy
 
+from secagg.enrolment import succession
 from secagg.enrolment.planning import checked_path
 from secagg.errors import (
     ConfigError,
@@ -84,7 +85,10 @@ class SecureMod:
 
     def _answer(self, message: Message, context: Context, app: ClientAppCallable) -> RecordDict:
         folder = files.site_folder(self._folder, context.node_config.get("partition-id"))
+        with suppress(VerificationError):  # which is refused below
+            succession.follow_hello(folder, records.read_packet(message.content))
         party, store = files.open_party(folder)
+        succession.require_open(folder, party.plan_digest)
         if party.name not in party.plan.sites:
             raise ConfigError(f"{self._folder} is the {party.name}'s folder, not a site's")
         experiment = files.is_experiment(self._folder, party)

@@ -36,7 +36,8 @@ def request_token(
         issue = channel.unary_unary(
             f"/{SERVICE}/Issue", Attestation.SerializeToString, Credentials.FromString
         )
-        asked = Application(name=applicant.subject.name, kind=kind, offer=attester([0]).offer())
+        name, offer = applicant.subject.name, attester([0]).offer()
+        asked = Application(name=name, kind=kind, offer=offer, audience=applicant.audience)
         try:
             given = challenge(asked, timeout=_PATIENCE_SECONDS)
             binding = applicant.binding(given.nonce)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"secagg/transports/rpc/issuer.proto\x12\tsecagg.v1\"8\n\x0b\x41pplication\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05offer\x18\x03 \x01(\x0c\"7\n\x05Nonce\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12\x11\n\tchallenge\x18\x02 \x01(\x0c\x12\x0c\n\x04pcrs\x18\x03 \x03(\r\"n\n\x0b\x41ttestation\x12+\n\x0b\x61pplication\x18\x01 \x01(\x0b\x32\x16.secagg.v1.Application\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x0c\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"1\n\x0b\x43redentials\x12\r\n\x05token\x18\x01 \x01(\t\x12\x13\n\x0brevocations\x18\x02 \x01(\x0c\x32x\n\x06Issuer\x12\x35\n\tChallenge\x12\x16.secagg.v1.Application\x1a\x10.secagg.v1.Nonce\x12\x37\n\x05Issue\x12\x16.secagg.v1.Attestation\x1a\x16.secagg.v1.Credentialsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"secagg/transports/rpc/issuer.proto\x12\tsecagg.v1\"J\n\x0b\x41pplication\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05offer\x18\x03 \x01(\x0c\x12\x10\n\x08\x61udience\x18\x04 \x01(\t\"7\n\x05Nonce\x12\r\n\x05nonce\x18\x01 \x01(\x0c\x12\x11\n\tchallenge\x18\x02 \x01(\x0c\x12\x0c\n\x04pcrs\x18\x03 \x03(\r\"n\n\x0b\x41ttestation\x12+\n\x0b\x61pplication\x18\x01 \x01(\x0b\x32\x16.secagg.v1.Application\x12\r\n\x05nonce\x18\x02 \x01(\x0c\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x0c\x12\x11\n\tsignature\x18\x04 \x01(\x0c\"1\n\x0b\x43redentials\x12\r\n\x05token\x18\x01 \x01(\t\x12\x13\n\x0brevocations\x18\x02 \x01(\x0c\x32x\n\x06Issuer\x12\x35\n\tChallenge\x12\x16.secagg.v1.Application\x1a\x10.secagg.v1.Nonce\x12\x37\n\x05Issue\x12\x16.secagg.v1.Attestation\x1a\x16.secagg.v1.Credentialsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,13 +32,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'secagg.transports.rpc.issue
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_APPLICATION']._serialized_start=49
-  _globals['_APPLICATION']._serialized_end=105
-  _globals['_NONCE']._serialized_start=107
-  _globals['_NONCE']._serialized_end=162
-  _globals['_ATTESTATION']._serialized_start=164
-  _globals['_ATTESTATION']._serialized_end=274
-  _globals['_CREDENTIALS']._serialized_start=276
-  _globals['_CREDENTIALS']._serialized_end=325
-  _globals['_ISSUER']._serialized_start=327
-  _globals['_ISSUER']._serialized_end=447
+  _globals['_APPLICATION']._serialized_end=123
+  _globals['_NONCE']._serialized_start=125
+  _globals['_NONCE']._serialized_end=180
+  _globals['_ATTESTATION']._serialized_start=182
+  _globals['_ATTESTATION']._serialized_end=292
+  _globals['_CREDENTIALS']._serialized_start=294
+  _globals['_CREDENTIALS']._serialized_end=343
+  _globals['_ISSUER']._serialized_start=345
+  _globals['_ISSUER']._serialized_end=465
 # @@protoc_insertion_point(module_scope)

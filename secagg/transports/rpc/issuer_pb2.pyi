@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Application(_message.Message):
-    __slots__ = ("name", "kind", "offer")
+    __slots__ = ("name", "kind", "offer", "audience")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
+    AUDIENCE_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     offer: bytes
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., offer: _Optional[bytes] = ...) -> None: ...
+    audience: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., offer: _Optional[bytes] = ..., audience: _Optional[str] = ...) -> None: ...
 
 class Nonce(_message.Message):
     __slots__ = ("nonce", "challenge", "pcrs")

@@ -1,0 +1,46 @@
+"""The latest bulletin of each organisation that a folder has seen."""
+
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from secagg.enrolment.public_files import Bulletin
+from secagg.errors import ConfigError
+from secagg.storage.disk import folder_lock, make_private_folder, write_private
+
+BULLETINS = "bulletins"
+_SUFFIX = ".bulletin.json"
+
+
+class BulletinFolder:
+    """Copies of bulletins. Being here vouches for none: only a signed plan vouches for a root."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / BULLETINS
+
+    def all(self) -> dict[str, Bulletin]:
+        names = sorted(path.name.removesuffix(_SUFFIX) for path in self._path.glob(f"*{_SUFFIX}"))
+        return {name: bulletin for name in names if (bulletin := self.get(name))}
+
+    def get(self, name: str) -> Bulletin | None:
+        path = self._path / f"{name}{_SUFFIX}"
+        with suppress(FileNotFoundError, ConfigError):  # a damaged copy is simply fetched again
+            found = path.stat()
+            return _read(path, found.st_ino, found.st_mtime_ns, found.st_size)
+        return None
+
+    def keep(self, bulletin: Bulletin) -> None:
+        """Store a bulletin, unless one as new from the same root is here."""
+        make_private_folder(self._path)
+        with folder_lock(self._path):
+            held = self.get(bulletin.name)
+            if held is None or held.key != bulletin.key or held.version < bulletin.version:
+                write_private(self._path / f"{bulletin.name}{_SUFFIX}", bulletin.signed_text)
+
+    def remove(self, name: str) -> None:
+        (self._path / f"{name}{_SUFFIX}").unlink(missing_ok=True)
+
+
+@lru_cache(maxsize=512)
+def _read(path: Path, *_version: int) -> Bulletin:
+    return Bulletin.read_signed(path)

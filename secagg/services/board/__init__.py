@@ -1,0 +1,1 @@
+"""The coordinator's board, over which bulletins travel. It can withhold them, and forge none."""

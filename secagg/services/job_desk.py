@@ -1,0 +1,198 @@
+"""What an organisation's operator does with jobs: list, propose, look into, approve and cancel."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from secagg.config.loading import load_config
+from secagg.enrolment.bulletin_folder import BulletinFolder
+from secagg.enrolment.home import Home
+from secagg.enrolment.jobs import Job, is_code_of, jobs_in
+from secagg.enrolment.organisation import Organisation, open_organisation
+from secagg.enrolment.planning import plan_text
+from secagg.enrolment.public_files import Bulletin
+from secagg.errors import ConfigError, SecAggError, VerificationError, printable
+from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.runs import proposal
+from secagg.services.board.contents import Progress
+from secagg.services.board.following import has_board, sync
+from secagg.storage import party_folder as files
+
+MAX_OPEN_JOBS = 8  # half of the plans that a bulletin holds, so that none in line falls out of it
+
+_OFFLINE = (
+    "with a root that is kept elsewhere, `secagg job show --out plan.json` gives the plan for "
+    "`secagg plan sign`"
+)
+
+
+def standing(job: Job, progress: Progress | None) -> str:
+    """Return how a job stands, in a few words."""
+    if job.cancelled_by and not (progress and progress.state == "done"):
+        return f"cancelled by {', '.join(job.cancelled_by)}"
+    if progress:
+        return progress.state + f": {printable(progress.note)}" * bool(progress.note)
+    return f"awaiting approval from {', '.join(job.awaited)}" if job.awaited else "queued"
+
+
+class JobDesk:
+    """The jobs as one organisation sees them, fresh from the board."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._folders = [folder for folder in home.parties if has_board(folder)]
+        if not self._folders:
+            raise ConfigError(
+                f"{home.path.absolute()} has joined no federation: run this in the folder in "
+                "which `secagg join` or `secagg host` ran, or name that folder with --dir"
+            )
+        folder = self._folders[0]
+        self.progress = sync(folder).jobs
+        self.bulletins = BulletinFolder(folder).all()
+        self.own = self.bulletins[files.OwnRoot.read(folder / files.OWN_ROOT).organisation]
+        self.jobs = jobs_in(self.bulletins)
+
+    def standing(self, job: Job) -> str:
+        return standing(job, self.progress.get(job.key))
+
+    def is_open(self, job: Job) -> bool:
+        progress = self.progress.get(job.key)
+        return not job.cancelled_by and not (progress and progress.state in ("done", "cancelled"))
+
+    def awaits_us(self, job: Job) -> bool:
+        return self.is_open(job) and self.own.name in job.awaited
+
+    def find(self, wanted: str | None, usual: Callable[[Job], bool], what: str) -> Job:
+        """Return the job with this id, name or code, or else the only one that is `usual`."""
+        found = [job for job in self.jobs if usual(job)]
+        if wanted:
+            named = [
+                job
+                for job in self.jobs
+                if wanted in (job.id, job.name) or is_code_of(job.text, wanted)
+            ]
+            found = [job for job in named if job in found] or named
+        if not found:
+            cause = f"is called {wanted!r}" if wanted else what
+            raise ConfigError(f"no job {cause}: see `secagg job list`")
+        if len(found) > 1:
+            ids = ", ".join(f"{job.id} ({job.name})" for job in found)
+            raise ConfigError(f"that could be any of the jobs {ids}: give its id, or its code")
+        return found[0]
+
+    def propose(self, path: Path, overrides: Sequence[str], without: Sequence[str]) -> Job:
+        root = self._home.require_root("ask an organisation whose root is at hand to propose")
+        if sum(self.is_open(job) and job.proposer == self.own.name for job in self.jobs) >= (
+            MAX_OPEN_JOBS
+        ):
+            raise ConfigError(f"{self.own.name} has {MAX_OPEN_JOBS} open jobs: wait, or cancel one")
+        parties = _leaving_out(self.bulletins, without)
+        config = load_config(path, overrides, proposal.organisations_of(parties))
+        if not config.aggregation.has_referee:
+            parties = _without_members(parties, {REFEREE})
+        if self.own.name not in parties:
+            raise ConfigError(f"{self.own.name} would have no part in this job, so cannot propose")
+        for name, bulletin in parties.items():
+            _require_current(name, bulletin)
+        plan = proposal.propose(config, parties)
+        with self._publishing(root) as organisation:
+            organisation.require_can_sign(plan)
+            organisation.propose(plan, _name_from(path))
+        return next(job for job in self.jobs if job.text == plan_text(plan))
+
+    def require_can_approve(self, job: Job) -> None:
+        with open_organisation(self._home.require_root(_OFFLINE)) as organisation:
+            self.require_names_us(job)
+            if job.cancelled_by:
+                raise ConfigError(f"job {job.id} was {self.standing(job)}: propose it again")
+            organisation.require_can_sign(job.plan)
+            if plan_text(job.plan) != job.text:
+                raise ConfigError(
+                    f"job {job.id} is not written as this release of secagg writes a plan: use "
+                    f"the same release as {job.proposer}"
+                )
+            for plan in organisation.plans_ever_signed():
+                if plan.federation.startswith(job.id) and plan != job.plan:
+                    raise ConfigError(f"{job.id} is already the id of another plan that you signed")
+
+    def require_names_us(self, job: Job) -> None:
+        """Reading a code out vouches for it, so none is shown for a plan with an impostor."""
+        if job.plan.roots.get(self.own.name, self.own.fingerprint) != self.own.fingerprint:
+            raise ConfigError(
+                f"job {job.id} gives {self.own.name} a root that is not yours. Someone, perhaps "
+                "the coordinator, has swapped your bulletin: tell the others not to approve it"
+            )
+        if self.own.name not in job.plan.roots:
+            raise ConfigError(f"{self.own.name} has no part in job {job.id}")
+
+    def unconfirmed(self, job: Job) -> dict[str, str]:
+        """Return the organisations whose roots are in no plan that this one has signed, and how."""
+        if not self._home.has_root:
+            return {}
+        with open_organisation(self._home.root) as organisation:
+            signed = organisation.plans_ever_signed()
+        found = {}
+        for name, root in job.plan.roots.items():
+            known = {plan.roots[name] for plan in signed if name in plan.roots}
+            if name != self.own.name and root not in known:
+                found[name] = "has CHANGED its root" if known else "is new to you"
+        return found
+
+    def approve(self, job: Job) -> Job:
+        with self._publishing(self._home.root) as organisation:
+            organisation.sign(job.plan)
+        return next((each for each in self.jobs if each.text == job.text), job)
+
+    def cancel(self, job: Job) -> None:
+        self.require_names_us(job)
+        root = self._home.require_root("stop the site, and ask another organisation to cancel")
+        with self._publishing(root) as organisation:
+            if not organisation.bulletin.has_cancelled(job.text):
+                organisation.cancel(job.text)
+
+    @contextmanager
+    def _publishing(self, root: Path) -> Iterator[Organisation]:
+        with open_organisation(root) as organisation:
+            organisation.catch_up(self.own)
+            yield organisation
+        try:
+            for folder in self._folders:
+                sync(folder)
+        except SecAggError as error:
+            raise SecAggError(
+                f"that is signed, and your service will pass it on when it can, but {error}"
+            ) from None
+        self.jobs = jobs_in(BulletinFolder(self._folders[0]).all())
+
+
+def _leaving_out(bulletins: Mapping[str, Bulletin], without: Sequence[str]) -> dict[str, Bulletin]:
+    """An organisation's name stands for all that it runs, but for the coordinator."""
+    members = {name for bulletin in bulletins.values() for name in bulletin.members}
+    if unknown := sorted(set(without) - members - bulletins.keys()):
+        known = ", ".join(sorted((members | bulletins.keys()) - {COORDINATOR}))
+        raise ConfigError(f"--without: nobody has joined as {unknown[0]!r}, only as {known}")
+    gone = set(without).union(*(bulletins[name].members for name in bulletins.keys() & without))
+    return _without_members(bulletins, gone - {COORDINATOR})
+
+
+def _without_members(bulletins: Mapping[str, Bulletin], gone: set[str]) -> dict[str, Bulletin]:
+    return {
+        name: bulletin.model_copy(update={"members": kept})
+        for name, bulletin in bulletins.items()
+        if (kept := {key: each for key, each in bulletin.members.items() if key not in gone})
+    }
+
+
+def _require_current(name: str, bulletin: Bulletin) -> None:
+    try:
+        bulletin.revocation_list.require_current(time.time())
+    except VerificationError as error:
+        raise ConfigError(
+            f"{error}: ask it to start its service or renew, or add --without {name}"
+        ) from None
+
+
+def _name_from(config: Path) -> str:
+    return "-".join(re.findall("[a-z0-9]+", config.stem.lower()))[:40] or "job"
