@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,8 +39,7 @@ def during(occasion: str, **fields: object) -> Iterator[None]:
 def start_log(file: Path | None, form: LogFormat) -> None:
     """Send the process's log and its warnings to `file`, or else to standard error."""
     try:
-        # The file is opened anew once it has been moved, so logrotate needs to send no signal.
-        handler = WatchedFileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
+        handler = _LogFile(file) if file else logging.StreamHandler()
     except OSError as error:
         raise ConfigError(f"--log: cannot write {file}: {error.strerror}") from None
     handler.setFormatter(_OneLine(form))
@@ -48,6 +48,27 @@ def start_log(file: Path | None, form: LogFormat) -> None:
     logging.getLogger("flwr").handlers.clear()  # Flower's own logs every request
     logging.getLogger("flwr").setLevel(logging.WARNING)
     logger.setLevel(logging.INFO)
+
+
+class _LogFile(WatchedFileHandler):
+    """Is opened anew once it has been moved, so logrotate needs to send no signal."""
+
+    def __init__(self, file: Path) -> None:
+        if not file.exists():
+            file.touch(0o640)  # a failure in training may quote the site's data
+        super().__init__(file, encoding="utf-8")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:  # a log that cannot be opened again must not stop the service
+            self.handleError(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if isinstance(sys.exception(), OSError):
+            print(self.format(record), file=sys.stderr, flush=True)
+        else:
+            super().handleError(record)
 
 
 class _OneLine(logging.Formatter):

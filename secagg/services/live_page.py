@@ -1,4 +1,4 @@
-"""The coordinator's live page. It only reads, and has no password, so it stays on loopback."""
+"""The coordinator's live page. It only reads, and has no password, so it is best on loopback."""
 
 import ipaddress
 import threading

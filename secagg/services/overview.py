@@ -37,19 +37,22 @@ class CurrentStep:
         except (FileNotFoundError, SecAggError):  # the run is only just starting
             return None
         if directory.step:
-            awaited = [directory.name_at(address) for address in directory.waiting]
+            names = [directory.site_at(address) for address in directory.waiting]
+            awaited = sorted(filter(None, names))
+            if unknown := names.count(None):  # a node's number would tell a person nothing
+                awaited.append(f"{unknown} not yet known by name")
             return cls(directory.step, "enrolment", seconds, awaited, [], {})
         if state is None or state.step is None:
             return None
         ledger, step = Ledger(party, store, state), Step(state.step)
         answered = [name for name in state.asked if ledger.has_answered(step, name)]
         awaited = [name for name in state.asked if name not in {*answered, *state.lost}]
-        part_of = "a tally" if state.setup.train.tally else "training"
+        part_of = "tally" if state.setup.train.tally else "training"
         return cls(step, part_of, seconds, awaited, answered, {**state.lost, **state.excluded})
 
     def __str__(self) -> str:
         waiting = f", waiting for {', '.join(self.awaited)}" if self.awaited else ""
-        return f"step {self.name} of {self.part_of}, for {lasting(self.seconds)}{waiting}"
+        return f"{self.part_of}: step {self.name}, for {lasting(self.seconds)}{waiting}"
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,11 @@ class LatestRun:
         summary: Summary | None,
     ) -> Self:
         done = len(summary.rounds) if summary else 0
-        if is_held(folder / RUNNING):
-            return cls(status, "running", None, done, CurrentStep.find(party, store))
+        # The next run takes the lock a while before it says where its results go.
         if summary and summary.status == "completed":
             return cls(status, "completed", None, done, None)
+        if is_held(folder / RUNNING):
+            return cls(status, "running", None, done, CurrentStep.find(party, store))
         return cls(status, "stopped", summary.failure if summary else None, done, None)
 
 

@@ -41,7 +41,8 @@ class SiteGauges(Collector):
         policy, progress = party.policy, latest_progress(store)
         yield expiry_gauge(expiries(self.folder, party, store))
         kept_out, begun = bool(Site(party, store).notice()), progress.begun if progress else 0
-        spent = epsilon_of(sum(progress.spent.values()), policy.delta) if progress else 0
+        cost = sum(progress.spent.values()) if progress else 0
+        spent = epsilon_of(cost, policy.delta) if cost else 0  # the accountant is slow to import
         for name, meaning, value in (
             ("kept_out", "1 while it is in quarantine, suspended or expelled.", kept_out),
             ("rounds_begun", "The rounds and tallies that this folder has begun.", begun),

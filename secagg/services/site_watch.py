@@ -47,6 +47,7 @@ class SiteWatch:
 
     def __init__(self, site: str) -> None:
         self._site, self._round = site, _Round()
+        self._last_step = ""  # that it has answered
         registry = self.registry = CollectorRegistry()
 
         def gauge(name: str, meaning: str) -> Gauge:
@@ -92,6 +93,8 @@ class SiteWatch:
         started = time.monotonic()
         self._busy.set_to_current_time()
         with during(occasion, **fields):
+            if step == Step.TRAIN and not self._round.tally:  # the one step that may take hours
+                log_event("training", "asked to train")
             reply = answer()
             self._busy.set(0)
             if reply.has_error():
@@ -101,6 +104,10 @@ class SiteWatch:
             if request and step == Step.CONFIRM and not self._round.tally:
                 # The site has answered it, and so has verified it.
                 self._note_verdict(Verdict.unpack(Signed.unpack(request.message).body))
+            if (self._last_step, step) == (Step.TRAIN, Step.CLOSE):
+                text = "it was not asked for its update; the coordinator's page says why"
+                log_event("passed_over", text, logging.WARNING)
+            self._last_step = step
         return reply
 
     def _note_answer(self, step: str, reply: Packet | None, seconds: float) -> None:

@@ -1,63 +1,21 @@
 """Figures, comparisons and reports, from folders that are written here without any training."""
 
 import json
-import os
-import shutil
-import signal
-import subprocess
 import threading
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-import tomli_w
 
 from secagg.cli.comparing import compare, show_comparison
-from secagg.config.schema import Config
 from secagg.errors import ConfigError
 from secagg.reports.comparison import Spread, StoredRun, read_groups
 from secagg.reports.figures import StepCost, step_costs
 from secagg.reports.guarantees import guarantees
 from secagg.reports.pages import write_comparison_report, write_run_report
-from secagg.runs.results import RoundReport, Summary
-from secagg.transports.links import LinkReport, Trip
+from tests.reports.browser import chromium
+from tests.reports.folders import MARKUP, SITES, a_round, write_run
 
-MARKUP = "<img src=x onerror=alert(1)>"
 RISKS = ["noise-hides-poison", "verdicts-leak"]
-SITES = ("site-0", "site-1", "site-2", "site-3")
-
-
-def a_round(excluded=(), sites=SITES, failure=None, **metrics):
-    return RoundReport(
-        round=0,
-        status="void" if failure else "completed",
-        failure=failure,
-        accepted=[] if failure else [site for site in sites if site not in excluded],
-        excluded=dict(excluded),
-        flagged={},
-        warnings=[],
-        metrics=metrics,
-        model_sha256=None,
-    )
-
-
-def write_run(folder, *rounds, status="completed", **keys):
-    folder.mkdir(parents=True)
-    usual = {"engine": "inprocess", "sites": 4, "rounds": len(rounds) or 1}
-    config = Config.model_validate(usual | keys)
-    (folder / "resolved.toml").write_text(tomli_w.dumps(config.model_dump(exclude_none=True)))
-    rounds = [each.model_copy(update={"round": n}) for n, each in enumerate(rounds, 1)]
-    deployed = bool(rounds) and "bath" in rounds[0].accepted
-    Summary(status=status, deployed=deployed, rounds=rounds).write(folder)
-    with (folder / "links.jsonl").open("w") as file:
-        for each in rounds:
-            trips = [
-                Trip(site="referee", step=step, seconds=0.5, request_bytes=100, reply_bytes=50)
-                for step in ("judge", "tally judge", "tally open")
-            ]
-            link = LinkReport(round=each.round, seconds=each.round, trips=trips, flags={})
-            print(link.model_dump_json(), file=file)
-    return folder
 
 
 @pytest.fixture
@@ -189,82 +147,16 @@ def test_runs_of_different_tasks_are_said_to_be(tmp_path, attacked, capsys):
         assert "differ in model.hidden, sites" in " ".join(text.split())
 
 
-class Browser:
-    """Chromium, driven over the DevTools protocol: JSON that ends in a NUL, on a pair of pipes."""
-
-    def __init__(self, process):
-        self._process, self._events, self._unread, self._session = process, [], b"", {}
-        target = self._call("Target.createTarget", url="about:blank")
-        self._session = self._call("Target.attachToTarget", **target, flatten=True)
-        for domain in ("Page", "Network", "Log", "Runtime"):
-            self._call(f"{domain}.enable")
-
-    def open(self, page):
-        """The page's visible text, what it logged, and what else it asked for."""
-        self._events.clear()
-        self._call("Page.navigate", url=page.as_uri())
-        while not self._heard("Page.loadEventFired", "Page.javascriptDialogOpening"):
-            self._receive()
-        assert not self._heard("Page.javascriptDialogOpening")
-        text = self._call("Runtime.evaluate", expression="document.body.innerText")
-        logged = self._heard(
-            "Log.entryAdded", "Runtime.consoleAPICalled", "Runtime.exceptionThrown"
-        )
-        asked = {each["request"]["url"] for each in self._heard("Network.requestWillBeSent")}
-        return text["result"]["value"], logged, asked - {page.as_uri()}
-
-    def _heard(self, *methods):
-        return [event["params"] for event in self._events if event.get("method") in methods]
-
-    def _call(self, method, **params):
-        message = {"id": 1, "method": method, "params": params, **self._session}
-        self._process.stdin.write(json.dumps(message).encode() + b"\0")
-        while "id" not in (answer := self._receive()):
-            pass
-        return answer["result"]
-
-    def _receive(self):
-        while b"\0" not in self._unread:
-            chunk = self._process.stdout.read(65_536)
-            assert chunk, "Chromium stopped"
-            self._unread += chunk
-        message, _, self._unread = self._unread.partition(b"\0")
-        self._events.append(json.loads(message))
-        return self._events[-1]
-
-
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not on PATH")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    flags += ["--remote-debugging-pipe"]
-    flags += [f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    # It wants its pipes as descriptors 3 and 4.
-    command = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&1 </dev/null >&2', "sh", *flags]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
-    ) as process:
-
-        def stop():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-        deadline = threading.Timer(120, stop)
-        deadline.start()
-        try:
-            yield Browser(process)
-        finally:
-            deadline.cancel()
-            stop()
+    with chromium(tmp_path_factory.mktemp("chromium")) as started:
+        yield started
 
 
 def test_reports_open_with_no_error_and_no_request(browser, attacked, sweep, tmp_path):
     comparison = write_comparison_report([sweep, attacked], tmp_path / "comparison.html")
     for page in (write_run_report(attacked), comparison):
-        text, logged, asked = browser.open(page)
+        text, logged, asked = browser.open(page.as_uri())
         assert MARKUP in text
         assert not logged
         assert not asked
@@ -282,7 +174,7 @@ def test_an_image_that_slipped_in_would_be_noticed_and_blocked(browser, attacked
         url = f"http://127.0.0.1:{server.server_port}/image.png"
         html = page.read_text("utf-8").replace("<main>", f'<main><img src="{url}">')
         page.write_text(html, "utf-8")
-        _, logged, asked = browser.open(page)
+        _, logged, asked = browser.open(page.as_uri())
         server.shutdown()
     assert logged
     assert asked == {url}
