@@ -79,6 +79,8 @@ class InMemoryFederation:
         scheme: How updates are hidden: "mask" or "ckks".
         filter: A rule's name or import string, "none", or a mapping like a config's [filter].
         referee: Whether a referee judges the sketches. CKKS always has one.
+        judge: With no referee: "sites", a jury that shows nobody a sketch, or "coordinator". By
+            default it is the sites, if there are at least `3 * colluders + 2`, and five.
         colluders: How many sites may collude with the coordinator.
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
         bits: For each floating-point value: 32, or 16 with no filter.
@@ -91,6 +93,7 @@ class InMemoryFederation:
         filter: FilterSettings = "auto",
         *,
         referee: bool = False,
+        judge: str | None = None,
         colluders: int = 1,
         min_sites: int | None = None,
         bits: int = 32,
@@ -102,6 +105,7 @@ class InMemoryFederation:
             colluders=colluders,
             min_sites=min_sites,
             referee=referee,
+            judge=judge,
             bits=bits,
             trust_weights=True,
         )
@@ -153,7 +157,8 @@ class InMemoryFederation:
         excluded = {names.index(site): text for site, text in outcome.excluded_texts.items()}
         if outcome.average is None:
             details = "".join(f"; {site}: {why}" for site, why in outcome.excluded.items())
-            raise RoundAborted(f"{outcome.failure}{details}", excluded)
+            remedy = f". To go on, {outcome.remedy}" if outcome.remedy else ""
+            raise RoundAborted(f"{outcome.failure}{details}{remedy}", excluded)
         for warning in outcome.average.warnings:
             warnings.warn(warning, stacklevel=2)
         change = outcome.average.change

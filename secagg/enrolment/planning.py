@@ -6,6 +6,7 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from secagg.identity.evidence import software_evidence
 from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
+from secagg.protocol.plan import COORDINATOR, REFEREE, SITES, JudgeChoice, Plan, plan_digest
 from secagg.protocol.schemes.traits import needs_referee
 from secagg.protocol.wire import MAX_SITES, NAME
 from secagg.validation import as_config_error
@@ -75,6 +76,7 @@ def draft_plan(
     colluders: int,
     min_sites: int | None,
     referee: bool = False,
+    judge: str | None = None,
     weights: Sequence[float] | None = None,
     organisations: Mapping[str, str] | None = None,
     **more: object,
@@ -92,6 +94,10 @@ def draft_plan(
         )
     if not isinstance(colluders, int):
         raise ConfigError("colluders: must be a whole number")
+    if judge not in (None, *get_args(JudgeChoice)):
+        raise ConfigError('judge: must be "sites" or "coordinator"')
+    if judge and (referee or needs_referee(scheme)):
+        raise ConfigError("judge: a referee is the judge wherever there is one, as under CKKS")
     declared: Sequence[float | None] = [None] * len(names)
     if weights is not None:
         declared = checked_weights(weights, len(names))
@@ -104,6 +110,7 @@ def draft_plan(
             name: {"organisation": homes.get(name, name), "weight": weight}
             for name, weight in zip(names, declared, strict=True)
         },
+        "jury": judge == SITES or None,
         "scheme": scheme,
         "filter": dict(filter) if isinstance(filter, Mapping) else {"rule": filter},
         "colluders": colluders,

@@ -21,6 +21,7 @@ def provision(
     filter: FilterSettings = "auto",
     *,
     referee: bool = False,
+    judge: str | None = None,
     weights: Sequence[float] | None = None,
     colluders: int = 1,
     min_sites: int | None = None,
@@ -38,6 +39,8 @@ def provision(
         scheme: How updates are hidden: "mask" or "ckks".
         filter: A rule's name or import string, "none", or a mapping like a config's [filter].
         referee: Whether a referee judges the sketches. CKKS always has one.
+        judge: With no referee: "sites", a jury that shows nobody a sketch, or "coordinator". By
+            default it is the sites, if there are at least `3 * colluders + 2`, and five.
         weights: The weight that each site is known to have, usually its number of examples.
         colluders: How many sites may collude with the coordinator.
         min_sites: The fewest sites whose sum may be opened. By default `colluders + 2`.
@@ -52,6 +55,7 @@ def provision(
         colluders=colluders,
         min_sites=min_sites,
         referee=referee,
+        judge=judge,
         weights=weights,
         weight_key=weight_key,
         max_scalars=max_scalars,

@@ -104,6 +104,34 @@ def sketch_seed(context: bytes, nonce: bytes, uploads: Mapping[str, bytes]) -> b
     return digest("sketch seed", context, nonce, *_flat(uploads))
 
 
+def jury_place(sketch_seed: bytes, site: str) -> bytes:
+    return digest("jury place", sketch_seed, site)
+
+
+def case(packed: bytes) -> bytes:
+    return digest("case", packed)
+
+
+def sketch_share(case: bytes, dealer: str, juror: str, salted_share: Bytes) -> bytes:
+    return digest("sketch share", case, dealer, juror, salted_share)
+
+
+def dealing_challenge(case: bytes, dealer: str, commitments: bytes) -> bytes:
+    return digest("dealing challenge", case, dealer, commitments)
+
+
+def juror_binding(case: bytes, dealer: str, juror: str) -> bytes:
+    return frame("for a juror", case, dealer, juror)
+
+
+def jury_request(case: bytes, request: bytes) -> bytes:
+    return digest("jury request", case, request)
+
+
+def lock_pad(secret: bytes, step: str, transcript: bytes, author: str, holder: str) -> bytes:
+    return derive(secret, "lock pad", step, transcript, author, holder)
+
+
 def sketch_sum(context: bytes, sketch: bytes) -> bytes:
     """Return the hash that stands for the summed sketches, so that the audit log holds none."""
     return digest("sketch sum", context, sketch)

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from secagg.crypto import sealing
+from secagg.crypto.field import ELEMENT_BYTES
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.shamir import SHARE_BYTES
 from secagg.errors import MAX_REASON, printable
@@ -38,10 +39,13 @@ MAX_METRICS = 128
 MAX_METRIC_VALUES = 4096
 MAX_METRIC_NAME = 64
 MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
+MAX_GROUPS = MAX_RECORDS + 1  # the last is of the running statistics
+MAX_SHOWN = 4  # false shares, in one juror's answer
 
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
 ReasonText = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
 MetricName = Annotated[str, Field(max_length=MAX_METRIC_NAME)]
+_Coordinate = Annotated[int, Field(ge=0, lt=MAX_GROUPS * sketch.SIZE)]  # a place in the sketches
 _Revocations = Annotated[bytes, Field(max_length=MAX_LIST_BYTES)]
 _TrendValue = Annotated[float, Field(gt=-(2.0**MAX_MAGNITUDE), lt=2.0**MAX_MAGNITUDE)]
 _Dimension = Annotated[int, Field(ge=0, le=MAX_VALUES)]
@@ -74,6 +78,14 @@ class Acknowledgement(Statement):
     """A party's word that it has acted on the request with this digest."""
 
     request: Digest
+
+
+class Locked(Record):
+    """An answer under a `lock.Lock`, and its author's part in opening the other members'."""
+
+    answer: bytes
+    shares: BySite[Annotated[bytes, _exactly(SHARE_BYTES + sealing.ENCRYPT_OVERHEAD)]]  # of its key
+    pads: BySite[Seed]  # for the shares that the others made out to it
 
 
 # Enrolment
@@ -249,6 +261,26 @@ class Draw(Request):
 
     nonce: Seed
     uploads: BySite[Digest]
+    reserves: Names = Field((), exclude_if=is_unset)  # sites with no upload that may be jurors
+
+
+class Case(Record):
+    """All that a jury's work on a round rests on. Each dealer signs its digest."""
+
+    context: Digest
+    draw: Digest
+    cohort: Names
+    dealers: Names  # the sites with an upload
+    jurors: Names
+    groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)]
+
+
+class Dealt(Record):
+    """A dealer's commitment to each juror's share of its sketch, and its proof that they fit."""
+
+    case: Digest
+    commitments: Annotated[bytes, Field(max_length=MAX_SITES * DIGEST_BYTES)]
+    proof: Annotated[bytes, Field(max_length=2 * MAX_SITES * ELEMENT_BYTES)]
 
 
 class SketchReport(Statement):
@@ -256,7 +288,31 @@ class SketchReport(Statement):
 
     context: Digest
     draw: Digest
-    sketch: bytes  # sealed to the referee, if there is one
+    # Sealed to a referee. For a jury, the digest of the shares that travel beside this statement.
+    sketch: bytes
+    dealt: Dealt | None = Field(None, exclude_if=is_unset)
+
+
+class ProductsRequest(Request):
+    """Asks the jury for the sketches' inner products. A juror's shares travel beside it."""
+
+    case: Case
+    reports: BySite[Signed]
+    trend: Annotated[bytes, Field(max_length=MAX_GROUPS * sketch.BYTES)]  # its sketches
+
+
+class Products(Dealing):
+    """A juror's share of each inner product between the sketches that it holds and the trend's."""
+
+    request: Digest
+    held: Names
+    shown: Annotated[dict[Name, bytes], Field(max_length=MAX_SHOWN)]  # shares that do not fit
+    locked: Locked
+
+    @classmethod
+    def max_bytes(cls, sites: int) -> int:
+        in_a_group = sites * (sites + 3) // 2 + MAX_SHOWN * (sketch.SIZE + sites + 1)
+        return super().max_bytes(sites) + MAX_GROUPS * in_a_group * ELEMENT_BYTES
 
 
 class VerdictRequest(Request):
@@ -302,12 +358,14 @@ class Quorum(Request):
     """Enough confirmations of one verdict for sites to release their seeds."""
 
     confirmations: BySite[Signed]
+    verdict: Signed | None = Field(None, exclude_if=is_unset)  # for jurors, who need not confirm
 
 
 class Seeds(Statement):
     """The seeds whose masks would not cancel in the accepted sum."""
 
     seeds: BySite[Seed]  # named as in the upload's commitments
+    total: bytes = Field(b"", exclude_if=is_unset)  # a juror's share of the accepted sketches' sum
 
 
 class Vanished(Request):
@@ -364,6 +422,8 @@ class ClearAnswer(Statement):
 class Blame(Request):
     """Asks an accepted site for its claims, after the check of the sum has failed."""
 
+    coordinate: _Coordinate | None = Field(None, exclude_if=is_unset)  # the only one, under a jury
+
 
 class Claims(Dealing):
     """The sketch of each mask that a site shares with an accepted neighbour."""
@@ -371,6 +431,20 @@ class Claims(Dealing):
     transcript: Digest
     hashes: BySite[Digest]  # of each claim, so that anyone can see two of them conflict
     claims: bytes  # sealed to the referee, if there is one
+    coordinate: _Coordinate | None = Field(None, exclude_if=is_unset)
+
+
+class CoordinateRequest(Request):
+    """Asks the jury to open one number of each accepted sketch, at which the check failed."""
+
+    coordinate: _Coordinate
+
+
+class Coordinate(Dealing):
+    """A juror's share of that number in each accepted sketch."""
+
+    request: Digest
+    locked: Locked
 
 
 class EnclosingClaims(Request):
@@ -386,7 +460,7 @@ class EnclosingClaims(Request):
 class Arbitration(EnclosingClaims):
     """Asks the referee whose claims do not add up to their sketches."""
 
-    residuals: BySite[Annotated[bytes, Field(max_length=(MAX_RECORDS + 1) * 4 * sketch.SIZE)]]
+    residuals: BySite[Annotated[bytes, Field(max_length=MAX_GROUPS * 4 * sketch.SIZE)]]
 
 
 class Finding(Statement):

@@ -18,13 +18,16 @@ from secagg.tensors.running_statistics import COUNTERS, MEANS, VARIANCES, matche
 
 COORDINATOR = "coordinator"
 REFEREE = "referee"
+SITES = "sites"  # as the name of a judge: the jury
 PLAN_LABEL = "plan"
 WEIGHT_KEY = "num-examples"
 MIN_WEIGHT = 2.0**-64
 MAX_WEIGHT = 2.0**64
 _LONGEST = 1000
 _MOST_AT_16_BITS = 128
+_MOST_JURORS = 33
 
+JudgeChoice = Literal["sites", "coordinator"]
 _Rounds = Annotated[int, Field(ge=1, le=_LONGEST)]
 Weight = Annotated[float, Field(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
 
@@ -83,6 +86,7 @@ class Plan(Record):
     coordinator: Name  # its organisation
     referee: Name | None = None  # likewise
     sites: BySite[PlannedSite]
+    jury: Literal[True] | None = Field(None, exclude_if=is_unset)  # whether the sites judge
     scheme: SchemeName = "mask"
     bits: Literal[16, 32] = 32
     filter: Filter = Filter()
@@ -127,6 +131,17 @@ class Plan(Record):
             raise ValueError("privacy: declare the weight of every site, or of none")
         if unknown := sorted(self.evidence.keys() - {EVERYONE, *self.organisations}):
             raise ValueError(f"evidence: there is no organisation {unknown[0]!r}")
+        return self
+
+    @model_validator(mode="after")
+    def _can_seat_its_jury(self) -> Self:
+        if self.jury and self.referee:
+            raise ValueError("judge: a plan with a referee is judged by the referee")
+        if self.jury and self.seats < self.fewest_jurors:
+            raise ValueError(
+                f"judge: a jury needs sites of {self.fewest_jurors} organisations when colluders "
+                f"is {self.colluders}, and there are {self.seats}"
+            )
         return self
 
     @property
@@ -176,7 +191,32 @@ class Plan(Record):
     @property
     def judge(self) -> str:
         """The name of the judge, which decides whose updates are accepted."""
-        return REFEREE if self.referee else COORDINATOR
+        if self.referee:
+            return REFEREE
+        return SITES if self.jury and self.filtered else COORDINATOR
+
+    @property
+    def seats(self) -> int:
+        """How many organisations run a site. Each can have one seat on a jury."""
+        return len({site.organisation for site in self.sites.values()})
+
+    @property
+    def fewest_jurors(self) -> int:
+        """The smallest jury that can multiply shares."""
+        return 2 * self.jury_degree(0) + 1
+
+    @property
+    def steady_jurors(self) -> int:
+        """The smallest jury that outvotes any one hostile juror, or does without an absent one."""
+        return 3 * self.jury_degree(0) + 2
+
+    @property
+    def most_jurors(self) -> int:
+        return max(_MOST_JURORS, self.steady_jurors)
+
+    def jury_degree(self, jurors: int) -> int:
+        """Return the most members of such a jury whose shares together say nothing of a sketch."""
+        return max(1, self.colluders, (jurors - 1) // 4)
 
     @property
     def members(self) -> tuple[str, ...]:

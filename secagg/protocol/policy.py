@@ -45,6 +45,7 @@ class Policy(Limits):
     format: Literal[1] = 1
     organisations: list[str] | None = None
     schemes: list[SchemeName] | None = None
+    judges: list[Literal["sites", "referee", "coordinator"]] | None = None
     require_referee: bool = False
     max_rounds: Annotated[int, Field(gt=0)] | None = None
     max_repeats: Annotated[int, Field(ge=0)] | None = None
@@ -83,6 +84,8 @@ class Policy(Limits):
             raise Declined(f"its policy wants evidence of {unknown[0]!r}, who is not in the plan")
         if self.schemes is not None and plan.scheme not in self.schemes:
             raise Declined(f"its policy does not allow the scheme {plan.scheme!r}")
+        if self.judges is not None and plan.filtered and plan.judge not in self.judges:
+            raise Declined(f"its policy does not allow the {plan.judge} as judge")
         if self.max_epsilon and (plan.privacy is None or plan.filtered or plan.traits.key_holder):
             raise Declined(
                 "its policy requires differential privacy, under masks and with no filter"

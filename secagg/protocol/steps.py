@@ -27,12 +27,14 @@ class Step(StrEnum):
     TRAIN = "train"
     UPLOAD = "upload"
     SKETCH = "sketch"
+    JURY = "jury"
     JUDGE = "judge"
     CONFIRM = "confirm"
     UNMASK = "unmask"
     RECOVER = "recover"
     OPEN = "open"
     BLAME = "blame"
+    REVEAL = "reveal"
     ARBITRATE = "arbitrate"
     DISPUTE = "dispute"
     CLOSE = "close"
@@ -57,19 +59,22 @@ MOVES = {
     Step.KEY: Move(say.KeyRequest, say.RoundKey, (Step.TRAIN,), "under CKKS"),
     Step.TRAIN: Move(say.Train, say.Announcement, (Step.UPLOAD,)),
     Step.UPLOAD: Move(say.Announcements, say.Upload, (Step.SKETCH, Step.JUDGE)),
-    Step.SKETCH: Move(say.Draw, say.SketchReport, (Step.JUDGE,), "with a filter"),
+    Step.SKETCH: Move(say.Draw, say.SketchReport, (Step.JURY, Step.JUDGE), "with a filter"),
+    Step.JURY: Move(say.ProductsRequest, say.Products, (Step.JUDGE,), "with a jury"),
     Step.JUDGE: Move(say.VerdictRequest, say.Verdict, (Step.CONFIRM, Step.OPEN)),
     Step.CONFIRM: Move(say.Verdict, say.Confirmation, (Step.UNMASK,), "under masks"),
     Step.UNMASK: Move(say.Quorum, say.Seeds, (Step.RECOVER, Step.BLAME, Step.CLOSE)),
     Step.RECOVER: Move(say.Vanished, say.Shares, (Step.BLAME, Step.CLOSE), "a site vanished"),
     Step.OPEN: Move(say.Open, say.Opened, (Step.CLOSE,), "under CKKS"),
-    Step.BLAME: Move(say.Blame, say.Claims, (Step.ARBITRATE,), "a sketch was false"),
+    Step.BLAME: Move(say.Blame, say.Claims, (Step.REVEAL, Step.ARBITRATE), "a sketch was false"),
+    Step.REVEAL: Move(say.CoordinateRequest, say.Coordinate, (Step.ARBITRATE,), "with a jury"),
     Step.ARBITRATE: Move(say.Arbitration, say.Finding, (Step.DISPUTE, Step.CLOSE)),
     Step.DISPUTE: Move(say.Dispute, say.Disclosure, (Step.CLOSE,), "two claims conflict"),
     Step.CLOSE: Move(say.Close, say.Acknowledgement),
 }
 ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR, Step.LEAVE)
 REFEREE_STEPS = (Step.KEY, Step.JUDGE, Step.OPEN, Step.ARBITRATE)
+JUROR_STEPS = (Step.JURY, Step.REVEAL)  # which a site answers whether or not it has trained
 SITE_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS + REFEREE_STEPS)
 
 
@@ -90,6 +95,7 @@ def following(step: Step | None) -> tuple[Step, ...]:
 
 
 def _next_for_a_site(step: Step | None) -> set[Step]:
-    # A site does not see the referee's steps, so it looks past them.
-    unseen = (_next_for_a_site(each) for each in following(step) if each in REFEREE_STEPS)
+    # A site does not see the referee's steps, and need not be a juror, so it looks past those.
+    skipped = REFEREE_STEPS + JUROR_STEPS
+    unseen = (_next_for_a_site(each) for each in following(step) if each in skipped)
     return set(following(step)).union(*unseen)

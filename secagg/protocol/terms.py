@@ -221,16 +221,11 @@ class Terms:
     def sketch_of(self, seed: bytes, words: Words) -> Sketch:
         return self.sketch_groups(seed, lambda group: sketch.chunks_of(words[group.span]))
 
-    def exceeds_announced(self, site: str, sketches: Sketch) -> bool:
-        """Return whether any of a site's sketches is longer than its announcement allows."""
-        for index, group in enumerate(self.layout.groups):
-            announced = self.factor(site, index) * bound(self.announcements[site].lengths[index])
-            rounding = min(announced, math.sqrt(group.size) / 2)
-            if sketch.length(sketch.of_group(sketches, index)) > SKETCH_CAP * (
-                announced + rounding
-            ):
-                return True
-        return False
+    def longest_sketch(self, site: str, group: int) -> float:
+        """Return how long a site's sketch of a group may be, by its announcement."""
+        announced = self.factor(site, group) * bound(self.announcements[site].lengths[group])
+        rounding = min(announced, math.sqrt(self.layout.groups[group].size) / 2)
+        return SKETCH_CAP * (announced + rounding)
 
     @cached_property
     def ring(self) -> Mapping[str, Collection[str]] | None:

@@ -1,9 +1,11 @@
 """What a site and the referee each have at hand while they answer one request of a round."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from secagg.errors import PeerError
+from secagg.protocol.messages import Confirmation, Quorum
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.session import Session
@@ -46,3 +48,12 @@ class Turn(Generic[_State]):
 
     def verify_peer(self, kind: type[AnyStatement], signed: Signed, sender: str) -> AnyStatement:
         return self.session.verify_peer(self.party, kind, signed, sender, self.scope)
+
+    def require_quorum(self, quorum: Quorum, cohort: Collection[str], transcript: bytes) -> None:
+        for site, signed in quorum.confirmations.items():
+            said = self.verify_peer(Confirmation, signed, site)
+            if site not in cohort or said.transcript != transcript:
+                raise PeerError(COORDINATOR, f"counted {site}, who did not confirm this verdict")
+        given, needed = len(quorum.confirmations), self.party.plan.quorum(len(cohort))
+        if given < needed:
+            raise PeerError(COORDINATOR, f"asked to unmask with {given} of {needed} confirmations")

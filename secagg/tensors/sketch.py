@@ -29,7 +29,9 @@ _SIGNS = 1 - 2 * _BITS  # a byte is eight entries of ±1
 _TERNARY = _BITS[:, :4] - _BITS[:, 4:]  # or four of −1, 0, 0, +1
 _TABLES = [_SIGNS] * (REPETITIONS - TERNARY_REPETITIONS) + [_TERNARY] * TERNARY_REPETITIONS
 _DRAWN_PER_BLOCK = sum(1 + BUCKETS // table.shape[1] for table in _TABLES)  # a shift, and entries
-_GAINS = np.repeat([2.0 if table is _TERNARY else 1.0 for table in _TABLES], BUCKETS) / REPETITIONS
+_COUNTS = np.repeat([2 if table is _TERNARY else 1 for table in _TABLES], BUCKETS)
+_GAINS = _COUNTS / REPETITIONS
+COUNTED = np.repeat(np.arange(SIZE), _COUNTS)  # each place, as often as it counts in a length
 
 
 def chunks_of(words: Words) -> Iterator[Words]:
@@ -100,6 +102,11 @@ def from_bytes(data: bytes) -> Sketch:
 def inner_products(sketches: NDArray[np.float64]) -> NDArray[np.float64]:
     """Unbiased estimates of the inner products between the vectors that the rows sketch."""
     return np.asarray((sketches * _GAINS) @ sketches.T)
+
+
+def counted_square(sketch: Sketch) -> int:
+    """Return exactly REPETITIONS times the square of `length`."""
+    return sum(value * value for value in sketch[COUNTED].tolist())
 
 
 def length(sketch: Sketch) -> float:

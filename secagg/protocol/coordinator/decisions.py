@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 from secagg.crypto.masks import Words
 from secagg.errors import RoundAborted, Stalled
-from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection, odd_settings, prune
 from secagg.protocol.average import is_imprecise, unfiltered_fault
@@ -16,7 +15,7 @@ from secagg.protocol.coordinator.trend import update_trend
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.verdict import outsized
 from secagg.protocol.party import Party
-from secagg.protocol.plan import REFEREE
+from secagg.protocol.plan import REFEREE, SITES
 from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.restraints import held_to_sizes
 from secagg.protocol.schemes.catalogue import SCHEMES
@@ -24,7 +23,7 @@ from secagg.protocol.schemes.interface import CheckFailed
 from secagg.protocol.steps import Step, following
 from secagg.protocol.terms import Announced
 from secagg.protocol.wire import Signed
-from secagg.tensors import sixteen_bits, sketch
+from secagg.tensors import sixteen_bits
 
 
 class Decisions:
@@ -49,7 +48,7 @@ class Decisions:
             ledger.erase_hidden()
             return
         try:
-            self._account_for(lost)
+            self._account_for(step, lost)
             step, asked = self._next(step)
         except RoundAborted as error:
             self._note_failure(error)
@@ -80,6 +79,8 @@ class Decisions:
                 return ledger.terms.cohort
             case Step.SKETCH:
                 return ledger.answered(Step.UPLOAD) if self._plan.filtered else None
+            case Step.JURY | Step.REVEAL:
+                return self._judge.jurors_to_ask(ledger, step)
             case Step.JUDGE:
                 return self._judge.asked
             case Step.CLOSE:
@@ -98,8 +99,11 @@ class Decisions:
                 self._scheme.require_enough(step)
                 uploads = ledger.replies(say.Upload)
                 ledger.change(uploads={site: upload.hidden for site, upload in uploads.items()})
+                self._judge.before_draw(ledger)
             case Step.SKETCH:
                 self._scheme.require_enough(step)
+            case Step.JURY | Step.REVEAL:
+                pass  # the judge takes the answers up in the next step
             case Step.JUDGE:
                 self._follow(self._judge.verdict(ledger))
             case _:
@@ -111,15 +115,20 @@ class Decisions:
                         raise
                     self._note_failure(error)  # and the round goes on, to the steps of blame
 
-    def _account_for(self, lost: Mapping[str, Reason]) -> None:
+    def _account_for(self, step: Step | None, lost: Mapping[str, Reason]) -> None:
         ledger = self._ledger
         if REFEREE in lost:
             raise Stalled(
                 f"the referee did not take part: {lost[REFEREE]}",
                 "have its operator run `secagg status` on its folder, and read its log",
             )
+        if step is Step.JURY:
+            ledger.note_of_jury(unheard=dict(lost))
         for site in self._plan.ordered(lost):
-            if site in ledger.accepted:
+            # A juror's own sketch is with the others by now, and is judged without it.
+            if step is Step.JURY or site not in ledger.state.setup.train.cohort:
+                ledger.warn(f"{site} did not serve as a juror: {lost[site]}")
+            elif site in ledger.accepted:
                 ledger.warn(f"{site} was lost after it was accepted: {lost[site]}")
             elif site not in ledger.state.excluded:
                 ledger.exclude({site: lost[site]}, lost[site].cause)
@@ -132,19 +141,20 @@ class Decisions:
             ]
             return len(self._plan.sites) - len(barred) >= self._plan.min_sites
         # A site that declines, as when its budget is spent, will do so again.
-        return any(
-            why.cause.is_absence and why.cause is not Cause.DECLINED for why in lost.values()
-        )
+        reasons = (*lost.values(), *self._ledger.state.jury.unheard.values())
+        return any(why.cause.is_absence and why.cause is not Cause.DECLINED for why in reasons)
 
     def _follow(self, signed: Signed) -> None:
         ledger, verdict = self._ledger, say.Verdict.unpack(signed.body)
-        ledger.exclude(verdict.rejected, Cause.REJECTED)
+        unnamed = {s: why for s, why in verdict.rejected.items() if s not in ledger.state.liars}
+        ledger.exclude(unnamed, Cause.REJECTED)
         ledger.change(flagged=verdict.flagged)
         ledger.require_minimum(verdict.accepted, "were accepted")
         # Only a referee's verdict can fail this, and under some schemes no site confirms it.
         if found := objection(ledger.terms, verdict.accepted):
             raise RoundAborted(f"the referee accepted {found[0]}, but {found[1]}")
-        ledger.strike(verdict.flagged)
+        if ledger.state.jury.is_sure:
+            ledger.strike(verdict.flagged)
         if is_imprecise(ledger.terms, verdict.accepted):
             ledger.change(repeat_with=verdict.accepted)
             raise RoundAborted("the sites that were left out took up most of the scale's range")
@@ -156,11 +166,8 @@ class Decisions:
         if terms.sixteen_bit_values:
             total = sixteen_bits.unpacked(total, terms.sixteen_bit_values)
         if self._plan.filtered:
-            opened = sketch.to_bytes(terms.sketch_of(ledger.sketch_seed, total))
-            if (
-                derivations.sketch_sum(terms.context, opened)
-                != say.Verdict.unpack(ledger.signed_verdict().body).sketch_sum
-            ):
+            opened = terms.sketch_of(ledger.sketch_seed, total)
+            if not self._judge.is_sum_of_accepted(ledger, opened):
                 raise CheckFailed("the opened sum does not match the accepted sketches")
             if self._plan.grouped:
                 total, warnings = held_to_sizes(terms, ledger.accepted, total)
@@ -217,6 +224,15 @@ def kept_out(
     benched = available - reputation.search.choose(available, party.plan.min_sites)
     searching = Reason("left out, to find the site that spoiled a round", Cause.BENCHED)
     return reasons | dict.fromkeys(benched, searching)
+
+
+def standby(party: Party, directory: Directory, reputation: Reputation) -> tuple[str, ...]:
+    """Return the sites that could sit on a jury, whether or not they are asked to train."""
+    if party.plan.judge != SITES:
+        return ()
+    liars = {s for s, own in reputation.penalties.items() if own.notice.cause is Cause.EXPELLED}
+    ready = set(directory.ready.values()) - liars
+    return party.plan.ordered({s for s in ready if directory.sites[s].member.lasts(party.clock())})
 
 
 def settle_cohort(ledger: Ledger) -> None:

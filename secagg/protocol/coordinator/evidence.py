@@ -16,7 +16,7 @@ class Evidence(Record):
     liars: dict[str, str]
     nonce: bytes
     train: Signed
-    verdict: Signed
+    verdict: Signed | None
     joins: dict[str, Signed]  # with the tokens that the signatures verify under
     replies: dict[str, dict[str, Signed]]  # by step and sender
     halves: tuple[Signed, ...]  # of the pair secrets that were opened
@@ -29,13 +29,13 @@ def keep_evidence(ledger: Ledger) -> None:
         (site, other) for site, said in ledger.replies(Disclosure).items() for other in said.halves
     ]
     place = _place(ledger)
-    for site in state.liars:
+    for site in state.liars.keys() & state.uploads.keys():  # a juror need not have one
         store.put(f"{place}/upload-{site}", ledger.hidden(site))
     Evidence(
         liars=state.liars,
         nonce=state.nonce,
         train=state.train,
-        verdict=ledger.signed_verdict(),
+        verdict=state.verdict,
         joins={who: signed_join(store, who) for by_sender in replies.values() for who in by_sender},
         replies=replies,
         halves=tuple(signed_half(store, *ends) for pair in opened for ends in (pair, pair[::-1])),

@@ -14,6 +14,7 @@ from secagg.protocol import derivations
 from secagg.protocol.coordinator.bisection import Bisection
 from secagg.protocol.coordinator.directory import RUN
 from secagg.protocol.coordinator.penalties import Penalties
+from secagg.protocol.messages import Draw
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.reasons import Cause, Reason
@@ -41,6 +42,20 @@ class Reputation(Record):
     uploads: int = 0  # the rounds in which any site was asked for one
 
 
+class JuryState(Record):
+    """What the coordinator keeps between the steps of a round that a jury judges."""
+
+    standby: tuple[str, ...] = ()  # the sites that could serve when the round began
+    reserves: tuple[str, ...] = ()  # those of them with no upload that the draw names
+    trends: tuple[tuple[bytes, float], ...] = ()  # as `scaled_trends` gives them
+    request: bytes = b""  # the digest of the latest one to the jurors
+    unheard: dict[str, Reason] = {}  # the jurors with no good reply to `jury`
+    panel: tuple[str, ...] = ()  # those whose answers agreed
+    is_sure: bool = True  # whether they were so many that no liar can have skewed the verdict
+    squares: tuple[str, ...] = ()  # what the accepted sketches' products add up to, in each group
+    coordinate: int | None = None  # at which the check of the sum failed
+
+
 class RoundState(Record):
     """Where a round stands at the coordinator, and all that it has decided so far."""
 
@@ -66,6 +81,7 @@ class RoundState(Record):
     short_handed: bool = False  # if it came of sites that were absent
     repeat_with: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    jury: JuryState = JuryState()
 
 
 class Ledger:
@@ -104,6 +120,13 @@ class Ledger:
         return self.state.accepted
 
     @property
+    def draw(self) -> Draw:
+        state = self.state
+        return self.say(
+            Draw, nonce=state.nonce, uploads=state.uploads, reserves=state.jury.reserves
+        )
+
+    @property
     def sketch_seed(self) -> bytes:
         return derivations.sketch_seed(self.terms.context, self.state.nonce, self.state.uploads)
 
@@ -133,6 +156,9 @@ class Ledger:
 
     def remember(self, **changes: object) -> None:
         self.change(reputation=self.state.reputation.replace(**changes))
+
+    def note_of_jury(self, **changes: object) -> None:
+        self.change(jury=self.state.jury.replace(**changes))
 
     def penalties(self, site: str) -> Penalties:
         return self.state.reputation.penalties.get(site, Penalties())
@@ -172,13 +198,17 @@ class Ledger:
     def keep(self, step: Step, site: str, signed: Signed, bulk: Bytes) -> None:
         if step in (Step.UPLOAD, Step.OPEN):
             self.store.put(f"{_ROUND}/hidden/{site}", bulk)
+        elif step is Step.SKETCH and len(bulk):
+            self.store.put(f"{_ROUND}/dealt/{site}", bulk)
         signed.save(self.store, f"{_ROUND}/{step}/{site}")
 
     def has_answered(self, step: Step, site: str) -> bool:
         return self.store.get(f"{_ROUND}/{step}/{site}") is not None
 
     def answered(self, step: Step) -> tuple[str, ...]:
-        everyone = (*self.state.setup.train.cohort, REFEREE)
+        everyone = dict.fromkeys(
+            (*self.state.setup.train.cohort, *self.state.jury.reserves, REFEREE)
+        )
         return tuple(site for site in everyone if self.has_answered(step, site))
 
     def signed(self, step: Step, site: str) -> Signed:
@@ -209,6 +239,10 @@ class Ledger:
     def hidden(self, site: str) -> Bytes:
         return stored(self.store, f"{_ROUND}/hidden/{site}")
 
+    def dealt(self, site: str) -> Bytes:
+        """Return the shares of a site's sketch, each sealed to its juror."""
+        return stored(self.store, f"{_ROUND}/dealt/{site}")
+
     def keep_hidden_sum(self, ciphertexts: Iterable[bytes], size: int) -> None:
         with self.store.writer(f"{_ROUND}/hidden/{COORDINATOR}", size) as write:
             for ciphertext in ciphertexts:
@@ -216,6 +250,7 @@ class Ledger:
 
     def erase_hidden(self) -> None:
         self.store.erase(f"{_ROUND}/hidden")
+        self.store.erase(f"{_ROUND}/dealt")
 
     def keep_sum(self, total: Words) -> None:
         self.store.put(f"{_ROUND}/sum", raw(total))

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
@@ -11,10 +11,10 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.average import Average, average
-from secagg.protocol.coordinator.decisions import Decisions, kept_out
+from secagg.protocol.coordinator.decisions import Decisions, kept_out, standby
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
-from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
+from secagg.protocol.coordinator.ledger import JuryState, Ledger, Reputation, RoundState
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.verdict import Scores
 from secagg.protocol.party import Party
@@ -104,6 +104,7 @@ class Round:
             step=None,
             asked=(),
             excluded=excluded,
+            jury=JuryState(standby=standby(party, directory, reputation)),
         )
         if repeats:
             warning = f"the round was repeated, because {repeats.failure}"
@@ -208,7 +209,11 @@ class Conversation:
                 signed = each if isinstance(each, Signed) else each.sign(ledger.party.key)
                 bulk = self._scheme.bulk(step)
                 packets[id(each)] = Packet(step, ledger.scope.round, signed.pack(), bulk)
-        return {party: packets[id(each)] for party, each in said.items()}
+        requests = {party: packets[id(each)] for party, each in said.items()}
+        for party, bulk in self._judge.bulks(ledger, step).items():
+            if party in requests:
+                requests[party] = replace(requests[party], bulk=bulk)
+        return requests
 
     def check_reply(self, reply: Statement, packet: Packet) -> None:
         """Raise for a bad reply. Others would refuse any request that enclosed it."""
@@ -226,14 +231,13 @@ class Conversation:
                 ):
                     raise VerificationError("its hidden update is not the one that it signed")
             case say.SketchReport():
-                if reply.draw != self._draw().digest:
+                if reply.draw != ledger.draw.digest:
                     raise VerificationError("it answers another draw")
-                if len(reply.sketch) != ledger.terms.sketch_bytes + self._judge.overhead:
-                    raise VerificationError("its sketch has the wrong size")
             case say.Verdict():
                 judged = sorted([*reply.accepted, *reply.rejected])
                 if reply.uploads != ledger.state.uploads or judged != sorted(ledger.present()):
                     raise VerificationError("it is not a verdict on the sites that it was given")
+        self._judge.check_reply(ledger, reply, packet)
 
     def _statements(self, step: Step, parties: Sequence[str]) -> Mapping[str, Statement | Signed]:
         ledger = self._ledger
@@ -246,13 +250,9 @@ class Conversation:
                 request = ledger.say(say.Announcements, announcements=announcements, key=key)
                 return dict.fromkeys(parties, request)
             case Step.SKETCH:
-                return dict.fromkeys(parties, self._draw())
-            case Step.JUDGE:
+                return dict.fromkeys(parties, ledger.draw)
+            case Step.JURY | Step.JUDGE | Step.REVEAL:
                 return self._judge.requests(ledger, self._scheme.uploads_for_the_judge())
             case Step.CLOSE:
                 return dict.fromkeys(parties, ledger.say(say.Close, notices=ledger.notices()))
         return self._scheme.requests(step, parties)
-
-    def _draw(self) -> say.Draw:
-        state = self._ledger.state
-        return self._ledger.say(say.Draw, nonce=state.nonce, uploads=state.uploads)

@@ -18,16 +18,22 @@ _ROOM = 2.0**20  # for its largest value: ample precision, and small enough for 
 
 def trend_sketch(ledger: Ledger) -> tuple[float, ...]:
     """Return the sketches of the trend in each record, one after the other."""
-    trend, records = _stored(ledger), ledger.terms.layout.records
-    if trend is None or not ledger.party.plan.filtered:
-        return (0.0,) * sketch.SIZE * len(records)
-    sketches: list[float] = []
-    for index, own in enumerate(trend[record.span] for record in records):
-        scale = fit_scale(max(peak(own), 2.0**-400), _ROOM)
-        sketches += (
-            sketch.sketch(ledger.sketch_seed, encode([(own, scale)]), index) / scale
-        ).tolist()
-    return tuple(sketches)
+    of_records = scaled_trends(ledger)[: len(ledger.terms.layout.records)]
+    return tuple(np.concatenate([values / scale for values, scale in of_records]).tolist())
+
+
+def scaled_trends(ledger: Ledger) -> list[tuple[sketch.Sketch, float]]:
+    """Return for each group the sketch of its trend times a scale, and that scale."""
+    trend, layout = _stored(ledger), ledger.terms.layout
+    sketches = [(np.zeros(sketch.SIZE, np.int64), 1.0)] * len(layout.groups)
+    if trend is not None and ledger.party.plan.filtered:
+        for index, own in enumerate(trend[record.span] for record in layout.records):
+            scale = fit_scale(max(peak(own), 2.0**-400), _ROOM)
+            sketches[index] = (
+                sketch.sketch(ledger.sketch_seed, encode([(own, scale)]), index),
+                scale,
+            )
+    return sketches
 
 
 def update_trend(ledger: Ledger, total: Words) -> None:

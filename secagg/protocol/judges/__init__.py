@@ -1,5 +1,5 @@
 """Who sees the sketches and decides whose updates are accepted.
 
-A new judge extends `interface.Judge`, and gets a line in `catalogue.py`. `Plan.judge` and
-`Aggregation.judge` say which judge a plan or a config has.
+A new judge extends `interface.Judge`, and gets a line in `catalogue.py`. `Plan.judge` says
+which judge a plan has.
 """

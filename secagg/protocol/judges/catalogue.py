@@ -2,7 +2,12 @@
 
 from secagg.protocol.judges.coordinator import CoordinatorJudge
 from secagg.protocol.judges.interface import Judge
+from secagg.protocol.judges.jury.judge import JuryJudge
 from secagg.protocol.judges.referee import RefereeJudge
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.plan import COORDINATOR, REFEREE, SITES
 
-JUDGES: dict[str, Judge] = {COORDINATOR: CoordinatorJudge(), REFEREE: RefereeJudge()}
+JUDGES: dict[str, Judge] = {
+    COORDINATOR: CoordinatorJudge(),
+    REFEREE: RefereeJudge(),
+    SITES: JuryJudge(),
+}

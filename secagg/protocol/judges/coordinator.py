@@ -3,8 +3,8 @@
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import trend_sketch
-from secagg.protocol.judges.interface import AddsUp, Judge, readable
-from secagg.protocol.judges.verdict import Submission, decide
+from secagg.protocol.judges.interface import AddsUp, Judge, decide_here, readable
+from secagg.protocol.judges.verdict import Sketches, Submission
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.terms import Terms
@@ -32,12 +32,9 @@ class CoordinatorJudge(Judge):
     def verdict(self, ledger: Ledger) -> Signed:
         reports = ledger.replies(say.SketchReport)
         sketches = {site: sketch.from_bytes(report.sketch) for site, report in reports.items()}
-        given = Submission(ledger.state.uploads, ledger.present(), sketches, trend_sketch(ledger))
-        memory = ledger.state.reputation.memory
-        decision = decide(ledger.terms, ledger.scope, self.signer, given, memory)
-        ledger.remember(memory=decision.memory)
-        ledger.change(scores=decision.scores)
-        return decision.verdict.sign(ledger.party.key)
+        measured = Sketches(ledger.terms, sketches, trend_sketch(ledger))
+        given = Submission(ledger.state.uploads, ledger.present(), measured)
+        return decide_here(ledger, given).sign(ledger.party.key)
 
     def liars(self, ledger: Ledger, adds_up: AddsUp) -> list[str]:
         said, reports = ledger.replies(say.Claims), ledger.replies(say.SketchReport)

@@ -1,6 +1,7 @@
 """From sketches to a verdict: the caps that keep the sum from wrapping, then the plan's rule."""
 
 import statistics
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,14 @@ import numpy as np
 
 from secagg.errors import printable
 from secagg.filters.catalogue import load_rule
-from secagg.filters.observation import Observation, Ruling, TensorSizes, cosines_to_others, typical
+from secagg.filters.observation import (
+    Floats,
+    Observation,
+    Ruling,
+    TensorSizes,
+    cosines_to_others,
+    typical,
+)
 from secagg.filters.statistics import odd_statistics
 from secagg.protocol import derivations
 from secagg.protocol.admission import prune
@@ -56,14 +64,59 @@ def outsized(terms: Terms) -> dict[str, str]:
     return found
 
 
+class Measurements(ABC):
+    """What a judge knows of some sites' sketches. A verdict needs only their inner products."""
+
+    def __init__(self, terms: Terms, sites: Collection[str]) -> None:
+        self.terms = terms
+        self.sites = terms.plan.ordered(set(sites))
+
+    @abstractmethod
+    def length(self, site: str, group: int) -> float:
+        """Return the length of a site's sketch of a group, as it was encoded."""
+
+    @abstractmethod
+    def gram(self, sites: Sequence[str], group: int) -> Floats:
+        """Return the inner products of those sites' unweighted changes and, last, of the trend."""
+
+    def sum_digest(self, sites: Sequence[str]) -> bytes | None:
+        """Return the hash of the sum of those sites' sketches, if the judge knows that sum."""
+        return None
+
+    def is_too_long(self, site: str) -> bool:
+        groups = range(len(self.terms.layout.groups))
+        return any(self.length(site, g) > self.terms.longest_sketch(site, g) for g in groups)
+
+
+class Sketches(Measurements):
+    """The sketches themselves. Only the parameters have a trend."""
+
+    def __init__(
+        self, terms: Terms, sketches: Mapping[str, sketch.Sketch], trend: Sequence[float]
+    ) -> None:
+        super().__init__(terms, sketches)
+        self._sketches, self._trend = sketches, np.array([*trend, *[0.0] * sketch.SIZE])
+
+    def length(self, site: str, group: int) -> float:
+        return sketch.length(sketch.of_group(self._sketches[site], group))
+
+    def gram(self, sites: Sequence[str], group: int) -> Floats:
+        factor = self.terms.factor
+        rows = [sketch.of_group(self._sketches[s], group) / factor(s, group) for s in sites]
+        return sketch.inner_products(np.array([*rows, sketch.of_group(self._trend, group)]))
+
+    def sum_digest(self, sites: Sequence[str]) -> bytes:
+        summed = np.sum([self._sketches[site] for site in sites], axis=0)
+        return derivations.sketch_sum(self.terms.context, sketch.to_bytes(summed))
+
+
 @dataclass(frozen=True)
 class Submission:
     """What is put before the judge."""
 
     uploads: dict[str, bytes]
     candidates: Collection[str]
-    sketches: Mapping[str, sketch.Sketch]
-    trend: Sequence[float]
+    measured: Measurements
     faulty: Mapping[str, str] = field(default_factory=dict)  # set aside already, with the reason
 
 
@@ -82,12 +135,13 @@ def decide(
 ) -> Decision:
     """Return the verdict, which is the same whoever judges. A sum left shut leaves no memory."""
     plan = terms.plan
+    sketched = [site for site in given.measured.sites if site not in given.faulty]
     too_long = {
         site: "its sketch is longer than the update that it announced"
-        for site, values in given.sketches.items()
-        if terms.exceeds_announced(site, values)
+        for site in sketched
+        if given.measured.is_too_long(site)
     }
-    judged = plan.ordered(given.sketches.keys() - too_long.keys())
+    judged = tuple(site for site in sketched if site not in too_long)
     # Among fewer sites, the figures in a reason would be about one of them alone.
     enough = len(judged) >= plan.min_sites
     seen, ruling = _ruling(terms, judged, given, memory) if enough else (None, Ruling({}, memory))
@@ -102,10 +156,7 @@ def decide(
     rejected |= prune(terms, set(given.candidates) - rejected.keys())
     accepted = plan.ordered(set(given.candidates) - rejected.keys())
     can_open = len(accepted) >= plan.min_sites and not is_imprecise(terms, accepted)
-    total = None
-    if can_open and plan.filtered:
-        summed = np.sum([given.sketches[site] for site in accepted], axis=0)
-        total = derivations.sketch_sum(terms.context, sketch.to_bytes(summed))
+    total = given.measured.sum_digest(accepted) if can_open and plan.filtered else None
     verdict = Verdict.said(
         scope,
         signer,
@@ -165,9 +216,7 @@ def _observation(
     memory: Mapping[str, float],
     group: int = 0,
 ) -> Observation:
-    """Return what is seen of one group. Only the parameters have a trend."""
-    rows = [sketch.of_group(given.sketches[s], group) / terms.factor(s, group) for s in sites]
-    trend = sketch.of_group(np.array([*given.trend, *[0.0] * sketch.SIZE]), group)
+    """Return what is seen of one group."""
     slots, sizes = terms.layout.groups[group].slots, None
     if terms.plan.grouped:
         first = sum(len(each.slots) for each in terms.layout.groups[:group])
@@ -178,7 +227,7 @@ def _observation(
         sites=sites,
         weights=np.array([terms.weights[site] for site in sites]),
         allowances=np.array([terms.allowances[site] for site in sites]),
-        gram=sketch.inner_products(np.array([*rows, trend])),
+        gram=given.measured.gram(sites, group),
         dimension=terms.layout.groups[group].size,
         memory=dict(memory),
         tensors=sizes,

@@ -9,7 +9,7 @@ from functools import partial
 from secagg.crypto.hashing import Bytes
 from secagg.errors import PeerError
 from secagg.protocol import messages as say
-from secagg.protocol.judges.verdict import Submission, decide
+from secagg.protocol.judges.verdict import Sketches, Submission, decide
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.state import STATE, SUM, RefereeRound, RefereeState, Sealed, Unsealed
 from secagg.protocol.responder import Responder
@@ -96,7 +96,7 @@ def _judge(round_: RefereeRound, scheme: RefereePart, request: say.VerdictReques
     sketches = {
         site: sketch.from_bytes(plain["sketch", site]) for site in sound if terms.plan.filtered
     }
-    given = Submission(request.uploads, sound, sketches, request.trend, faulty)
+    given = Submission(request.uploads, sound, Sketches(terms, sketches, request.trend), faulty)
     decision = decide(terms, request.scope, REFEREE, given, state.memory)
     round_.change(memory=decision.memory)
     if decision.can_open:

@@ -10,6 +10,7 @@ from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
 from secagg.protocol.coarseness import coarseners
 from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.judges.jury.juror import SHARES, Juror, Seat
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import charged
 from secagg.protocol.responder import Responder
@@ -19,15 +20,15 @@ from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site import contribution, repeats
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.round import SiteRound, SiteRoundState
-from secagg.protocol.steps import SITE_STEPS, Step, require_turn
+from secagg.protocol.steps import JUROR_STEPS, SITE_STEPS, Step, require_turn
 from secagg.protocol.store import Store
 from secagg.protocol.turn import Answer
 from secagg.protocol.wire import CheckedRecord, Packet, Statement
-from secagg.tensors import sketch
 
 OF_A_RUN = "training"  # below this key, a site's training may keep things until the run ends
 _PROGRESS = "progress"
 _NOTICE = "notice"
+_DEALT = f"{contribution.KEY}/dealt"  # the shares of its sketch, which cannot be made again
 
 
 class Progress(CheckedRecord):
@@ -40,6 +41,10 @@ class Progress(CheckedRecord):
     answers: int = 0  # to steps of rounds, likewise
     uploaded: bytes = b""  # the subject of each upload, joined
     state: SiteRoundState | None = None
+    seat: Seat | None = None  # if it is a juror in that round
+
+    def closed(self) -> "Progress":
+        return self.replace(state=None, seat=None)
 
 
 def latest_progress(store: Store) -> Progress | None:
@@ -50,7 +55,8 @@ def start_afresh(store: Store, progress: Progress) -> None:
     """Keep the counts, and forget the open round and the run's keys, which may have been used."""
     store.erase(SESSION)
     store.erase(contribution.KEY)
-    progress.replace(state=None).save(store, _PROGRESS)
+    store.erase(SHARES)
+    progress.closed().save(store, _PROGRESS)
 
 
 class Site(Responder):
@@ -64,7 +70,7 @@ class Site(Responder):
     def handle(self, packet: Packet, assignment: Assignment | None = None) -> Packet:
         if packet.step not in (Step.CLOSE, Step.LEAVE):  # which only erase
             self._party.policy.require_allows(self._party.plan, self._party.name)
-        reply = self._respond(packet, partial(self._act, assignment))
+        reply = self._respond(packet, partial(self._act, assignment, packet.bulk))
         if packet.step == Step.LEAVE:
             self._store.erase(OF_A_RUN)
         return reply
@@ -97,16 +103,18 @@ class Site(Responder):
         progress = latest_progress(self._store)
         if progress and progress.run == session.run:
             return progress
-        fresh = {"run": session.run, "round": 0, "state": None}
+        fresh = {"run": session.run, "round": 0, "state": None, "seat": None}
         return progress.replace(**fresh) if progress else Progress.model_validate(fresh)
 
     def _close(self, progress: Progress) -> None:
-        progress.replace(state=None).save(self._store, _PROGRESS)
+        progress.closed().save(self._store, _PROGRESS)
         self._store.erase(contribution.KEY)
+        self._store.erase(SHARES)
 
     def _act(
         self,
         assignment: Assignment | None,
+        bulk: Bytes,
         step: Step,
         session: Session,
         request: Statement,
@@ -125,10 +133,11 @@ class Site(Responder):
         if isinstance(request, say.Train) and request.round > progress.round:
             progress = self._begin(session, progress, request, digest)
         state = progress.state
+        confirmed = state is not None and Step.CONFIRM in state.answers
+        if step in JUROR_STEPS or (step is Step.UNMASK and progress.seat and not confirmed):
+            return self._serve(session, progress, step, request, digest, bulk)
         if state is None or request.round != progress.round:
-            raise PeerError(
-                COORDINATOR, f"sent {step} for round {request.round}, which is not open"
-            )
+            raise _not_open(step, request)
         party = self._party.in_round(state.setup.train)
         round_ = SiteRound(party, self._store, session, request.scope, state)
         scheme, hidden = SCHEMES[party.plan.scheme].site(round_), None
@@ -145,7 +154,13 @@ class Site(Responder):
                     said, hidden = _upload(round_, scheme, request)
                     progress = progress.replace(uploaded=progress.uploaded + state.subject)
                 case say.Draw():
+                    reserves = state.setup.train.replace(cohort=request.reserves)
+                    session.require_current_cohort(party, reserves, self._revocations())
                     said = _report_sketch(round_, request, digest)
+                case say.Quorum() if progress.seat:
+                    juror = Juror(self._party, self._store, session, request.scope, progress.seat)
+                    said = scheme.answer(step, request, digest).replace(total=juror.total(request))
+                    progress = progress.replace(seat=juror.state)
                 case _:
                     said = scheme.answer(step, request, digest)
             answer = Answer(request=digest, reply=said.sign(party.key).pack())
@@ -156,7 +171,35 @@ class Site(Responder):
         scheme.after_answer(request)
         if step is Step.UPLOAD and hidden is None:
             hidden = scheme.hidden_again()
+        elif step is Step.SKETCH:
+            hidden = self._store.get(_DEALT)
         return Packet(step, request.round, reply, hidden or b"")
+
+    def _serve(
+        self,
+        session: Session,
+        progress: Progress,
+        step: Step,
+        request: Statement,
+        digest: bytes,
+        bulk: Bytes,
+    ) -> Packet:
+        """Answer as a juror, which hears one case in a round and need not have trained in it."""
+        seat, is_new = progress.seat, request.round > progress.round
+        if isinstance(request, say.ProductsRequest) and (is_new or (progress.state and not seat)):
+            seat = Seat(case=request.case)
+        elif seat is None or is_new:
+            raise _not_open(step, request)
+        if step not in seat.answers:
+            if is_new:
+                self._close(progress)
+                progress = progress.closed().replace(round=request.round)
+            juror = Juror(self._party, self._store, session, request.scope, seat)
+            said = juror.answer(request, digest, bulk)
+            answer = Answer(request=digest, reply=said.sign(self._party.key).pack())
+            seat = juror.state.replace(answers={**seat.answers, step.value: answer})
+            progress.replace(seat=seat, answers=progress.answers + 1).save(self._store, _PROGRESS)
+        return Packet(step, request.round, seat.answers[step].repeat(digest, step))
 
     def _begin(self, session: Session, last: Progress, train: say.Train, digest: bytes) -> Progress:
         if self._party.name not in train.cohort:
@@ -164,11 +207,16 @@ class Site(Responder):
         session.require_current_cohort(self._party, train, self._revocations())
         self._party.policy.require_another_round(last.begun)
         state = SiteRoundState.begin(train, digest)
-        progress = last.replace(round=train.round, begun=last.begun + 1, state=state)
+        progress = last.closed().replace(round=train.round, begun=last.begun + 1, state=state)
         progress.save(self._store, _PROGRESS)
         self._store.erase(contribution.KEY)
+        self._store.erase(SHARES)
         self._store.erase(_NOTICE)
         return progress
+
+
+def _not_open(step: Step, request: Statement) -> PeerError:
+    return PeerError(COORDINATOR, f"sent {step} for round {request.round}, which is not open")
 
 
 def _require_signed_file(leave: say.Leave, packet: Packet) -> None:
@@ -224,7 +272,9 @@ def _report_sketch(round_: SiteRound, draw: say.Draw, digest: bytes) -> say.Sket
         raise PeerError(COORDINATOR, "sent a nonce other than the one that it committed to")
     round_.require_own_upload(draw.uploads)
     seed = derivations.sketch_seed(context, draw.nonce, draw.uploads)
-    values = sketch.to_bytes(round_.terms.sketch_groups(seed, round_.encoded))
+    values = round_.terms.sketch_groups(seed, round_.encoded)
     round_.change(drawn_uploads=draw.uploads, sketch_seed=seed)
-    sent = JUDGES[plan.judge].wrap(round_, "sketch", values)
-    return round_.say(say.SketchReport, context=context, draw=digest, sketch=sent)
+    said, dealt = JUDGES[plan.judge].report(round_, draw, digest, values)
+    if dealt:
+        round_.store.put(_DEALT, dealt)
+    return said

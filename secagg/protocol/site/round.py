@@ -34,6 +34,7 @@ class SiteRoundState(Record):
     accepted: tuple[str, ...] = ()
     transcript: bytes = b""
     claim_hashes: dict[str, bytes] = {}
+    claimed_coordinate: int | None = None
 
     @classmethod
     def begin(cls, train: Train, digest: bytes) -> "SiteRoundState":

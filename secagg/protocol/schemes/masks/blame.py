@@ -26,6 +26,7 @@ class Investigation:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._judge = JUDGES[ledger.party.plan.judge]
+        self._coordinate = ledger.state.jury.coordinate
 
     def whom_to_ask(self, step: Step) -> Sequence[str] | None:
         ledger = self._ledger
@@ -39,7 +40,7 @@ class Investigation:
     def requests(self, step: Step, parties: Sequence[str]) -> dict[str, Statement]:
         ledger = self._ledger
         if step is Step.BLAME:
-            return dict.fromkeys(parties, ledger.say(say.Blame))
+            return dict.fromkeys(parties, ledger.say(say.Blame, coordinate=self._coordinate))
         if step is Step.DISPUTE:
             conflicts = self._conflicts()
             return {
@@ -66,10 +67,12 @@ class Investigation:
 
     def check_claims(self, said: say.Claims) -> None:
         ledger = self._ledger
-        if said.transcript != ledger.transcript:
-            raise VerificationError("it is about another verdict")
+        if (said.transcript, said.coordinate) != (ledger.transcript, self._coordinate):
+            raise VerificationError("it is about another verdict or number")
         others = claims.partners(ledger.terms, ledger.accepted, said.sender)
-        size = len(others) * claims.claim_bytes(ledger.terms) + self._judge.overhead
+        size = (
+            len(others) * claims.claim_bytes(ledger.terms, self._coordinate) + self._judge.overhead
+        )
         if said.hashes.keys() != set(others) or len(said.claims) != size:
             raise VerificationError("it does not hold one claim for each accepted neighbour")
 
@@ -97,7 +100,8 @@ class Investigation:
         for site in ledger.answered(Step.BLAME):
             words = np.frombuffer(ledger.hidden(site), WORD, ledger.terms.layout.float_size).copy()
             remove_masks(words, {site: seeds[site]})
-            residuals[site] = claims.wrapped(ledger.terms.sketch_of(ledger.sketch_seed, words))
+            whole = ledger.terms.sketch_of(ledger.sketch_seed, words)
+            residuals[site] = claims.wrapped(whole, self._coordinate)
         return residuals
 
     def _conflicts(self) -> dict[str, list[str]]:
@@ -122,7 +126,7 @@ class Investigation:
                 keys = say.Half.unpack(signed_half(ledger.store, site, other).body).keys
                 secret = derivations.pair_secret(keys, {site: own, other: theirs})
                 seed = derivations.pair_seed(secret, ledger.terms.context)
-                claim = claims.mask_claim(ledger.terms, ledger.sketch_seed, seed)
+                claim = claims.mask_claim(ledger.terms, ledger.sketch_seed, seed, self._coordinate)
                 for one, partner in ((site, other), (other, site)):
                     if said[one].hashes[partner] != derivations.claim_hash(
                         ledger.transcript, claim

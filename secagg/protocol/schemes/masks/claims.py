@@ -1,6 +1,7 @@
 """Blame's arithmetic: a site's upload, less all its masks, must have the sketch that it reported.
 
-Masks are uniform, so all of this is modulo 2³².
+Masks are uniform, so all of this is modulo 2³². With a `coordinate`, as under a jury, it is done
+on that one number of the sketches.
 """
 
 from collections.abc import Collection, Iterator
@@ -16,9 +17,10 @@ from secagg.tensors import sketch
 from secagg.tensors.layout import Group, spans
 
 
-def claim_bytes(terms: Terms) -> int:
+def claim_bytes(terms: Terms, coordinate: int | None) -> int:
     """Return the size of one claim: a word for each number in the sketches, and a salt."""
-    return sketch.SIZE * len(terms.layout.groups) * WORD.itemsize + SEED_BYTES
+    numbers = sketch.SIZE * len(terms.layout.groups) if coordinate is None else 1
+    return numbers * WORD.itemsize + SEED_BYTES
 
 
 def partners(terms: Terms, accepted: Collection[str], site: str) -> tuple[str, ...]:
@@ -26,11 +28,13 @@ def partners(terms: Terms, accepted: Collection[str], site: str) -> tuple[str, .
     return tuple(other for other in terms.neighbours(site) if other in accepted)
 
 
-def wrapped(values: sketch.Sketch) -> bytes:
-    return values.astype(WORD).tobytes()
+def wrapped(values: sketch.Sketch, coordinate: int | None = None) -> bytes:
+    return (values if coordinate is None else values[[coordinate]]).astype(WORD).tobytes()
 
 
-def mask_claim(terms: Terms, sketch_seed: bytes, pair_seed: bytes) -> bytes:
+def mask_claim(
+    terms: Terms, sketch_seed: bytes, pair_seed: bytes, coordinate: int | None = None
+) -> bytes:
     masker = Masker([Mask(pair_seed)])  # which runs on from one group into the next
 
     def chunks(group: Group) -> Iterator[Words]:
@@ -40,7 +44,8 @@ def mask_claim(terms: Terms, sketch_seed: bytes, pair_seed: bytes) -> bytes:
             yield chunk
 
     # Unsalted, a claim's public hash would let the coordinator test guesses of the site's update.
-    return wrapped(terms.sketch_groups(sketch_seed, chunks)) + derive(pair_seed, "claim salt")
+    salt = derive(pair_seed, "claim salt")
+    return wrapped(terms.sketch_groups(sketch_seed, chunks), coordinate) + salt
 
 
 def adds_up(
@@ -56,10 +61,11 @@ def adds_up(
     The residual is the sketch of its upload, less the masks whose seeds were revealed.
     """
     site, others = said.sender, partners(terms, accepted, said.sender)
-    if len(claims) != len(others) * claim_bytes(terms):
+    size = claim_bytes(terms, said.coordinate)
+    if len(claims) != len(others) * size:
         return False
     total = sketch.from_bytes(reported).copy()
-    for other, span in zip(others, spans(len(claims), claim_bytes(terms)), strict=True):
+    for other, span in zip(others, spans(len(claims), size), strict=True):
         if derivations.claim_hash(said.transcript, claims[span]) != said.hashes.get(other):
             return False
         total += np.frombuffer(claims[span], WORD, len(total)) * np.int64(-1 if other < site else 1)

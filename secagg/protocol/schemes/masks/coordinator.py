@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from secagg.crypto.masks import Words
 from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import messages as say
+from secagg.protocol.reasons import Cause
 from secagg.protocol.schemes.interface import CoordinatorPart
 from secagg.protocol.schemes.masks import unmasking
 from secagg.protocol.schemes.masks.blame import BLAME_STEPS, Investigation
@@ -27,11 +28,16 @@ class MasksAtCoordinator(CoordinatorPart):
         ledger = self.ledger
         match step:
             case Step.CONFIRM:
-                return ledger.present()
+                lost = ledger.state.jury.unheard
+                gone = {site for site, why in lost.items() if why.cause is Cause.ABSENT}
+                return [site for site in ledger.present() if site not in gone]
             case Step.UNMASK:
-                return ledger.answered(Step.CONFIRM)
+                # A juror with no sketch of its own gives its share of the others' sum.
+                jurors = set(ledger.answered(Step.JURY)) - set(ledger.present())
+                return (*ledger.answered(Step.CONFIRM), *ledger.party.plan.ordered(jurors))
             case Step.RECOVER if unmasking.vanished_uploads(ledger):
-                return ledger.answered(Step.UNMASK)
+                confirmed = ledger.answered(Step.CONFIRM)
+                return [site for site in confirmed if ledger.has_answered(Step.UNMASK, site)]
         return Investigation(ledger).whom_to_ask(step) if step in BLAME_STEPS else None
 
     def requests(self, step: Step, parties: Sequence[str]) -> Mapping[str, Statement | Signed]:
@@ -41,7 +47,9 @@ class MasksAtCoordinator(CoordinatorPart):
                 return dict.fromkeys(parties, ledger.signed_verdict())
             case Step.UNMASK:
                 enough = ledger.all_signed(Step.CONFIRM, ledger.state.asked[: self._quorum])
-                return dict.fromkeys(parties, ledger.say(say.Quorum, confirmations=enough))
+                verdict = ledger.signed_verdict() if ledger.state.jury.panel else None
+                request = ledger.say(say.Quorum, confirmations=enough, verdict=verdict)
+                return dict.fromkeys(parties, request)
             case Step.RECOVER:
                 vanished = unmasking.vanished_uploads(ledger)
                 return {site: self._recovery(site, vanished) for site in parties}
@@ -54,6 +62,9 @@ class MasksAtCoordinator(CoordinatorPart):
                 unmasking.check_upload(ledger.terms, reply, packet.bulk)
             case say.Confirmation() if reply.transcript != ledger.transcript:
                 raise VerificationError("it confirms another verdict")
+            case say.Seeds() if reply.sender not in ledger.state.uploads:
+                if reply.seeds:
+                    raise VerificationError("it holds seeds, though it has no upload")
             case say.Seeds():
                 upload = ledger.reply(say.Upload, reply.sender)
                 unmasking.check_seeds(ledger.terms, ledger.accepted, upload, reply)

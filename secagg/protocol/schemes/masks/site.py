@@ -14,7 +14,7 @@ from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.messages import SealedShares
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, SITES
 from secagg.protocol.schemes.interface import SitePart
 from secagg.protocol.schemes.masks import claims
 from secagg.protocol.session import SESSION, Link, require_minimum
@@ -23,6 +23,7 @@ from secagg.protocol.site.round import HiddenUpdate
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms, require_fair_reasons
 from secagg.protocol.wire import Statement
+from secagg.tensors import sketch
 from secagg.tensors.layout import raw, spans
 
 
@@ -141,7 +142,7 @@ class MasksAtSite(SitePart):
                 shares = self._masking.release_shares(request.shares, self.round.state.accepted)
                 return self.round.say(say.Shares, shares=shares)
             case say.Blame():
-                return self._claim()
+                return self._claim(request.coordinate)
             case say.Dispute():
                 return self._disclose(request)
         return super().answer(step, request, digest)
@@ -180,28 +181,32 @@ class MasksAtSite(SitePart):
         return round_.say(say.Confirmation, transcript=transcript)
 
     def _unmask(self, quorum: say.Quorum) -> say.Seeds:
-        round_, terms = self.round, self.round.terms
-        for site, signed in quorum.confirmations.items():
-            said = round_.verify_peer(say.Confirmation, signed, site)
-            if site not in terms.cohort or said.transcript != round_.state.transcript:
-                raise PeerError(COORDINATOR, f"counted {site}, who did not confirm this verdict")
-        given, needed = len(quorum.confirmations), terms.plan.quorum(len(terms.cohort))
-        if given < needed:
-            raise PeerError(COORDINATOR, f"asked to unmask with {given} of {needed} confirmations")
+        round_ = self.round
+        round_.require_quorum(quorum, round_.terms.cohort, round_.state.transcript)
         return round_.say(say.Seeds, seeds=self._masking.release_seeds(round_.state.accepted))
 
-    def _claim(self) -> say.Claims:
+    def _claim(self, coordinate: int | None) -> say.Claims:
         round_, terms, state = self.round, self.round.terms, self.round.state
         if not terms.plan.filtered or round_.site not in state.accepted:
             raise PeerError(COORDINATOR, "asked for blame from a site with no accepted sketch")
+        # Its claims give its sketch away, so under a jury they are about one of its numbers.
+        places = range(sketch.SIZE * len(terms.layout.groups))
+        if coordinate not in (places if terms.plan.judge == SITES else [None]):
+            raise PeerError(COORDINATOR, "asked for claims other than those that the judge needs")
         own = {
-            peer: claims.mask_claim(terms, state.sketch_seed, self._masking.seed(peer))
+            peer: claims.mask_claim(terms, state.sketch_seed, self._masking.seed(peer), coordinate)
             for peer in claims.partners(terms, state.accepted, round_.site)
         }
         hashes = {peer: derivations.claim_hash(state.transcript, own[peer]) for peer in own}
-        round_.change(claim_hashes=hashes)
+        round_.change(claim_hashes=hashes, claimed_coordinate=coordinate)
         sent = JUDGES[terms.plan.judge].wrap(round_, "claims", b"".join(own.values()))
-        return round_.say(say.Claims, transcript=state.transcript, hashes=hashes, claims=sent)
+        return round_.say(
+            say.Claims,
+            transcript=state.transcript,
+            hashes=hashes,
+            claims=sent,
+            coordinate=coordinate,
+        )
 
     def _disclose(self, request: say.Dispute) -> say.Disclosure:
         round_, state, halves = self.round, self.round.state, {}
@@ -209,7 +214,11 @@ class MasksAtSite(SitePart):
             said = round_.verify_peer(say.Claims, signed, peer)
             ours, its = state.claim_hashes.get(peer), said.hashes.get(round_.site)
             # Two honest sites claim the same for their mask, so a conflict proves the peer hostile.
-            if said.transcript != state.transcript or ours is None or its is None or ours == its:
+            alike = (said.transcript, said.coordinate) == (
+                state.transcript,
+                state.claimed_coordinate,
+            )
+            if not alike or ours is None or its is None or ours == its:
                 raise PeerError(
                     COORDINATOR, f"asked for the secret shared with {peer}, with no conflict"
                 )

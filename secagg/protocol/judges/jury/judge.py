@@ -1,0 +1,281 @@
+"""The jury as judge, as a dealer and the coordinator see it."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from secagg.crypto import field
+from secagg.crypto.field import ELEMENT_BYTES
+from secagg.crypto.hashing import Bytes
+from secagg.crypto.sealing import ENCRYPT_OVERHEAD
+from secagg.errors import PeerError, RoundAborted, Stalled, VerificationError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.trend import scaled_trends
+from secagg.protocol.judges.interface import AddsUp, Judge, decide_here
+from secagg.protocol.judges.jury.findings import Agreement, Products, agreed_products, agreement
+from secagg.protocol.judges.jury.trial import Trial
+from secagg.protocol.judges.verdict import Submission
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.reasons import Cause
+from secagg.protocol.site.round import SiteRound
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Packet, Signed, Statement
+from secagg.tensors import sketch
+from secagg.tensors.layout import spans
+
+_STILL_SERVE = (Cause.UNFIT, Cause.REJECTED, Cause.QUARANTINED, Cause.SUSPENDED, Cause.BENCHED)
+_OTHER_JUDGE = 'or sign a plan with judge = "coordinator" or a referee'
+
+
+class JuryJudge(Judge):
+    """Sites deal shares of their sketches to a jury of sites. The coordinator decodes the jurors'
+    answers to the inner products, and runs the rule on those."""
+
+    signer, asked, overhead = COORDINATOR, (), 0
+    in_plan = "jury of sites, as secret shares"
+    trusted = "coordinator, to judge fairly; and most jurors, not to collude or lie"
+    must_be_honest = "coordinator and enough honest jurors"
+    caveat = (
+        "The sites computed on secret shares, and the coordinator learned the updates' lengths "
+        "and the angles between them. A colluding site, or a crafted trend, can turn one of those "
+        "numbers into up to 127 bits of each sketch in a round."
+    )
+
+    def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
+        return data  # claims, which under a jury are about one number
+
+    def report(
+        self, round_: SiteRound, draw: say.Draw, digest: bytes, values: sketch.Sketch
+    ) -> tuple[say.SketchReport, bytes]:
+        plan, context = round_.party.plan, round_.terms.context
+        if not draw.uploads.keys() <= set(round_.terms.cohort):
+            raise PeerError(COORDINATOR, "listed an upload from outside the cohort")
+        trial = Trial.of(round_.terms, draw, digest)
+        if (size := len(trial.case.jurors)) < plan.fewest_jurors:
+            raise PeerError(COORDINATOR, f"seated {size} jurors, and not {plan.fewest_jurors}")
+        dealt, sealed = trial.deal(round_.session, round_.site, values)
+        bound = derivations.bulk_digest(context, round_.site, sealed)
+        said = round_.say(say.SketchReport, context=context, draw=digest, sketch=bound, dealt=dealt)
+        return said, sealed
+
+    def before_draw(self, ledger: Ledger) -> None:
+        """Name the reserves. Or hostile sites could shrink the jury by getting others rejected."""
+        plan, state = ledger.party.plan, ledger.state
+        idle = [site for site in state.jury.standby if site not in state.uploads]
+        reserves = [s for s in idle if (why := state.excluded.get(s)) and why.cause in _STILL_SERVE]
+        seats = {plan.sites[site].organisation for site in (*state.uploads, *reserves)}
+        for site in (site for site in idle if site not in state.excluded):  # not asked to train
+            if len(seats) < plan.steady_jurors and plan.sites[site].organisation not in seats:
+                seats.add(plan.sites[site].organisation)
+                reserves.append(site)
+        ledger.note_of_jury(reserves=plan.ordered(reserves))
+        if len(seats) < plan.fewest_jurors:
+            raise Stalled(
+                f"too few sites: {len(seats)} organisations can sit on the jury, and it needs "
+                f"{plan.fewest_jurors}",
+                f"bring more organisations' sites back, {_OTHER_JUDGE}",
+            )
+
+    def jurors_to_ask(self, ledger: Ledger, step: Step) -> Sequence[str] | None:
+        jurors, excluded = _trial(ledger).case.jurors, ledger.state.excluded
+        if step is Step.JURY:
+            trends = ((sketch.to_bytes(own), scale) for own, scale in scaled_trends(ledger))
+            ledger.note_of_jury(trends=tuple(trends))
+        ledger.note_of_jury(request=_request(ledger).digest)
+        if step is Step.REVEAL:
+            return [juror for juror in jurors if ledger.has_answered(Step.UNMASK, juror)]
+        gone = {site for site, why in excluded.items() if why.cause is Cause.ABSENT}
+        return [juror for juror in jurors if juror not in gone]
+
+    def requests(self, ledger: Ledger, uploads: dict[str, Signed]) -> dict[str, Statement]:
+        return dict.fromkeys(ledger.state.asked, _request(ledger))
+
+    def bulks(self, ledger: Ledger, step: Step) -> Mapping[str, Bytes]:
+        if step is not Step.JURY:
+            return {}
+        trial = _trial(ledger)
+        shares = {juror: bytearray() for juror in trial.case.jurors}
+        for sealed in map(ledger.dealt, ledger.present()):
+            places = spans(len(sealed), trial.sealed_bytes)
+            for own, span in zip(shares.values(), places, strict=True):
+                own += sealed[span]
+        return shares
+
+    def check_reply(self, ledger: Ledger, reply: Statement, packet: Packet) -> None:
+        match reply:
+            case say.SketchReport():
+                trial = _trial(ledger)
+                trial.dealt_in(reply)
+                if len(packet.bulk) != len(trial.case.jurors) * trial.sealed_bytes:
+                    raise VerificationError("it does not deal a share to each juror")
+                if (
+                    derivations.bulk_digest(reply.context, reply.sender, packet.bulk)
+                    != reply.sketch
+                ):
+                    raise VerificationError("its shares are not those that it signed")
+            case say.Products() | say.Coordinate() if reply.request != ledger.state.jury.request:
+                raise VerificationError("it answers another request")
+            case say.Products():
+                _check_products(ledger, reply)
+            case say.Seeds() if reply.sender in ledger.state.jury.panel:
+                if len(reply.total) != _trial(ledger).sharing.values * ELEMENT_BYTES:
+                    raise VerificationError("it lacks its share of the accepted sketches")
+
+    def verdict(self, ledger: Ledger) -> Signed:
+        trial, said, present = _trial(ledger), ledger.replies(say.Products), ledger.present()
+        faulty = {
+            dealer: f"it dealt {juror} a share that contradicts its own proof"
+            for juror, own in said.items()
+            for dealer in own.shown
+        }
+        for dealer, lie in faulty.items():
+            ledger.name_liar(dealer, lie)
+        _require_enough(ledger, trial, len(said))
+        lock = trial.lock(Step.JURY, ledger.state.jury.request)
+        answers = lock.open({juror: own.locked for juror, own in said.items()})
+        held = {juror: own.held for juror, own in said.items()}
+        unnamed = [site for site in present if site not in faulty]
+        dealers, agreed = agreed_products(trial, unnamed, held, answers)
+        if agreed is None:
+            raise _stalled(trial, "the jurors' answers do not agree, so one of them is false")
+        seen = Products(ledger.terms, dealers, agreed.values, ledger.state.jury.trends)
+        unheard = set(unnamed) - set(dealers)
+        faulty |= dict.fromkeys(unheard, "shares between it and other sites did not open")
+        faulty |= dict.fromkeys(seen.impossible(), "no true sketches have its inner products")
+        faulty |= _named(ledger, agreed, "inner products")
+        faulty = {site: faulty[site] for site in present if site in faulty}
+        doubted = {site for site in dealers if not agreed.is_sure and seen.is_too_long(site)}
+        sound = set(present) - faulty.keys() - doubted
+        if len(sound) < ledger.party.plan.min_sites <= len(present):
+            ledger.exclude(
+                {s: faulty[s] for s in faulty.keys() - ledger.state.liars}, Cause.REJECTED
+            )
+            raise _stalled(trial, f"the jurors' answers leave only {len(sound)} sites to judge")
+        verdict = decide_here(ledger, Submission(ledger.state.uploads, present, seen, faulty))
+        squares = tuple(map(str, seen.squares_of_sum(verdict.accepted)))
+        ledger.note_of_jury(panel=agreed.jurors, is_sure=agreed.is_sure, squares=squares)
+        return verdict.sign(ledger.party.key)
+
+    def is_sum_of_accepted(self, ledger: Ledger, opened: sketch.Sketch) -> bool:
+        trial, jury = _trial(ledger), ledger.state.jury
+        shares = {
+            juror: field.from_bytes(ledger.reply(say.Seeds, juror).total, -1)
+            for juror in jury.panel
+            if ledger.has_answered(Step.UNMASK, juror)
+        }
+        if len(shares) <= trial.degree:
+            raise RoundAborted(
+                f"too few jurors are left: {len(shares)} answered unmask, and it takes "
+                f"{trial.degree + 1} to check the sum"
+            )
+        needed = min(2 * trial.degree + 1, len(shares))
+        if (agreed := agreement(trial, shares, trial.degree, needed)) is None:
+            raise _stalled(trial, "the jurors' shares of the accepted sketches do not agree")
+        lies = _named(ledger, agreed, "accepted sketches")
+        errors = [own - summed for own, summed in zip(opened.tolist(), agreed.values, strict=True)]
+        if any(errors):
+            # Blame works modulo 2³², so it needs a place where the error shows there.
+            worst = max(range(len(errors)), key=lambda k: (errors[k] % 2**32 != 0, abs(errors[k])))
+            ledger.note_of_jury(coordinate=worst)
+            return False
+        # This bounds the sum by the lengths that were judged, whatever dealers and jurors did.
+        squares = (sketch.counted_square(each) for each in np.split(opened, trial.case.groups))
+        if tuple(map(str, squares)) != jury.squares:
+            raise _stalled(trial, "the opened sum does not have the length that the jurors gave")
+        for site in lies.keys() & set(ledger.accepted):  # whose update stays in this sum
+            excluded = dict(ledger.state.excluded)
+            ledger.warn(f"{site} is {excluded.pop(site)}")
+            ledger.change(excluded=excluded)
+        return True
+
+    def liars(self, ledger: Ledger, adds_up: AddsUp) -> list[str]:
+        trial, said, accepted = _trial(ledger), ledger.replies(say.Coordinate), ledger.accepted
+        lock = trial.lock(Step.REVEAL, ledger.state.jury.request)
+        shares = {
+            juror: field.from_bytes(answer, -1)
+            for juror, answer in lock.open({s: own.locked for s, own in said.items()}).items()
+            if len(answer) == len(accepted) * ELEMENT_BYTES
+        }
+        # With fewer, hostile jurors could put a false number on an honest site.
+        if (agreed := agreement(trial, shares, trial.degree, 2 * trial.degree + 1)) is None:
+            raise _stalled(trial, "too few jurors agree on the number that would show who lied")
+        _named(ledger, agreed, "number at which the check failed")
+        claims = ledger.replies(say.Claims)
+        group = (ledger.state.jury.coordinate or 0) // sketch.SIZE
+
+        def is_true(site: str, value: int) -> bool:
+            longest = ledger.terms.longest_sketch(site, group) * math.sqrt(sketch.REPETITIONS)
+            return abs(value) <= longest + 1 and (
+                site not in claims or adds_up(claims[site], sketch.to_bytes(np.array([value])))
+            )
+
+        return [
+            s for s, value in zip(accepted, agreed.values, strict=True) if not is_true(s, value)
+        ]
+
+
+def _trial(ledger: Ledger) -> Trial:
+    return Trial.of(ledger.terms, ledger.draw, ledger.draw.digest)
+
+
+def _request(ledger: Ledger) -> Statement:
+    """Return what the jurors are asked now: the products, or once the check has failed a number."""
+    if (jury := ledger.state.jury).coordinate is not None:
+        return ledger.say(say.CoordinateRequest, coordinate=jury.coordinate)
+    return ledger.say(
+        say.ProductsRequest,
+        case=_trial(ledger).case,
+        reports=ledger.all_signed(Step.SKETCH, ledger.present()),
+        trend=b"".join(trend for trend, _ in jury.trends),
+    )
+
+
+def _check_products(ledger: Ledger, said: say.Products) -> None:
+    trial, present, juror = _trial(ledger), ledger.present(), said.sender
+    if said.held != tuple(site for site in present if site in set(said.held)):
+        raise VerificationError("it holds shares that it was not given")
+    if len(said.locked.answer) != trial.products_bytes(len(said.held)) + ENCRYPT_OVERHEAD:
+        raise VerificationError("its products have the wrong size")
+    for dealer, share in said.shown.items():
+        dealt = dealer in present and ledger.reply(say.SketchReport, dealer).dealt
+        if not dealt or not trial.is_committed(dealer, dealt, juror, share):
+            raise VerificationError(f"it shows a share that {dealer} did not deal to it")
+        if trial.fit(juror, [(dealer, dealt, share)]) == [True]:
+            raise VerificationError(f"it accuses {dealer} with a share that is right")
+
+
+def _require_enough(ledger: Ledger, trial: Trial, answered: int) -> None:
+    needed = max(trial.quorum, 2 * trial.degree + 1)
+    if answered >= needed:
+        return
+    failure = (
+        f"too few sites are left: {answered} of {len(trial.case.jurors)} jurors answered, "
+        f"and it takes {needed}"
+    )
+    lost = {**ledger.state.excluded, **ledger.state.jury.unheard}
+    if any(lost[j].cause is Cause.INVALID for j in trial.case.jurors if j in lost):
+        raise _stalled(trial, failure)
+    raise RoundAborted(failure)
+
+
+def _named(ledger: Ledger, agreed: Agreement, what: str) -> dict[str, str]:
+    lies = dict.fromkeys(agreed.liars, f"as a juror, it gave a false share of the {what}")
+    for juror, lie in lies.items():
+        ledger.name_liar(juror, lie)
+    return lies
+
+
+def _stalled(trial: Trial, cause: str) -> Stalled:
+    size, steady = len(trial.case.jurors), trial.plan.steady_jurors
+    if size < steady:
+        return Stalled(
+            f"{cause}; a jury of {size} cannot tell who is at fault",
+            f"have sites of at least {steady} organisations take part, {_OTHER_JUDGE}",
+        )
+    return Stalled(
+        f"{cause}; a jury of {size} can outvote only {trial.degree} that are hostile or absent",
+        f"have every site's operator run `secagg site check`, {_OTHER_JUDGE}",
+    )

@@ -1,0 +1,140 @@
+"""A site as a juror: what it checks before it computes on its shares, and what it lets out.
+
+A juror need not have trained. It learns of the round from the case that every dealer signed.
+"""
+
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+
+from secagg.crypto import field
+from secagg.crypto.field import Elements
+from secagg.crypto.hashing import Bytes
+from secagg.crypto.sealing import SealingKey
+from secagg.crypto.shared_vectors import blinded_products
+from secagg.errors import PeerError, VerificationError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.judges.jury.trial import Trial
+from secagg.protocol.plan import COORDINATOR, SITES
+from secagg.protocol.steps import Step
+from secagg.protocol.turn import Answer, Turn
+from secagg.protocol.wire import Record, Statement, stored
+from secagg.tensors import sketch
+from secagg.tensors.layout import spans
+
+SHARES = "jury"  # the key of its share of each sketch, which it keeps until its next round
+
+
+class Seat(Record):
+    """The one case that a juror hears in a round, and what it has answered of it."""
+
+    case: say.Case
+    held: tuple[str, ...] = ()  # the dealers whose shares it has
+    accepted: tuple[str, ...] = ()  # once a quorum has confirmed them
+    answers: dict[str, Answer] = {}
+
+
+class Juror(Turn[Seat]):
+    """Answers `jury` and `reveal`, and adds its share of the accepted sketches to `unmask`."""
+
+    @cached_property
+    def _trial(self) -> Trial:
+        return Trial(self.party.plan, self.state.case)
+
+    def answer(self, request: Statement, digest: bytes, bulk: Bytes) -> Statement:
+        match request:
+            case say.ProductsRequest():
+                return self._products(request, digest, bulk)
+            case say.CoordinateRequest():
+                return self._reveal(request, digest)
+            case say.Quorum():
+                return self.say(say.Seeds, seeds={}, total=self.total(request))
+        raise PeerError(COORDINATOR, "asked a juror for what only a site that trained can give")
+
+    def total(self, quorum: say.Quorum) -> bytes:
+        """Return its share of the sum of the accepted sketches, or nothing if it lacks one."""
+        party, case = self.party, self.state.case
+        if quorum.verdict is None:
+            raise PeerError(COORDINATOR, "asked a juror to unmask, and showed it no verdict")
+        verdict = self.session.verify_coordinator(party, say.Verdict, quorum.verdict, self.scope)
+        # Two sums over different sets would give one site's sketch, so a quorum must fix the set.
+        transcript = derivations.transcript(case.context, quorum.verdict.digest)
+        self.require_quorum(quorum, case.cohort, transcript)
+        self.change(accepted=verdict.accepted)
+        if (shares := self._accepted_shares()) is None:
+            return b""
+        return field.combination(*((1, share) for share in shares)).tobytes()
+
+    def _products(self, request: say.ProductsRequest, digest: bytes, bulk: Bytes) -> say.Products:
+        trial, case, site = self._trial, self.state.case, self.party.name
+        if trial.plan.judge != SITES or site not in case.jurors:
+            raise PeerError(COORDINATOR, "asked this site to judge, though it is on no jury")
+        sizes = len(request.reports) * trial.sealed_bytes, case.groups * sketch.BYTES
+        if (len(bulk), len(request.trend)) != sizes:
+            raise PeerError(COORDINATOR, "sent shares or a trend of the wrong size")
+        opened = self._opened(request, bulk)
+        fitting = list(zip(opened, trial.fit(site, opened), strict=True))
+        held = {dealer: share for (dealer, _, share), fits in fitting if fits}
+        false = [(dealer, share) for (dealer, _, share), fits in fitting if not fits]
+        values, blinds = trial.sharing.parts(trial.elements(list(held.values())))
+        self.store.put(SHARES, values.tobytes())
+        self.change(held=tuple(held))
+        products = self._blinded(values, blinds, request.trend) if held else b""
+        # With a different vector from a colluder at each juror, the answers would give a sketch.
+        locked = trial.lock(Step.JURY, digest).shut(site, self.session.links, products)
+        shown = dict(false[: say.MAX_SHOWN])
+        return self.say(say.Products, request=digest, held=tuple(held), shown=shown, locked=locked)
+
+    def _opened(
+        self, request: say.ProductsRequest, bulk: Bytes
+    ) -> list[tuple[str, say.Dealt, bytes]]:
+        """Return each share that opens and is the one that its dealer signed, in the case's order.
+
+        Nobody else can tell why any other did not, so it convicts nobody.
+        """
+        trial, site, opened = self._trial, self.party.name, {}
+        key = SealingKey(self.session.sealing_key)
+        places = spans(len(bulk), trial.sealed_bytes)
+        for (dealer, signed), span in zip(request.reports.items(), places, strict=True):
+            # Products with a sketch under another map would give that site's update away.
+            dealt = trial.dealt_in(self.verify_peer(say.SketchReport, signed, dealer))
+            with suppress(VerificationError):
+                share = key.unseal(bytes(bulk[span]), trial.binding(dealer, site))
+                if trial.is_committed(dealer, dealt, site, share):
+                    opened[dealer] = dealer, dealt, share
+        return [opened[dealer] for dealer in dict.fromkeys(trial.case.dealers) if dealer in opened]
+
+    def _blinded(self, values: Elements, blinds: Elements, trend: bytes) -> bytes:
+        case, seat = self.state.case, self._trial.seat(self.party.name)
+        trends = field.from_ints(sketch.from_bytes(trend).tolist(), case.groups, sketch.SIZE)
+        # A blind goes by the name of its entry, so that it is the same whichever shares are held.
+        columns = [*map(case.dealers.index, self.state.held), len(case.dealers)]
+        groups = zip(*(np.split(each, case.groups, 1) for each in (values, blinds)), strict=True)
+        return b"".join(
+            blinded_products(
+                seat, own[:, sketch.COUNTED], public[sketch.COUNTED], noise[:, columns]
+            ).tobytes()
+            for (own, noise), public in zip(groups, trends, strict=True)
+        )
+
+    def _reveal(self, request: say.CoordinateRequest, digest: bytes) -> say.Coordinate:
+        if not self.state.accepted:
+            raise PeerError(COORDINATOR, "sent reveal before unmask")
+        if request.coordinate >= self._trial.sharing.values:
+            raise PeerError(COORDINATOR, "asked for a number that the sketches do not have")
+        shares = self._accepted_shares()
+        answer = b"" if shares is None else shares[:, request.coordinate].tobytes()
+        # Each t + 1 jurors could otherwise be made to open another number.
+        lock = self._trial.lock(Step.REVEAL, digest)
+        locked = lock.shut(self.party.name, self.session.links, answer)
+        return self.say(say.Coordinate, request=digest, locked=locked)
+
+    def _accepted_shares(self) -> Elements | None:
+        """A sum over only some of the accepted sites could be subtracted from the whole one."""
+        held, accepted = self.state.held, set(self.state.accepted)
+        if not accepted <= set(held):
+            return None
+        shares = field.from_bytes(stored(self.store, SHARES), len(held), -1)
+        return shares[[dealer in accepted for dealer in held]]

@@ -1,0 +1,140 @@
+"""Who sits on a round's jury, and the form in which each site deals its sketch to the jurors."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from secagg.crypto import field
+from secagg.crypto.field import ELEMENT_BYTES, Elements
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes
+from secagg.crypto.sealing import SEAL_OVERHEAD, seal
+from secagg.crypto.shared_vectors import Sharing, entries
+from secagg.errors import VerificationError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.lock import Lock
+from secagg.protocol.plan import Plan
+from secagg.protocol.session import Session
+from secagg.protocol.steps import Step
+from secagg.protocol.terms import Terms
+from secagg.tensors import sketch
+
+
+def seated(plan: Plan, seed: bytes, candidates: Collection[str]) -> tuple[str, ...]:
+    """Return the jury: one of each organisation's candidates, in as many seats as it has."""
+    by_organisation: dict[str, str] = {}
+    for site in sorted(candidates, key=lambda site: derivations.jury_place(seed, site)):
+        by_organisation.setdefault(plan.sites[site].organisation, site)
+    return plan.ordered(set(list(by_organisation.values())[: plan.most_jurors]))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One case before the jury, with all that follows from it and the plan."""
+
+    plan: Plan
+    case: say.Case
+
+    @classmethod
+    def of(cls, terms: Terms, draw: say.Draw, digest: bytes) -> "Trial":
+        plan, seed = terms.plan, derivations.sketch_seed(terms.context, draw.nonce, draw.uploads)
+        case = say.Case(
+            context=terms.context,
+            draw=digest,
+            cohort=terms.cohort,
+            dealers=plan.ordered(draw.uploads),
+            jurors=seated(plan, seed, {*draw.uploads, *draw.reserves}),
+            groups=len(terms.layout.groups),
+        )
+        return cls(plan, case)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return derivations.case(self.case.pack())
+
+    @property
+    def degree(self) -> int:
+        return self.plan.jury_degree(len(self.case.jurors))
+
+    @property
+    def quorum(self) -> int:
+        return self.plan.quorum(len(self.case.jurors))
+
+    @cached_property
+    def sharing(self) -> Sharing:
+        """In each group, a dealer has a blind for every dealer and one for the trend."""
+        groups, blinds = self.case.groups, len(self.case.dealers) + 1
+        return Sharing(self.degree, groups * sketch.SIZE, groups * blinds)
+
+    @property
+    def share_bytes(self) -> int:
+        return SEED_BYTES + self.sharing.share_size * ELEMENT_BYTES
+
+    @property
+    def sealed_bytes(self) -> int:
+        return self.share_bytes + SEAL_OVERHEAD
+
+    def products_bytes(self, dealers: int) -> int:
+        return self.case.groups * len(entries(dealers)[0]) * ELEMENT_BYTES
+
+    def seat(self, juror: str) -> int:
+        return self.case.jurors.index(juror)
+
+    def lock(self, step: Step, request: bytes) -> Lock:
+        transcript = derivations.jury_request(self.digest, request)
+        return Lock(step, transcript, self.case.jurors, self.quorum)
+
+    def deal(self, session: Session, dealer: str, values: sketch.Sketch) -> tuple[say.Dealt, bytes]:
+        """Return what a dealer signs of its shares, and the shares, each sealed to its juror."""
+        polynomials = self.sharing.polynomials(values.tolist())
+        rows = self.sharing.shares(polynomials, len(self.case.jurors))
+        # Unsalted, a commitment would let t jurors test a guess of the sketch.
+        shares = {
+            juror: secrets.token_bytes(SEED_BYTES) + row.tobytes()
+            for juror, row in zip(self.case.jurors, rows, strict=True)
+        }
+        commitments = b"".join(self.commitment(dealer, *each) for each in shares.items())
+        proof = self.sharing.proof(polynomials, self.challenge(dealer, commitments))
+        sealed = (
+            seal(session.members[juror].sealing_key, share, self.binding(dealer, juror))
+            for juror, share in shares.items()
+        )
+        dealt = say.Dealt(case=self.digest, commitments=commitments, proof=proof.tobytes())
+        return dealt, b"".join(sealed)
+
+    def dealt_in(self, report: say.SketchReport) -> say.Dealt:
+        """Return a report's word on its shares, if they are for this very case."""
+        dealt = report.dealt
+        if dealt is None or dealt.case != self.digest or report.sender not in self.case.dealers:
+            raise VerificationError("it was not dealt under this map, or not to this jury")
+        sizes = len(self.case.jurors) * DIGEST_BYTES, self.sharing.proof_size * ELEMENT_BYTES
+        if (len(dealt.commitments), len(dealt.proof)) != sizes:
+            raise VerificationError("its commitments or its proof have the wrong size")
+        return dealt
+
+    def is_committed(self, dealer: str, dealt: say.Dealt, juror: str, share: bytes) -> bool:
+        signed = dealt.commitments[self.seat(juror) * DIGEST_BYTES :][:DIGEST_BYTES]
+        return len(share) == self.share_bytes and self.commitment(dealer, juror, share) == signed
+
+    def fit(self, juror: str, given: Sequence[tuple[str, say.Dealt, bytes]]) -> list[bool]:
+        """Return whether each dealer's share lies on the polynomials of its proof."""
+        if not given:
+            return []
+        proofs = field.from_bytes(b"".join(dealt.proof for _, dealt, _ in given), len(given), -1)
+        challenges = [self.challenge(dealer, dealt.commitments) for dealer, dealt, _ in given]
+        shares = self.elements([share for *_, share in given])
+        return self.sharing.fit(self.seat(juror), shares, proofs, challenges)
+
+    def elements(self, shares: Sequence[bytes]) -> Elements:
+        unsalted = b"".join(share[SEED_BYTES:] for share in shares)
+        return field.from_bytes(unsalted, len(shares), self.sharing.share_size)
+
+    def commitment(self, dealer: str, juror: str, share: Bytes) -> bytes:
+        return derivations.sketch_share(self.digest, dealer, juror, share)
+
+    def challenge(self, dealer: str, commitments: bytes) -> bytes:
+        return derivations.dealing_challenge(self.digest, dealer, commitments)
+
+    def binding(self, dealer: str, juror: str) -> bytes:
+        return derivations.juror_binding(self.digest, dealer, juror)

@@ -1,0 +1,518 @@
+"""A dishonest coordinator, dealer or juror, each against the rule that is there to stop it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from secagg.crypto import field
+from secagg.crypto.field import PRIME
+from secagg.crypto.sealing import SealingKey
+from secagg.crypto.shared_vectors import Sharing
+from secagg.errors import PeerError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.coordinator.evidence import Evidence
+from secagg.protocol.judges.jury.juror import Juror
+from secagg.protocol.judges.jury.trial import Trial
+from secagg.protocol.lock import Lock
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.reasons import Cause
+from secagg.protocol.session import Session
+from secagg.protocol.steps import Step
+from secagg.protocol.wire import Signed
+from secagg.tensors import sketch
+from tests.engines.test_real_models import SITES, model_and_updates
+from tests.protocol.test_jury import jury_of, updates_of
+from tests.simulator import name, names, read
+
+
+def run(federation, updates=None):
+    return federation.begin(updates or updates_of(len(federation.names))).finish()
+
+
+def liars(federation):
+    return set(federation.ledger.state.liars)
+
+
+def struck(federation):
+    penalties = federation.ledger.state.reputation.penalties
+    return {site for site, own in penalties.items() if own.strikes}
+
+
+def trial_of(federation):
+    ledger = federation.ledger
+    return Trial.of(ledger.terms, ledger.draw, ledger.draw.digest)
+
+
+def session_of(federation, site):
+    return Session.load(federation.stores[name(site)], "session")
+
+
+@pytest.fixture
+def deals(monkeypatch):
+    """Make a site deal `change` of its sketch, which may be any numbers modulo the prime."""
+
+    def hostile(site, change):
+        deal = Trial.deal
+
+        def changed(trial, session, dealer, values):
+            given = change(values.astype(object)) if dealer == name(site) else values
+            return deal(trial, session, dealer, given)
+
+        monkeypatch.setattr(Trial, "deal", changed)
+
+    return hostile
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    """Make a juror put `change` of its true shares under its lock."""
+
+    def hostile(site, step, change):
+        shut = Lock.shut
+
+        def changed(lock, author, links, answer):
+            lies = (author, lock.step) == (name(site), step)
+            return shut(lock, author, links, altered(answer, change) if lies else answer)
+
+        monkeypatch.setattr(Lock, "shut", changed)
+
+    return hostile
+
+
+def altered(shares, change):
+    values = np.array(field.to_ints(field.from_bytes(shares, -1)), object)
+    return field.from_ints(change(values), -1).tobytes()
+
+
+def withholding(federation, dealer, *jurors):
+    """The dealer signs for shares that do not open at those jurors."""
+
+    def spoil(packet):
+        trial, bulk = trial_of(federation), bytearray(packet.bulk)
+        for juror in jurors:
+            bulk[trial.seat(name(juror)) * trial.sealed_bytes] ^= 1
+        said = read(say.SketchReport, packet)
+        digest = derivations.bulk_digest(said.context, said.sender, bulk)
+        return federation.packet("sketch", said.replace(sketch=digest), bytes(bulk))
+
+    return federation.tamper(dealer, "sketch", spoil)
+
+
+def denying(monkeypatch, juror, *dealers):
+    """The juror says that those dealers' shares did not open."""
+    opened = Juror._opened
+
+    def fewer(self, *arguments):
+        denied = names(*dealers) if self.party.name == name(juror) else ()
+        return [each for each in opened(self, *arguments) if each[0] not in denied]
+
+    monkeypatch.setattr(Juror, "_opened", fewer)
+
+
+def opens(federation, step, asked):
+    """Ask each juror its request, and return those whose answers the coordinator can open."""
+    kind = say.Products if step == "jury" else say.Coordinate
+    locked = {name(s): read(kind, federation.ask(s, each)).locked for s, each in asked.items()}
+    return set(trial_of(federation).lock(Step(step), b"").open(locked))
+
+
+# The coordinator
+
+
+def with_trend(federation, site, value):
+    return federation.forge(site, trend=sketch.to_bytes(np.full(sketch.SIZE, value)))
+
+
+def test_answers_open_only_if_a_quorum_was_asked_one_question():
+    federation = jury_of(7).begin(updates_of(7)).run_until("jury")
+    asked = {site: with_trend(federation, site, int(site < 4)) for site in range(7)}
+    assert opens(federation, "jury", asked) == set()  # though three answers would be enough
+    federation.begin(updates_of(7)).run_until("jury")
+    asked = {site: with_trend(federation, site, int(site < 5)) for site in range(7)}
+    assert opens(federation, "jury", asked) == set(names(0, 1, 2, 3, 4))
+
+
+def test_a_colluder_cannot_deal_each_juror_another_vector():
+    federation = jury_of().begin(updates_of(5)).run_until("jury")
+    trial, request, asked = trial_of(federation), federation.statement(), {}
+    size, report = trial.sealed_bytes, federation.replies("sketch")["site-4"]
+    for seat in range(4):
+        probe = np.eye(sketch.SIZE, dtype=np.int64)[seat]
+        dealt, sealed = trial.deal(session_of(federation, 4), "site-4", probe)
+        signed = report.replace(dealt=dealt).sign(federation.parties["site-4"].key)
+        forged = federation.forge(seat, reports={**request.reports, "site-4": signed})
+        bulk = bytes(forged.bulk[:-size]) + sealed[seat * size :][:size]
+        asked[seat] = replace(forged, bulk=bulk)
+    assert opens(federation, "jury", asked) == set()
+
+
+def test_a_juror_hears_one_case_in_a_round_even_after_its_end():
+    federation = jury_of().begin(updates_of(5)).run_until("jury")
+    second = with_trend(federation, 0, 1)
+    federation.ask(0)
+    with pytest.raises(PeerError, match="second, different jury request"):
+        federation.ask(0, second)
+    federation.ask(0, federation.packet("close", federation.ledger.say(say.Close)))
+    with pytest.raises(PeerError, match="not open"):
+        federation.ask(0, second)
+
+
+@pytest.mark.parametrize("other", ["map", "jury"])
+def test_a_juror_refuses_a_sketch_that_was_dealt_under_another_map_or_jury(other):
+    federation = jury_of(6).drop(5, "upload").begin(updates_of(6)).run_until("sketch")
+    uploads = {**federation.statement().uploads, "site-4": bytes(32)}
+    changes = {"uploads": uploads} if other == "map" else {"reserves": names(5)}
+    misled = federation.ask(0, federation.forge(0, **changes))
+    request = federation.run_until("jury").statement(1)
+    reports = {**request.reports, "site-0": Signed.unpack(misled.message)}
+    forged = federation.forge(1, reports=reports)
+    bulk = bytes(forged.bulk) + bytes(trial_of(federation).sealed_bytes)
+    with pytest.raises(PeerError, match="not dealt under this map"):
+        federation.ask(1, replace(forged, bulk=bulk))
+
+
+def test_a_site_deals_to_no_jury_that_is_too_small_or_has_strangers():
+    federation = jury_of(6, colluders=2).begin(updates_of(6), addresses=names(*range(5)))
+    uploads = federation.run_until("sketch").statement().uploads
+    with pytest.raises(PeerError, match="seated 4 jurors"):
+        federation.ask(0, federation.forge(0, uploads={s: uploads[s] for s in names(0, 1, 2, 3)}))
+    with pytest.raises(PeerError, match="site-5, who is not enrolled"):
+        federation.ask(0, federation.forge(0, reserves=names(5)))
+    with pytest.raises(PeerError, match="outside the cohort"):
+        federation.ask(0, federation.forge(0, uploads={**uploads, "site-5": bytes(32)}))
+
+
+@pytest.mark.parametrize("juror", [0, 5], ids=["that confirmed", "that did not train"])
+def test_a_share_of_the_sum_leaves_only_under_the_quorum_on_that_very_set(juror):
+    updates = updates_of(6)
+    federation = jury_of(6).begin([*updates[:5], updates[5] * 1e4]).run_until("unmask")
+    quorum, key = federation.statement(), federation.parties[COORDINATOR].key
+    smaller = say.Verdict.unpack(quorum.verdict.body).replace(accepted=names(0, 1, 2, 3))
+    few = dict(list(quorum.confirmations.items())[1:])
+    for changes, error in [
+        ({"verdict": smaller.sign(key)}, "did not confirm this verdict"),
+        ({"confirmations": few}, "3 of 4 confirmations"),
+        ({"verdict": None}, "no verdict"),
+    ]:
+        with pytest.raises(PeerError, match=error):
+            federation.ask(juror, federation.forge(juror, **changes))
+    assert read(say.Seeds, federation.ask(juror)).total
+
+
+def test_a_juror_that_lacks_an_accepted_share_gives_no_partial_sum():
+    federation = withholding(jury_of(), 4, 0)
+    assert len(run(federation).weights) == 5
+    totals = {site: bool(said.total) for site, said in federation.replies("unmask").items()}
+    assert totals == {site: site != "site-0" for site in federation.names}
+
+
+def failing(sites=5):
+    return jury_of(sites).add_to_upload(sites - 1, {5: 99}).begin(updates_of(sites))
+
+
+def test_a_site_makes_claims_about_one_number_only():
+    federation = failing().run_until("blame")
+    for coordinate in (None, sketch.SIZE):
+        with pytest.raises(PeerError, match="claims other than"):
+            federation.ask(0, federation.forge(0, coordinate=coordinate))
+    assert len(read(say.Claims, federation.ask(0)).claims) == 4 * (4 + 32)
+
+
+def test_claims_about_different_numbers_open_no_pair_secret():
+    federation = failing().run_until("blame")
+    federation.ask(0, federation.forge(0, coordinate=0))
+    other = Signed.unpack(federation.ask(1, federation.forge(1, coordinate=1)).message)
+    dispute = federation.ledger.say(say.Dispute, claims={"site-1": other})
+    with pytest.raises(PeerError, match="with no conflict"):
+        federation.ask(0, federation.packet("dispute", dispute))
+
+
+def test_jurors_open_one_number_in_a_round_and_none_before_the_quorum():
+    federation = failing().run_until("confirm")
+    early = federation.packet("reveal", federation.ledger.say(say.CoordinateRequest, coordinate=0))
+    with pytest.raises(PeerError, match="reveal before unmask"):
+        federation.ask(0, early)
+    federation.run_until("reveal")
+    asked = {site: federation.forge(site, coordinate=site % 2) for site in range(5)}
+    assert opens(federation, "reveal", asked) == set()
+    with pytest.raises(PeerError, match="second, different reveal"):
+        federation.ask(0, asked[1])
+
+
+def test_what_a_juror_holds_and_answers_is_fresh_noise_to_everyone_else():
+    """Two dealings of one sketch share nothing, and a commitment cannot be tested unsalted."""
+    federation = jury_of().begin(updates_of(5)).run_until("sketch")
+    trial, session = trial_of(federation), session_of(federation, 0)
+    key, binding = SealingKey(session.sealing_key), trial.binding("site-1", "site-0")
+    first, second = (
+        key.unseal(
+            trial.deal(session, "site-1", np.zeros(sketch.SIZE, int))[1][: trial.sealed_bytes],
+            binding,
+        )
+        for _ in range(2)
+    )
+    assert not np.any(np.frombuffer(first, "<u8") == np.frombuffer(second, "<u8"))
+
+
+# A dealer
+
+
+@pytest.mark.parametrize("sites", [3, 4, 5])
+def test_a_site_whose_upload_is_not_what_it_dealt_is_named(sites):
+    federation = failing(sites)
+    assert "does not match the accepted sketches" in federation.finish().failure
+    assert liars(federation) == {name(sites - 1)}
+
+
+def test_a_lie_about_statistics_is_named_too():
+    model, updates = model_and_updates()
+    federation = jury_of(SITES, "auto").add_to_upload(2, {3300: 7}).begin(updates, model=model)
+    federation.finish()
+    assert liars(federation) == {"site-2"}
+    assert federation.ledger.state.jury.coordinate >= sketch.SIZE
+
+
+def test_a_liar_that_bends_a_claim_is_named_in_the_dispute():
+    federation = failing()
+
+    def bend(said):
+        ledger = federation.ledger
+        error = np.zeros(ledger.terms.layout.size, np.int32)
+        error[5] = 99
+        shift = int(ledger.terms.sketch_of(ledger.sketch_seed, error)[said.coordinate])
+        word = (int.from_bytes(said.claims[:4], "little") - shift) % 2**32
+        claim = word.to_bytes(4, "little") + said.claims[4:36]
+        hashes = {**said.hashes, "site-0": derivations.claim_hash(said.transcript, claim)}
+        return said.replace(claims=claim + said.claims[36:], hashes=hashes)
+
+    federation.lie(4, "blame", bend).finish()
+    assert federation.ledger.state.liars == {
+        "site-4": "it misstated the mask that it shares with site-0"
+    }
+
+
+@pytest.mark.parametrize("place", [0, -2], ids=["of the sketch", "of a blind"])
+def test_a_share_that_contradicts_its_dealers_proof_convicts_the_dealer(monkeypatch, place):
+    federation, shares = jury_of().begin(updates_of(5)).run_until("sketch"), Sharing.shares
+
+    def bent(*arguments):
+        rows = shares(*arguments)
+        rows[1, place, 0] ^= 1
+        return rows
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Sharing, "shares", bent)
+        federation.ask(4)
+    outcome = federation.finish()
+    assert (tuple(outcome.weights), liars(federation)) == (names(0, 1, 2, 3), {"site-4"})
+    assert outcome.excluded["site-4"].cause is Cause.EXPELLED
+    place = f"evidence/{federation.ledger.scope.run.hex()}-1/statements"
+    kept = Evidence.load(federation.stores[COORDINATOR], place).replies["jury"]["site-1"]
+    assert say.Products.unpack(kept.body).shown.keys() == {"site-4"}
+
+
+@pytest.mark.parametrize("genuine", [True, False])
+def test_a_juror_cannot_frame_a_dealer(genuine):
+    federation = jury_of()
+
+    def accuse(said):
+        trial = trial_of(federation)
+        sealed = bytes(federation.ledger.dealt("site-0")[-trial.sealed_bytes :])
+        key = SealingKey(session_of(federation, 4).sealing_key)
+        share = key.unseal(sealed, trial.binding("site-0", "site-4"))
+        return said.replace(shown={"site-0": share if genuine else share[:-1] + b"\xff"})
+
+    outcome = run(federation.lie(4, "jury", accuse))
+    assert (len(outcome.weights), liars(federation)) == (5, set())
+
+
+def test_a_dealer_whose_shares_do_not_open_is_left_out_with_no_strike():
+    federation = withholding(jury_of(), 4, 0, 1)
+    assert list(run(federation).excluded) == ["site-4"]
+    assert liars(federation) == struck(federation) == set()
+
+
+def test_a_dealer_cannot_withhold_shares_until_its_own_answer_decides(answers):
+    """With the three answers that are left, it would shrink its update times −6 to a sixth."""
+    updates = updates_of(5)
+    federation = withholding(jury_of(), 4, 0, 1)
+
+    def shrunk(values):
+        ledger = federation.ledger
+        words = np.rint(-6 * updates[4] * ledger.terms.factor("site-4")).astype(np.int32)
+        square = sketch.counted_square(ledger.terms.sketch_of(ledger.sketch_seed, words))
+        # Among the points 3, 4 and 5, its answer counts 6 times.
+        values[-2] -= square * 35 // 36 * pow(6, -1, PRIME)
+        return values
+
+    answers(4, "jury", shrunk)
+    outcome = run(federation, [*updates[:4], -6 * updates[4]])
+    assert tuple(outcome.weights) == names(0, 1, 2, 3)
+    assert "did not open" in outcome.excluded["site-4"]
+
+
+def test_dealers_that_each_withhold_from_other_jurors_cannot_leave_the_sum_unchecked():
+    federation = jury_of(6)
+    for dealer, jurors in {4: (0, 1), 5: (2, 3)}.items():
+        withholding(federation, dealer, *jurors)
+    outcome = run(federation)
+    assert (outcome.failure, tuple(outcome.excluded)) == (None, names(4, 5))
+
+
+@pytest.mark.parametrize(
+    "wrapping",
+    [lambda own: own * 2**63, lambda own: own * 0 + np.eye(512, dtype=object)[7] * 2**64],
+    ids=["each square halves", "one square is two"],
+)
+def test_numbers_whose_squares_wrap_are_left_out_with_no_strike(deals, wrapping):
+    deals(4, lambda own: wrapping(own // 2 * 2))
+    federation = jury_of()
+    outcome = run(federation)
+    assert outcome.excluded == {"site-4": "no true sketches have its inner products"}
+    assert struck(federation) == set()
+
+
+def test_a_sketch_that_is_longer_than_announced_is_rejected(deals):
+    deals(4, lambda own: own * 4)
+    federation = jury_of()
+    assert "longer than the update that it announced" in run(federation).excluded["site-4"]
+    assert struck(federation) == {"site-4"}
+
+
+def unseen(count, start=2):
+    """A vector with the given square that no sketch of a one-value model overlaps."""
+
+    def vector(own):
+        first, second = np.flatnonzero(own[: 6 * sketch.BUCKETS] == 0)[:2]
+        for a in range(start, start + 200):  # a² + b² is `count`, for a root b modulo the prime
+            b = pow((count - a * a) % PRIME, (PRIME + 1) // 4, PRIME)
+            if (a * a + b * b - count) % PRIME == 0:
+                extra = own * 0
+                extra[first], extra[second] = a, b
+                return extra
+        raise AssertionError
+
+    return vector
+
+
+def test_a_wrapped_length_that_no_product_shows_fails_the_check_and_is_named(deals):
+    deals(4, lambda own: own + unseen(2**20 + 3)(own))
+    federation = jury_of()
+    outcome = run(federation, [np.array([1.0 + site / 10]) for site in range(5)])
+    assert "does not match" in outcome.failure
+    assert liars(federation) == {"site-4"}
+
+
+def test_a_negative_square_is_left_out(deals):
+    deals(4, unseen(-(2**40)))
+    outcome = run(jury_of(), [np.array([1.0 + site / 10]) for site in range(5)])
+    assert outcome.excluded == {"site-4": "no true sketches have its inner products"}
+
+
+def test_a_broken_product_between_two_sites_alone_leaves_both_out(deals):
+    deals(3, lambda own: own + unseen(1)(own))
+    deals(4, lambda own: own + unseen(1, start=500)(own))
+    federation = jury_of()
+    outcome = run(federation, [np.array([1.0 + site / 10]) for site in range(5)])
+    assert (tuple(outcome.weights), struck(federation)) == (names(0, 1, 2), set())
+
+
+# A juror
+
+
+@pytest.mark.parametrize(("sites", "hostile"), [(5, [2]), (9, [0, 7])])
+def test_lying_jurors_are_outvoted_and_named(answers, sites, hostile):
+    for site in hostile:
+        answers(site, "jury", lambda values, site=site: values + (np.arange(len(values)) == site))
+    federation = jury_of(sites)
+    outcome = run(federation)
+    assert (outcome.failure, tuple(outcome.excluded)) == (None, names(*hostile))
+    assert liars(federation) == set(names(*hostile))
+    federation.received.clear()
+    assert run(federation).failure is None
+    assert federation.replies("jury").keys().isdisjoint(names(*hostile))
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        lambda locked: locked.replace(pads=dict.fromkeys(locked.pads, bytes(32))),
+        lambda locked: locked.replace(answer=bytes(len(locked.answer))),
+        lambda locked: locked.replace(answer=b""),
+    ],
+)
+def test_a_juror_that_spoils_the_lock_costs_no_round(lie):
+    federation = jury_of().lie(2, "jury", lambda said: said.replace(locked=lie(said.locked)))
+    assert len(run(federation).weights) == 5
+
+
+@pytest.mark.parametrize("withheld", [(), (0,)])
+def test_a_juror_that_denies_every_share_costs_no_honest_site(monkeypatch, withheld):
+    denying(monkeypatch, 4, 0, 1, 2, 3)
+    outcome = run(withholding(jury_of(), 4, *withheld))
+    assert tuple(outcome.weights)[:4] == names(0, 1, 2, 3)
+
+
+def test_a_juror_that_withholds_and_lies_costs_only_its_own_update(answers):
+    answers(4, "jury", lambda values: values + 1)
+    federation = withholding(jury_of(), 4, 0)
+    assert tuple(run(federation).weights) == names(0, 1, 2, 3)
+    assert liars(federation) == {"site-4"}
+
+
+@pytest.mark.parametrize(("sites", "is_named"), [(4, False), (5, True)])
+def test_a_false_share_of_the_sum_costs_no_round(sites, is_named):
+    federation = jury_of(sites)
+    federation.lie(1, "unmask", lambda s: s.replace(total=altered(s.total, lambda v: v + 1)))
+    outcome = run(federation)
+    assert (len(outcome.weights), outcome.excluded) == (sites, {})
+    assert liars(federation) == ({"site-1"} if is_named else set())
+
+
+@pytest.mark.parametrize("sites", [3, 4])
+def test_a_juror_that_lies_stalls_a_small_jury_and_nobody_is_blamed(answers, sites):
+    answers(1, "jury", lambda values: values * 3 + 1)
+    federation = jury_of(sites)
+    outcome = run(federation)
+    assert f"a jury of {sites} cannot tell who is at fault" in outcome.failure
+    assert "at least 5 organisations" in outcome.remedy
+    assert liars(federation) == struck(federation) == set()
+
+
+def test_a_verdict_with_no_answer_to_spare_gives_no_strike():
+    updates = updates_of(4)
+    federation = jury_of(4).drop(0, "jury")
+    assert list(run(federation, [*updates[:3], updates[3] * 9]).excluded) == ["site-3"]
+    assert struck(federation) == set()
+
+
+def test_a_skewed_verdict_does_not_get_a_long_update_into_the_model(answers):
+    """In a jury of three its own answer decides, and counts once among the points 1, 2 and 3."""
+    updates, federation = updates_of(3), jury_of(3)
+
+    def shrunk(values):
+        ledger = federation.ledger
+        words = [np.rint(each * ledger.terms.factor("site-0")).astype(np.int32) for each in updates]
+        *others, own = (ledger.terms.sketch_of(ledger.sketch_seed, w) for w in words)
+        for place, other in zip((2, 5, 7), (*others, own / 6 - own * 6), strict=True):
+            product = int(own[sketch.COUNTED].astype(float) @ other[sketch.COUNTED])
+            values[place] += product * 6 if place == 7 else product * 7
+        return values
+
+    answers(2, "jury", shrunk)
+    outcome = run(federation, [*updates[:2], -6 * updates[2]])
+    assert federation.ledger.accepted == names(0, 1, 2)
+    assert "does not have the length that the jurors gave" in outcome.failure
+    assert outcome.average is None
+
+
+def test_a_juror_cannot_put_a_false_number_on_an_honest_site(answers):
+    answers(2, "reveal", lambda values: values + 1)
+    federation = failing(3).drop(1, "reveal")
+    assert federation.finish().remedy
+    assert liars(federation) == set()
+    federation = failing(5)
+    federation.finish()
+    assert liars(federation) == {"site-2", "site-4"}
