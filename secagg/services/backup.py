@@ -1,0 +1,68 @@
+"""A backup of an organisation's folders: all that lasts, and no secret of a run."""
+
+import io
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from secagg.errors import ConfigError
+from secagg.protocol.site.machine import latest_progress
+from secagg.protocol.store import MemoryStore
+from secagg.storage.disk import PRIVATE_FILE, DiskStore, private_file
+from secagg.storage.party_folder import KEY, ROOT_KEY, STATE
+
+# The rest of `state/` is a run's. A copy would outlive its erasure, and could turn the run back.
+_LASTING = {"answered", "census", "endings", "evidence", "jobs.json", "revocations"}
+_PROGRESS = "progress"
+
+
+def back_up(folder: Path, archive: Path) -> list[str]:
+    """Write each root's and party's folder that `folder` is or holds, and return their names."""
+    folder = folder.resolve()
+    owners = [folder] if _has_key(folder) else sorted(filter(_has_key, folder.glob("*/")))
+    if not owners:
+        raise ConfigError(f"there is no root's or party's folder in {folder}: name one with --dir")
+    if archive.exists():
+        raise ConfigError(f"{archive} exists: choose another name")
+    if inside := [each for each in owners if archive.resolve().is_relative_to(each)]:
+        raise ConfigError(f"{archive} would be inside {inside[0]}: put it elsewhere")
+    with private_file(archive) as file, tarfile.open(fileobj=file, mode="w:gz") as tar:
+        for owner in owners:
+            for path in _lasting(owner.resolve(), owner.resolve() / STATE):
+                name = owner.name / path.relative_to(owner.resolve())
+                with suppress(FileNotFoundError):  # a running party may have just erased it
+                    _add(tar, path, str(name))
+            if counts := _counts(owner):
+                entry = tar.gettarinfo(owner / STATE / _PROGRESS, f"{owner.name}/{STATE}/{_PROGRESS}")
+                entry.size = len(counts)
+                tar.addfile(entry, io.BytesIO(counts))
+    return [each.name for each in owners]
+
+
+def _has_key(folder: Path) -> bool:
+    return (folder / KEY).exists() or (folder / ROOT_KEY).exists()
+
+
+def _lasting(path: Path, state: Path) -> Iterator[Path]:
+    yield path
+    if path.is_dir() and not path.is_symlink():
+        for each in sorted(path.iterdir()):
+            if each.suffix != ".partial" and (path != state or each.name in _LASTING):
+                yield from _lasting(each, state)
+
+
+def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
+    if path.is_symlink() or not path.is_file():
+        tar.add(path, name, recursive=False)
+        return
+    with path.open("rb") as file:  # first, since it may be replaced by one of another size
+        tar.addfile(tar.gettarinfo(arcname=name, fileobj=file), file)
+
+
+def _counts(owner: Path) -> bytes | None:
+    """Return what a site has used of its budgets, without the round that is open."""
+    if not (owner / STATE).is_dir() or not (progress := latest_progress(DiskStore(owner / STATE))):
+        return None
+    progress.replace(state=None).save(copy := MemoryStore(), _PROGRESS)
+    return bytes(copy.get(_PROGRESS) or b"")
