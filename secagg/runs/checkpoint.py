@@ -14,7 +14,7 @@ from secagg.config.schema import Config
 from secagg.crypto.hashing import digest
 from secagg.data.census import Statistics
 from secagg.errors import ConfigError
-from secagg.protocol.coordinator.directory import Directory, start_run
+from secagg.protocol.coordinator.directory import RUN, Directory, start_run
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.results import REPORT, ROUNDS, SUMMARY, RoundReport, write_provenance
@@ -131,6 +131,11 @@ def begin(state: Path, config: Config, coordinator: Path) -> None:
 
 def require_same_run(state: Path, coordinator: Path) -> None:
     _, party, store = open_role(coordinator, COORDINATOR)
+    if not (store.root / RUN).exists():
+        raise ConfigError(
+            f"the coordinator has no record of the run in {state.parent}, as after a restore from "
+            "a backup, so that run cannot go on: cancel its job, or start again with a new --out"
+        )
     directory = Directory.read(store)
     if (directory.run, directory.plan) != (run_in(state), party.plan_digest):
         raise ConfigError(

@@ -3,14 +3,16 @@
 import io
 import tarfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
+from typing import BinaryIO, cast
 
 from secagg.errors import ConfigError
 from secagg.protocol.site.machine import latest_progress
 from secagg.protocol.store import MemoryStore
-from secagg.storage.disk import PRIVATE_FILE, DiskStore, private_file
+from secagg.storage.disk import DiskStore, private_writer
 from secagg.storage.party_folder import KEY, ROOT_KEY, STATE
+from secagg.validation import reading_file
 
 # The rest of `state/` is a run's. A copy would outlive its erasure, and could turn the run back.
 _LASTING = {"answered", "census", "endings", "evidence", "jobs.json", "revocations"}
@@ -27,14 +29,17 @@ def back_up(folder: Path, archive: Path) -> list[str]:
         raise ConfigError(f"{archive} exists: choose another name")
     if inside := [each for each in owners if archive.resolve().is_relative_to(each)]:
         raise ConfigError(f"{archive} would be inside {inside[0]}: put it elsewhere")
-    with private_file(archive) as file, tarfile.open(fileobj=file, mode="w:gz") as tar:
+    with (
+        private_writer(archive) as write,
+        tarfile.open(fileobj=cast(BinaryIO, SimpleNamespace(write=write)), mode="w|gz") as tar,
+    ):
         for owner in owners:
             for path in _lasting(owner.resolve(), owner.resolve() / STATE):
-                name = owner.name / path.relative_to(owner.resolve())
-                with suppress(FileNotFoundError):  # a running party may have just erased it
-                    _add(tar, path, str(name))
+                _add(tar, path, str(owner.name / path.relative_to(owner.resolve())))
             if counts := _counts(owner):
-                entry = tar.gettarinfo(owner / STATE / _PROGRESS, f"{owner.name}/{STATE}/{_PROGRESS}")
+                entry = tar.gettarinfo(
+                    owner / STATE / _PROGRESS, f"{owner.name}/{STATE}/{_PROGRESS}"
+                )
                 entry.size = len(counts)
                 tar.addfile(entry, io.BytesIO(counts))
     return [each.name for each in owners]
@@ -47,16 +52,23 @@ def _has_key(folder: Path) -> bool:
 def _lasting(path: Path, state: Path) -> Iterator[Path]:
     yield path
     if path.is_dir() and not path.is_symlink():
-        for each in sorted(path.iterdir()):
+        with reading_file(path):
+            entries = sorted(path.iterdir())
+        for each in entries:
             if each.suffix != ".partial" and (path != state or each.name in _LASTING):
                 yield from _lasting(each, state)
 
 
 def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
-    if path.is_symlink() or not path.is_file():
-        tar.add(path, name, recursive=False)
-        return
-    with path.open("rb") as file:  # first, since it may be replaced by one of another size
+    with reading_file(path):
+        try:
+            if path.is_symlink() or not path.is_file():
+                tar.addfile(tar.gettarinfo(path, name))
+                return
+            file = path.open("rb")  # first, since it may be replaced by one of another size
+        except FileNotFoundError:  # a running party has just erased it
+            return
+    with file:
         tar.addfile(tar.gettarinfo(arcname=name, fileobj=file), file)
 
 

@@ -34,8 +34,12 @@ def folder_lock(folder: Path) -> FileLock:
     return FileLock(folder / ".lock", mode=PRIVATE_FILE)
 
 
+def private_writer(path: Path) -> AbstractContextManager[Write]:
+    return _atomic_writer(path, PRIVATE_FILE)
+
+
 def write_private(path: Path, data: Bytes) -> None:
-    with _atomic_writer(path, PRIVATE_FILE) as write:
+    with private_writer(path) as write:
         write(data)
 
 

@@ -6,9 +6,11 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 
+import grpc
 import pytest
 
 from secagg.enrolment import tls
+from secagg.transports.rpc import channels
 
 SERVER = """
 import resource, socket, sys
@@ -71,6 +73,17 @@ def test_a_connection_that_sends_no_whole_request_is_closed(port):
     slow.sendall(b"GET / HTTP/1.1\r\nhost")
     assert all(map(is_closed, (silent, idle, slow)))
     assert is_answered(site)
+
+
+def test_a_referee_or_an_issuer_closes_a_connection_that_says_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(channels, "IDLE_MILLISECONDS", 200)
+    certificate = tls.own_certificate(tmp_path, "referee")
+    credentials = grpc.ssl_server_credentials([((tmp_path / tls.KEY).read_bytes(), certificate)])
+    with (
+        channels.listening("127.0.0.1:0", credentials, "secagg", {}) as address,
+        socket.create_connection(address.split(":"), 60) as silent,
+    ):
+        assert is_closed(silent)
 
 
 @pytest.mark.parametrize(("strangers", "files"), [(20, 1000), (1000, 64)])

@@ -13,7 +13,7 @@ from secagg.protocol.reasons import Cause
 from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site.machine import latest_progress
 from secagg.services.state_check import require_whole_state
-from secagg.storage.party_folder import open_party, update_policy
+from secagg.storage.party_folder import NODES, ByName, open_party, update_policy
 from secagg.tensors.layout import specs_of
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.records import all_tensors
@@ -103,6 +103,13 @@ def test_a_site_that_cannot_join_is_listed_by_name_with_its_cause(
     assert (name, reason.cause) == ("site-0", cause)
     assert words in reason and "[from" not in reason
     assert cause in [getattr(record, "event", None) for record in caplog.records]
+
+
+def test_a_revoked_site_is_not_listed_as_vanished(federation, tmp_path):
+    nodes = ByName.read(path := tmp_path / "coordinator" / NODES).entries
+    ByName(entries={site: key for site, key in nodes.items() if site != "site-0"}).write(path)
+    federation.grid._contexts.pop(min(federation.grid._contexts))
+    assert federation.excluded() == {"site-0": "its organisation has revoked its key"}
 
 
 def test_a_node_cannot_refuse_in_the_name_of_a_site_that_is_there(federation, monkeypatch):

@@ -21,6 +21,7 @@ from secagg.protocol.coordinator.run import Run
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.messages import TensorSpecs
 from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.wire import Packet, Signed
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import open_audit_log, read_audit_log
@@ -125,7 +126,7 @@ class GridCoordinator:
         directory = self.enrol(message_type)
         addresses = set(directory.connected if nodes is None else map(str, nodes)) - {REFEREE}
         found = {directory.name_at(each): directory.absence_at(each) for each in sorted(addresses)}
-        absent = directory.absences(self.plan.sites) | {n: why for n, why in found.items() if why}
+        absent = self._absences() | {name: why for name, why in found.items() if why}
         ready = sorted(name for name, why in found.items() if not why)
         cohort, transport = (
             sample(ready) if sample else ready,
@@ -161,6 +162,13 @@ class GridCoordinator:
         log.before_round(signed_roster(self._store), model_digest(model))
         log.close(sha256(file), *self._run.end(transport, file))
         self._message_type = None
+
+    def _absences(self) -> dict[str, Reason]:
+        """A revoked site has not vanished: the coordinator's own port keeps it out."""
+        admitted = files.ByName.find(self._folder / files.NODES) or self.plan.sites
+        revoked = Reason("its organisation has revoked its key", Cause.INVALID)
+        absences = self.directory.absences(self.plan.sites)
+        return {site: why if site in admitted else revoked for site, why in absences.items()}
 
     def _addresses(self) -> list[str]:
         return [str(node) for node in sorted(self.grid.get_node_ids())]

@@ -10,6 +10,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from secagg.errors import ConfigError
 from secagg.transports.addresses import host_and_port
 
+IDLE_MILLISECONDS = 10_000
+
 _GRACE_SECONDS = 5
 
 
@@ -38,6 +40,8 @@ def listening(
         options=[
             ("grpc.so_reuseport", 0),  # or a second server would silently share the port
             ("grpc.max_receive_message_length", max_message_bytes),
+            ("grpc.server_handshake_timeout_ms", IDLE_MILLISECONDS),
+            ("grpc.max_connection_idle_ms", 6 * IDLE_MILLISECONDS),  # a TPM is slow between calls
         ],
         maximum_concurrent_rpcs=workers,
     )
