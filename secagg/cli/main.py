@@ -10,7 +10,17 @@ from typing import Annotated
 
 import typer
 
-from secagg.cli import checking, comparing, enrolling, hosting, jobs, running, serving, using
+from secagg.cli import (
+    checking,
+    comparing,
+    enrolling,
+    hosting,
+    jobs,
+    keeping,
+    running,
+    serving,
+    using,
+)
 from secagg.engines.switches import SWITCHES, spare_the_collector
 from secagg.errors import SecAggError
 from secagg.tensors import compiled
@@ -39,7 +49,14 @@ def secagg(
 
 for each in (using.init, running.run, using.predict, using.export, comparing.compare):
     app.command()(each)
-for command in (hosting.host, hosting.join, hosting.invite, hosting.remove, serving.status):
+for command in (
+    hosting.host,
+    hosting.join,
+    hosting.invite,
+    hosting.remove,
+    serving.status,
+    keeping.backup,
+):
     app.command(rich_help_panel="Deployment")(command)
 for by_hand in (enrolling.accept, running.submit):
     app.command(rich_help_panel="Deployment")(by_hand)

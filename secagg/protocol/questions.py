@@ -15,7 +15,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.store import Store
-from secagg.protocol.wire import Packet, Record, Scope, Signed
+from secagg.protocol.wire import CheckedRecord, Packet, Scope, Signed
 
 _KEY = "answered"
 _REMEMBERED = 256  # questions, which may arrive out of order by that many
@@ -23,7 +23,7 @@ _TIME_BYTES = 8
 _Content = TypeVar("_Content")
 
 
-class Answered(Record):
+class Answered(CheckedRecord):
     """What a site has let out in the clear, over all of its folder's runs."""
 
     scalars: int = 0

@@ -9,6 +9,7 @@ from flwr.app import ConfigRecord, RecordDict
 
 from secagg import SecAggError, SecureMod, provision
 from secagg.engines.local_grid import LocalGrid
+from secagg.protocol.questions import Answered
 from secagg.protocol.reasons import Cause
 from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site.machine import latest_progress
@@ -46,18 +47,20 @@ def federation(tmp_path):
     return Federation(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["session", "progress", "revocations"])
+@pytest.mark.parametrize("name", ["session", "progress", "answered", "revocations"])
 def test_any_damage_is_named_and_the_remedy_brings_the_site_back(federation, name):
     assert federation.excluded() == {}
+    Answered(scalars=3).write(open_party(federation.site)[1])
     path = federation.site / "state" / name
     whole = path.read_bytes()
-    for at in range(0, len(whole), len(whole) // 40):
+    for at in range(0, len(whole), len(whole) // 40 + 1):
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             path.write_bytes(damaged)
             with pytest.raises(SecAggError, match=f"{path} is damaged: stop the site") as caught:
                 require_whole_state(federation.site)
-    reason = federation.excluded()["site-0"]
-    assert reason.cause is Cause.FAILED and "its stored state is damaged" in reason
+    if name != "answered":  # which no round reads
+        reason = federation.excluded()["site-0"]
+        assert reason.cause is Cause.FAILED and "its stored state is damaged" in reason
     for named in re.findall(r"\S+/state/\w+", str(caught.value)):
         Path(named).unlink()
     require_whole_state(federation.site)
