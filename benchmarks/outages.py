@@ -67,9 +67,10 @@ class Federation:
         listening()
         invitation = (self.at["hub"].folder / "coordinator/invitation.txt").read_text().strip()
         joined = [self.expecting(name, "has joined") for name in (*SITES, "judge")]
+        self.start("judge", f"join {invitation} --name judge --referee {REFEREE}")
+        joined[-1]()
         for name in SITES:
             self.start(name, f"join {invitation} --name {name}")
-        self.start("judge", f"join {invitation} --name judge --referee {REFEREE}")
         for wait in joined:
             wait()
         self._start_issuer()
@@ -151,6 +152,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the moments of the faults")
     given = parser.parse_args()
     given.folder.mkdir()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no service is left behind
     settings = {
         "rounds": given.rounds,
         "attack.count": 0,

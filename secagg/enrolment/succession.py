@@ -23,7 +23,7 @@ from secagg.storage.disk import DiskStore, folder_lock
 
 NEXT_PLAN = "next-plan.json"
 _CLOSED = "closed-plans.json"
-_LEFT = "was followed by another"
+FOLLOWED = "was followed by another"
 
 
 class _Closed(files.JsonFile):
@@ -80,8 +80,8 @@ def move_to(trust: Trust) -> None:
     closed, left = dict(known), plan_digest(held_plan(folder))
     session = Session.find(DiskStore(folder / files.STATE), SESSION)
     if not trust.is_held and session and session.plan == left:
-        closed.setdefault(left.hex(), _LEFT)
-    if closed.get(taken := plan_digest(trust.text).hex()) == _LEFT:  # only `accept` goes back
+        closed.setdefault(left.hex(), FOLLOWED)
+    if closed.get(taken := plan_digest(trust.text).hex()) == FOLLOWED:  # only `accept` goes back
         del closed[taken]
     trust.write()
     if closed != known:

@@ -70,9 +70,9 @@ def read_checkpoint(state: Path, tell: Callable[[str], None]) -> Checkpoint | No
         spare.write(state)
         tell(f"{path} was {fault}: going on after round {len(spare.rounds)}, from its spare copy")
         return spare
-    if path.exists():
+    if found := [each for each in (path, state / _SPARE) if each.exists()]:
         raise ConfigError(
-            f"{path} is damaged and has no whole spare, so this run cannot go on: start again "
+            f"{found[0]} is damaged and has no whole copy, so this run cannot go on: start again "
             "with a new --out"
         )
     return None
@@ -85,7 +85,7 @@ def _read(path: Path) -> Checkpoint | None:
             header = Checkpoint.model_validate_json(metadata["secagg"])
             arrays: dict[str, Array] = {name: file.get_tensor(name) for name in header.order}
             whole = _digest(metadata["secagg"], arrays) == metadata["digest"]
-    except (SafetensorError, ValidationError, KeyError, TypeError, OSError):
+    except (SafetensorError, ValidationError, KeyError, TypeError, FileNotFoundError):
         whole = False
     if not whole:
         return None

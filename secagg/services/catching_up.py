@@ -12,6 +12,7 @@ from secagg.audit.records import Line
 from secagg.audit.verifier import Verifier
 from secagg.enrolment import tls
 from secagg.enrolment.invitation import coordinator_context
+from secagg.enrolment.succession import FOLLOWED, why_closed
 from secagg.errors import SecAggError, VerificationError, logger
 from secagg.protocol.messages import Leave
 from secagg.protocol.party import Party
@@ -67,7 +68,7 @@ def catch_up(folder: Path, coordinator: str, refused: set[str]) -> None:
                 if (model_folder(folder, bytes.fromhex(run)) / MODEL).exists():
                     continue
                 ending = Ending.parse(Path("its ending"), fetch(f"/{run}"))
-                leave = _verified(party, store, ending, run)
+                leave = _verified(folder, party, store, ending, run)
                 file = fetch(f"/{run}/model", _MOST_MODEL_BYTES)
                 packet = Packet(Step.LEAVE, 0, ending.leave, file)
                 Site(party, store).leave_late(leave, packet)
@@ -82,12 +83,14 @@ def catch_up(folder: Path, coordinator: str, refused: set[str]) -> None:
                 log_event("model", f"a run ended while this site was away: its model is in {kept}")
 
 
-def _verified(party: Party, store: Store, ending: Ending, run: str) -> Leave:
+def _verified(folder: Path, party: Party, store: Store, ending: Ending, run: str) -> Leave:
     """Return the `leave` of a coordinator whom this site's own root has agreed to."""
     log = Verifier(Line.split(ending.opening), None)
     own, roots = party.plan.subject(party.name), {n: r.raw for n, r in log.gate.roots.items()}
     if roots.get(own.organisation) != party.roots[own.organisation].raw or not log.plan.names(own):
         raise VerificationError(f"{own.organisation} has signed no such plan for {party.name}")
+    if (closed := why_closed(folder, log.gate.plan_digest)) not in (None, FOLLOWED):
+        raise VerificationError(f"its plan {closed}")
     if log.run.hex() != run:
         raise VerificationError("its ending is another run's")
     if (key := log.key_of(COORDINATOR)) and log.plan.coordinator in party.roots:

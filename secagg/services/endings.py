@@ -92,13 +92,14 @@ def missed_by(coordinator: Path, key: bytes, admitted: Mapping[str, bytes]) -> d
     missed = {}
     for path in sorted((coordinator / _ENDINGS).glob(f"*/{_ABSENT}"))[-MOST_ENDINGS:]:
         try:
-            sites = [site for site, own in ByName.read(path).entries.items() if own == key]
+            absent = ByName.read(path).entries
         except ConfigError as error:
             logger.warning("secagg: %s", error)
             continue
-        if sites and (
-            admitted.get(sites[0]) == key
-            or sites[0] not in parse_plan(Path(PLAN), read_file(coordinator / PLAN)).sites
-        ):
+        planned = parse_plan(Path(PLAN), read_file(coordinator / PLAN)).sites
+        left = {s: own for s, own in absent.items() if s not in planned or admitted.get(s) == own}
+        if left != absent:  # for good, since the next plan will not show that it was revoked
+            ByName(entries=left).write(path)
+        if key in left.values():
             missed[path.parent.name] = path.parent
     return missed

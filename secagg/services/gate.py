@@ -21,6 +21,7 @@ from secagg.services.board.contents import BOARD_ROUTE
 from secagg.services.control import (
     CONNECTIONS,
     CONNECTIONS_ROUTE,
+    LOOPBACK,
     PLAN_HEADER,
     PROBE_ROUTE,
     SECRET_HEADER,
@@ -120,7 +121,7 @@ class Gate:
 
         async def watching(message: Message) -> None:
             if message["type"] == "http.response.start" and message["status"] == HTTPStatus.OK:
-                admit(scope)
+                admit(scope, key)
                 self.admission.heard(key, asked_at)
                 if path == PULL_ROUTE and (b"content-length", b"0") in message["headers"]:
                     await self._until_message_for(key)
@@ -134,7 +135,7 @@ class Gate:
         if not hmac.compare_digest(given.encode(), self.secret.encode()):
             await Response(status_code=HTTPStatus.UNAUTHORIZED)(scope, receive, send)
             return
-        admit(scope)
+        admit(scope, LOOPBACK)
         if scope["path"] == CONNECTIONS_ROUTE:
             self.link.drop_all_but(self.admission.keys.values())  # this is asked before each round
             connections = self.admission.connections(self.link.connected())
@@ -146,7 +147,7 @@ class Gate:
         missed = missed_by(self.folder, key, self.admission.keys)
         if not ((missed or key in self.admission.keys.values()) and is_signed(headers, key)):
             return Response(status_code=HTTPStatus.UNAUTHORIZED)
-        admit(scope)
+        admit(scope, key)
         return answer_about_endings(scope["path"], missed)
 
     async def _until_message_for(self, key: bytes) -> None:

@@ -10,7 +10,7 @@ import signal
 import socket
 import ssl
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +25,7 @@ from secagg.errors import logger
 
 FIRST_REQUEST_SECONDS = 10.0  # for the TLS handshake and a request's headers
 MOST_STRANGERS = 512
+MOST_OF_A_CALLER = 32  # a node moves 16 parts at once; any more count as a stranger's
 
 _STALL_SECONDS = 600.0  # from a request's start, or the last piece of its answer
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so none finds it closing
@@ -40,17 +41,21 @@ def serve(ports: Ports) -> None:
         runner.run(_serve(ports))
 
 
-def admit(scope: Scope) -> None:
-    """Note that this request proved its sender, whose connection now gives way to nobody."""
-    if connection := scope.get("state", {}).get(_CONNECTION):
-        connection.admitted = True
+def admit(scope: Scope, caller: str | bytes) -> None:
+    """Note that this request proved its caller, so that its connection gives way to nobody."""
+    connection = scope.get("state", {}).get(_CONNECTION)
+    if not connection or connection.caller:
+        return
+    if sum(each.caller == caller for each in connection.others) < MOST_OF_A_CALLER:
+        connection.caller = caller
 
 
 @dataclass(eq=False)
 class _Connection:
     host: str
     deadline: asyncio.Timeout
-    admitted: bool = False
+    others: Collection["_Connection"]
+    caller: str | bytes | None = None
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def allow(self, seconds: float) -> None:
@@ -87,14 +92,14 @@ class _Connections:
             if not self._make_room():
                 accepted.close()
             else:
-                connection = _Connection(host, asyncio.timeout(FIRST_REQUEST_SECONDS))
+                connection = _Connection(host, asyncio.timeout(FIRST_REQUEST_SECONDS), self.open)
                 holding = self._hold(connection, accepted, server, context)
                 self.open[connection] = asyncio.create_task(holding)
             await asyncio.sleep(0)  # so that the task owns its socket before it can be cancelled
 
     def _make_room(self) -> bool:
         """At a cap, close the oldest stranger's connection of the host that has the most."""
-        strangers = [each for each in self.open if not each.admitted]
+        strangers = [each for each in self.open if not each.caller]
         if len(strangers) < MOST_STRANGERS and len(self.open) < self._most:
             self._flooded &= len(strangers) > 0
             return True

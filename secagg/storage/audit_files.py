@@ -33,7 +33,12 @@ def read_audit_log(party: Party, path: Path, *spares: Path) -> AuditLog:
     """Return the log at `path`. A new record goes there first, and then to each spare."""
 
     def append_to_all(data: bytes, at: int) -> int:
-        return min(append(each, data, at) for each in (path, *spares))
+        for each in (path, *spares):
+            if (each.stat().st_size if each.exists() else 0) < at:
+                raise ConfigError(f"{each} was cut or deleted during the run: resume it")
+        for each in (path, *spares):
+            append(each, data, at)
+        return at + len(data)
 
     log = AuditLog(party, append_to_all)
     if path.exists():

@@ -232,6 +232,14 @@ def test_a_run_goes_on_with_a_damaged_audit_log_only_from_a_whole_spare(unfinish
     assert "whole: 2 rounds" in list(audit(unfinished, receipts=[unfinished / "receipts"]))[-1]
 
 
+@pytest.mark.parametrize("name", ["audit.jsonl", f"{STATE}/{SPARE_LOG}"])
+def test_a_log_that_is_deleted_during_the_run_does_not_take_its_copy_along(tmp_path, name):
+    with pytest.raises(SecAggError, match="was cut or deleted during the run"):
+        run_config(config(), tmp_path, lambda report: (tmp_path / name).unlink())
+    run(config(), tmp_path, resume=True)
+    assert "whole: 2 rounds" in list(audit(tmp_path))[-1]
+
+
 def test_a_damaged_spare_is_made_anew_and_never_replaces_the_log(unfinished):
     whole, spare = (unfinished / "audit.jsonl").read_bytes(), unfinished / STATE / SPARE_LOG
     party, _ = open_party(unfinished / STATE / "federation/coordinator")

@@ -11,7 +11,7 @@ from flwr.app import ConfigRecord, RecordDict
 
 from secagg import SecureMod
 from secagg.engines.local_grid import LocalGrid
-from secagg.enrolment import tls
+from secagg.enrolment import succession, tls
 from secagg.protocol.messages import Leave
 from secagg.protocol.session import SESSION, Session
 from secagg.protocol.wire import Signed
@@ -65,8 +65,7 @@ def ended(tmp_path_factory):
 @pytest.fixture
 def address(ended, monkeypatch):
     yield ended[1]
-    shutil.rmtree("west")
-    for folder in Path("hub/state/endings").iterdir():
+    for folder in filter(Path.is_dir, Path().iterdir()):
         shutil.rmtree(folder)
     shutil.copytree("../before", Path.cwd(), dirs_exist_ok=True)
 
@@ -100,14 +99,19 @@ def test_the_site_gets_the_model_and_erases_the_runs_secrets(address, next_plan)
 
 
 def test_a_site_that_the_next_plan_leaves_out_still_gets_it(address):
+    move_on_without_west("third.json")
+    assert fetched(address) == [Path("out", MODEL).read_bytes()]
+
+
+def move_on_without_west(plan):
     secagg("site init south --name south --org east.bulletin.json")
     secagg("org enrol east-root south.request.json")
     bulletins = "north.bulletin.json east.bulletin.json"
-    secagg(f"plan propose local {bulletins} --set attack.count=0 {PLAN} --out third.json")
+    secagg(f"plan propose local {bulletins} --set attack.count=0 {PLAN} --out {plan}")
     for name in ("north", "east"):
-        secagg(f"plan sign {name}-root third.json --yes")
+        secagg(f"plan sign {name}-root {plan} --yes")
     secagg(f"accept hub {bulletins}")
-    assert fetched(address) == [Path("out", MODEL).read_bytes()]
+    assert "west" not in open_party(Path("hub"))[0].plan.sites
 
 
 def test_only_a_fresh_signature_of_the_unrevoked_site_gets_it(address, monkeypatch):
@@ -124,6 +128,8 @@ def test_only_a_fresh_signature_of_the_unrevoked_site_gets_it(address, monkeypat
         assert get(address, "west", model) == 401
     secagg("org revoke west-root west")
     secagg("accept hub west.bulletin.json")
+    assert get(address, "west", model) == 401
+    move_on_without_west("fourth.json")
     assert get(address, "west", model) == 401
 
 
@@ -161,6 +167,13 @@ def revoked_coordinator():
     Path("west", tls.PEER).write_bytes(certificate)
 
 
+def cancelled_plan():
+    digest = open_party(Path("west"))[0].plan_digest.hex()
+    succession._Closed(plans={digest: "was cancelled by east"}).write(
+        Path("west/closed-plans.json")
+    )
+
+
 @pytest.mark.parametrize(
     ("swap", "cause"),
     [
@@ -171,6 +184,7 @@ def revoked_coordinator():
         (lambda: resigned("east"), "the Leave of coordinator is bad"),
         (lambda: resigned("hub", rounds=0), "ended the run at round 0, after 1"),
         (revoked_coordinator, "revoked"),
+        (cancelled_plan, "was cancelled by east"),
     ],
 )
 def test_an_ending_that_does_not_verify_is_not_kept(address, caplog, swap, cause):

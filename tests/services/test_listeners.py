@@ -21,7 +21,7 @@ from secagg.services import listeners
 
 async def app(scope, receive, send):
     if scope["path"] == "/site":
-        listeners.admit(scope)
+        listeners.admit(scope, "site")
     await Response()(scope, receive, send)
 
 listeners.FIRST_REQUEST_SECONDS, listeners.MOST_STRANGERS, files = map(int, sys.argv[1:])
@@ -73,6 +73,13 @@ def test_a_connection_that_sends_no_whole_request_is_closed(port):
     slow.sendall(b"GET / HTTP/1.1\r\nhost")
     assert all(map(is_closed, (silent, idle, slow)))
     assert is_answered(site)
+
+
+def test_one_caller_cannot_hold_every_connection(port):
+    server = port(600, 1000, 80)
+    for _ in range(60):
+        assert is_answered(server.connect(), "/site")
+    assert is_answered(server.connect())
 
 
 def test_a_referee_or_an_issuer_closes_a_connection_that_says_nothing(tmp_path, monkeypatch):

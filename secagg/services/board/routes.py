@@ -71,7 +71,7 @@ class BoardRoutes:
             if caller := self._caller(request):
                 with _counted(limit, caller):
                     if caller != _INVITED:
-                        admit(request.scope)
+                        admit(request.scope, caller)
                     return await answer(request, caller)
             with _counted(self._strangers, _host(request)):
                 raise HTTPException(HTTPStatus.UNAUTHORIZED)
