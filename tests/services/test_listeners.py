@@ -28,7 +28,7 @@ listeners.FIRST_REQUEST_SECONDS, listeners.MOST_STRANGERS, files = map(int, sys.
 resource.setrlimit(resource.RLIMIT_NOFILE, (files, files))
 listener = socket.create_server(("127.0.0.1", 0))
 print(listener.getsockname()[1], flush=True)
-listeners.serve({listener: (app, tls.serving(Path()))})
+listeners.serve({listener: (app, tls.serving(Path(tls.CERTIFICATE), Path(tls.KEY)))})
 """
 
 
