@@ -13,6 +13,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.store import Store
+from secagg.services.board.hosting import Hosting
 from secagg.storage.party_folder import read_file
 
 _NOTICE = 7 * DAY
@@ -32,18 +33,28 @@ class Expiry:
 
 
 def expiries(folder: Path, party: Party, store: Store) -> list[Expiry]:
-    """Return them with the soonest first, as far as this party has seen them renewed."""
+    """Return them all, as far as this party has seen them renewed."""
     lists = Revocations(party, store)
     found = [
         Expiry("bulletin", name, lists.newest(name).expires, _renewal(name))
         for name in party.plan.organisations
     ]
-    found += [_token(party), _certificate(folder, party)]
-    return sorted(found, key=lambda each: each.at)
+    return [*found, _token(party), _certificate(folder, party)]
+
+
+def own_certificate(folder: Path) -> list[Expiry]:
+    """Return that of `secagg host --certificate`, if it has one.
+
+    Ask when the service starts: it goes on showing that certificate after the file is renewed.
+    """
+    if not ((hosting := Hosting.find(folder)) and hosting.certificate):
+        return []
+    remedy = f"renew {hosting.certificate}, and restart `secagg host`"
+    return [Expiry("certificate", hosting.address, _end_of(hosting.certificate), remedy)]
 
 
 def _renewal(organisation: str) -> str:
-    return f"{organisation} runs `secagg org renew`, and its parties accept the new bulletin"
+    return f"{organisation} starts its service, or runs `secagg org renew` and sends the bulletin"
 
 
 def _token(party: Party) -> Expiry:
@@ -61,14 +72,14 @@ def _token(party: Party) -> Expiry:
 
 
 def _certificate(folder: Path, party: Party) -> Expiry:
-    file = tls.CERTIFICATE if party.name == COORDINATOR else tls.PEER
+    until = _end_of(folder / (tls.CERTIFICATE if party.name == COORDINATOR else tls.PEER))
+    remedy = "make the coordinator's keys in a new folder, and enrol them"
+    return Expiry("certificate", COORDINATOR, until, remedy)
+
+
+def _end_of(file: Path) -> int:
     try:
-        until = x509.load_pem_x509_certificate(read_file(folder / file)).not_valid_after_utc
-    except ValueError:  # the coordinator was revoked
-        return Expiry("certificate", COORDINATOR, 0, "accept the latest bulletins")
-    return Expiry(
-        "certificate",
-        COORDINATOR,
-        int(until.timestamp()),
-        "make the coordinator's keys in a new folder, and enrol them",
-    )
+        certificate = x509.load_pem_x509_certificate(read_file(file))
+    except ValueError:  # a site's copy is empty while the coordinator is revoked
+        return 0
+    return int(certificate.not_valid_after_utc.timestamp())

@@ -13,11 +13,11 @@ from secagg.enrolment.jobs import Job, is_code_of, jobs_in
 from secagg.enrolment.organisation import Organisation, open_organisation
 from secagg.enrolment.planning import plan_text
 from secagg.enrolment.public_files import Bulletin
-from secagg.errors import ConfigError, SecAggError, VerificationError, printable
+from secagg.errors import ConfigError, SecAggError, VerificationError
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.runs import proposal
-from secagg.services.board.contents import Progress
 from secagg.services.board.following import has_board, sync
+from secagg.services.job_states import JobState
 from secagg.storage import party_folder as files
 
 MAX_OPEN_JOBS = 8  # half of the plans that a bulletin holds, so that none in line falls out of it
@@ -26,15 +26,6 @@ _OFFLINE = (
     "with a root that is kept elsewhere, `secagg job show --out plan.json` gives the plan for "
     "`secagg plan sign`"
 )
-
-
-def standing(job: Job, progress: Progress | None) -> str:
-    """Return how a job stands, in a few words."""
-    if job.cancelled_by and not (progress and progress.state == "done"):
-        return f"cancelled by {', '.join(job.cancelled_by)}"
-    if progress:
-        return progress.state + f": {printable(progress.note)}" * bool(progress.note)
-    return f"awaiting approval from {', '.join(job.awaited)}" if job.awaited else "queued"
 
 
 class JobDesk:
@@ -55,11 +46,10 @@ class JobDesk:
         self.jobs = jobs_in(self.bulletins)
 
     def standing(self, job: Job) -> str:
-        return standing(job, self.progress.get(job.key))
+        return str(JobState(job, self.progress.get(job.key)))
 
     def is_open(self, job: Job) -> bool:
-        progress = self.progress.get(job.key)
-        return not job.cancelled_by and not (progress and progress.state in ("done", "cancelled"))
+        return JobState(job, self.progress.get(job.key)).is_open
 
     def awaits_us(self, job: Job) -> bool:
         return self.is_open(job) and self.own.name in job.awaited

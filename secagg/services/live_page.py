@@ -16,19 +16,23 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from secagg.config.schema import Config
+from secagg.enrolment.bulletin_folder import BulletinFolder
 from secagg.errors import ConfigError, SecAggError
 from secagg.identity.tokens import date
 from secagg.reports.comparison import StoredRun
 from secagg.reports.live import History
 from secagg.reports.pages import render, source_hash
 from secagg.runs.results import SUMMARY
+from secagg.services.board.hosting import Hosting
 from secagg.services.control import Connection, RunStatus
-from secagg.services.expiries import expiries
-from secagg.services.overview import LatestRun, lasting, site_states
-from secagg.storage.party_folder import PLAN, open_party
+from secagg.services.expiries import expiries, own_certificate
+from secagg.services.job_states import job_states
+from secagg.services.overview import LatestRun, lasting, open_settled, site_states
+from secagg.storage.party_folder import PLAN
 from secagg.transports.addresses import host_and_port
 
 _FRESH_SECONDS = 0.5  # so that many readers cost the run no more than one does
+_ENDED_JOBS = 5
 
 
 class LivePage:
@@ -39,6 +43,7 @@ class LivePage:
     ) -> None:
         self._folder, self._connections = folder, connections
         self._names = {"localhost", host_and_port("--page", address)[0].lower()}
+        self._own_certificate = own_certificate(folder)
         self._lock = threading.Lock()
         self._page, self._stale_at = b"", 0.0
         self._policy = (
@@ -75,8 +80,11 @@ class LivePage:
 
     def _render(self) -> bytes:
         now = time.time()
-        values: dict[str, object] = {"plan": None, "run": None, "history": None, "trouble": None}
+        values: dict[str, object] = dict.fromkeys(("plan", "run", "history", "board", "trouble"))
+        values["expiries"] = self._own_certificate
         try:
+            if Hosting.find(self._folder):
+                values["board"] = _board(self._folder)
             if (self._folder / PLAN).exists():
                 values |= self._of_plan()
         except (SecAggError, OSError) as error:  # the page goes on asking, and so recovers
@@ -93,7 +101,7 @@ class LivePage:
         )
 
     def _of_plan(self) -> dict[str, object]:
-        party, store = open_party(self._folder)
+        party, store = open_settled(self._folder)
         status, run, history, unread = RunStatus.find(self._folder), None, None, None
         if status:
             try:
@@ -110,8 +118,18 @@ class LivePage:
             "history": history,
             "unread": unread,
             "sites": site_states(party, self._connections(), status),
-            "expiries": expiries(self._folder, party, store),
+            "expiries": expiries(self._folder, party, store) + self._own_certificate,
         }
+
+
+def _board(folder: Path) -> dict[str, object]:
+    """It shows no job's code, which counts only if it comes from each organisation."""
+    jobs = job_states(folder)
+    ended = [each for each in jobs if not each.is_open]
+    return {
+        "bulletins": BulletinFolder(folder).all(),
+        "jobs": [each for each in jobs if each.is_open] + ended[::-1][:_ENDED_JOBS],
+    }
 
 
 def _history(out: Path) -> History | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +12,29 @@ from secagg.errors import SecAggError
 from secagg.protocol.party import Party
 from secagg.protocol.store import Store
 from secagg.services.control import RUNNING, Connection, RunStatus, is_held
-from secagg.services.expiries import Expiry, expiries
-from secagg.storage.party_folder import open_party
+from secagg.services.expiries import Expiry, expiries, own_certificate
+from secagg.services.job_states import STATES, job_states
+from secagg.services.overview import open_settled
 
 
-@dataclass(eq=False)
 class Metrics(Collector):
     """Collects the coordinator's gauges from its folder."""
 
-    folder: Path
-    connections: Callable[[], Mapping[str, Connection]]
+    def __init__(self, folder: Path, connections: Callable[[], Mapping[str, Connection]]) -> None:
+        self.folder, self.connections = folder, connections
+        self._own_certificate = own_certificate(folder)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield gauge("running", "1 while a run is under way.", {(): is_held(self.folder / RUNNING)})
+        with suppress(SecAggError, OSError):  # the page and the log name a damaged file
+            found = [each.state for each in job_states(self.folder)]
+            counts = {(state,): found.count(state) for state in STATES}
+            yield gauge("jobs", "The jobs on the board.", counts, "state")
         yield from plan_gauges(self.folder, self._of_plan)
 
     def _of_plan(self, party: Party, store: Store) -> Iterator[GaugeMetricFamily]:
         sites, ending = self.connections(), expiries(self.folder, party, store)
-        yield expiry_gauge(ending)
+        yield expiry_gauge(ending + self._own_certificate)
         yield from _times(
             "vouched_until",
             "When an organisation's newest revocation list expires",
@@ -58,9 +62,8 @@ def plan_gauges(
 ) -> list[GaugeMetricFamily]:
     """Return what `collect` finds in a party's folder, after a gauge that says if it could."""
     found = []
-    # A folder may have no plan yet, or be halfway through taking the next one.
-    with suppress(SecAggError, OSError):
-        found = list(collect(*open_party(folder)))
+    with suppress(SecAggError, OSError):  # it may have no plan yet
+        found = list(collect(*open_settled(folder)))
     meaning = "1 if the folder has a plan and can be read. If not, `secagg status` says why."
     return [gauge("plan_readable", meaning, {(): bool(found)}), *found]
 

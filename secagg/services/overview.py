@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from secagg.errors import SecAggError
+from secagg.errors import ConfigError, SecAggError
 from secagg.identity.tokens import date
 from secagg.protocol.coordinator.directory import RUN, Directory
 from secagg.protocol.coordinator.ledger import Ledger
@@ -14,7 +14,8 @@ from secagg.protocol.party import Party
 from secagg.protocol.steps import Step
 from secagg.runs.results import Summary
 from secagg.services.control import RUNNING, Connection, RunStatus, is_held
-from secagg.storage.disk import DiskStore
+from secagg.storage.disk import DiskStore, folder_lock
+from secagg.storage.party_folder import open_party
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,15 @@ def site_states(
             SiteState(site, "connected" if connection.connected else "not connected", why, flags)
         )
     return states
+
+
+def open_settled(folder: Path) -> tuple[Party, DiskStore]:
+    """Open a party's folder, and wait if it is halfway through taking its next plan."""
+    try:
+        return open_party(folder)
+    except ConfigError:
+        with folder_lock(folder):
+            return open_party(folder)
 
 
 def lasting(seconds: float) -> str:

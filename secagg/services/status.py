@@ -14,14 +14,13 @@ from secagg.protocol.site.machine import Site, latest_progress
 from secagg.runs.results import Summary
 from secagg.services import control
 from secagg.services.board.following import has_board
-from secagg.services.overview import LatestRun, site_states
+from secagg.services.overview import LatestRun, open_settled, site_states
 from secagg.storage.audit_files import MODELS
 from secagg.storage.disk import DiskStore
 from secagg.storage.model_file import MODEL
 from secagg.storage.party_folder import (
     PLAN,
     ROOT_KEY,
-    open_party,
     parse_plan,
     read_party_key,
     vouched_until,
@@ -36,7 +35,7 @@ def status(folder: Path) -> Iterator[str]:
         yield f"{read_party_key(folder)[0]} has its keys, and no plan yet: see `secagg {command}`"
         yield from _live_page(folder)
     else:
-        party, store = open_party(folder)
+        party, store = open_settled(folder)
         yield from _of_party(folder, party, store)
         if party.name == COORDINATOR:
             yield from _of_coordinator(folder, party, store)

@@ -23,10 +23,11 @@ class Browser:
 
     def open(self, url):
         """The page's visible text, what it logged, and what else it asked for."""
-        self._events.clear()
-        self._call("Page.navigate", url=url)
-        while not self._heard("Page.loadEventFired", "Page.javascriptDialogOpening"):
-            self._receive()
+        for each in ("about:blank", url):  # the page before may still be making requests
+            self._events.clear()
+            self._call("Page.navigate", url=each)
+            while not self._heard("Page.loadEventFired", "Page.javascriptDialogOpening"):
+                self._receive()
         return self.text(), self.logged(), self.asked() - {url}
 
     def text(self):
@@ -82,7 +83,7 @@ def chromium(profile, *more_flags):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
 
-        deadline = threading.Timer(300, stop)
+        deadline = threading.Timer(600, stop)
         deadline.start()
         try:
             yield Browser(process)

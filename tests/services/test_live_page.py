@@ -4,8 +4,11 @@ import re
 import shutil
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -13,16 +16,25 @@ import pytest
 import uvicorn
 from prometheus_client import CollectorRegistry
 
+from secagg.enrolment.bulletin_folder import BulletinFolder
+from secagg.enrolment.jobs import jobs_in, plan_code
+from secagg.enrolment.organisation import open_organisation
+from secagg.enrolment.tls import CERTIFICATE
 from secagg.runs.results import Summary
 from secagg.services import live_page
+from secagg.services.board.contents import Progress
+from secagg.services.board.hosting import HOSTING, Hosting, JobRecords
 from secagg.services.control import RUN_STATUS, RUNNING, Connection, RunStatus, holding
 from secagg.services.live_page import LivePage
 from secagg.services.metrics import Metrics
-from secagg.storage.party_folder import PLAN
+from secagg.services.status import status
+from secagg.storage.disk import folder_lock
+from secagg.storage.party_folder import PLAN, parse_plan
 from tests.commands import SITES, agree, enrol_everyone, secagg
 from tests.reports.browser import chromium
 from tests.reports.folders import MARKUP, a_round, write_run
 from tests.services.hosts import eventually
+from tests.services.test_proxy import certify
 
 HUB = Path("hub")
 CONNECTIONS = {site: Connection(connected=site != "west", second_at=None) for site in SITES}
@@ -168,14 +180,20 @@ def test_the_plan_is_replaced_while_the_coordinator_serves(page):
     agree("--set rounds=3", "second.json")
     second = (HUB / PLAN).read_bytes()
 
-    (HUB / PLAN).write_bytes(first)  # as when `accept` has written all but the plan
+    (HUB / PLAN).write_bytes(first)  # as when `accept` has written all but the plan, and died
     assert "is not signed by" in page.html()
     assert page.gauge("plan_readable") == 0
 
-    (HUB / PLAN).write_bytes(second)
+    with ThreadPoolExecutor() as pool, folder_lock(HUB):  # this time it goes on
+        readers = (page.html, partial(page.gauge, "plan_readable"), lambda: list(status(HUB)))
+        html, readable, lines = asked = [pool.submit(each) for each in readers]
+        assert not wait(asked, timeout=0.5).done
+        (HUB / PLAN).write_bytes(second)
+    assert "Completed after 1 of 1 rounds" in html.result()
+    assert readable.result() == 1
+    assert "completed, 1 of 1 rounds done" in lines.result()[-2]
     with holding(HUB / RUNNING, ""):  # the next run is loading its data
         assert "Completed after 1 of 1 rounds" in page.html()
-    assert page.gauge("plan_readable") == 1
 
 
 def test_results_that_are_damaged_or_gone_leave_the_rest_of_the_page(page):
@@ -195,8 +213,58 @@ def test_what_is_about_to_expire_is_named_with_its_remedy(page):
     secagg("accept hub east.bulletin.json")
     words = " ".join(page.html().split())
     assert "the bulletin of east expires in 3 days." in words
-    assert "east runs `secagg org renew`" in words
+    assert "east starts its service, or runs `secagg org renew`" in words
     until = page.gauge("expiry_timestamp_seconds", kind="bulletin", holder="east")
     for name in ("vouched_until_timestamp_seconds", "vouched_until_seconds"):
         assert page.gauge(name, organisation="east") == until
         assert page.gauge(name, organisation="west") - until == pytest.approx(26.5 * 86_400, abs=99)
+
+
+def post(name, act=lambda organisation: None):
+    with open_organisation(Path(f"{name}-root")) as organisation:
+        act(organisation)
+        BulletinFolder(HUB).keep(organisation.bulletin)
+
+
+def test_jobs_are_shown_from_their_proposal_to_their_end(browser, page):
+    Hosting(address="hub.example:9092", listen="127.0.0.1:0").write(HUB / HOSTING)
+    for name in SITES:
+        post(name)
+    text, _, _ = browser.open(page.url)
+    assert "Joined so far: east, north (north, coordinator), west." in text
+    secagg("plan propose local *.bulletin.json --set attack.count=0")
+    plan = parse_plan(Path(PLAN), Path(PLAN).read_bytes())
+    post("east", lambda east: (east.propose(plan, "study"), east.sign(plan)))
+    eventually(lambda: "awaiting approval from north, west" in browser.text())
+    (job,) = jobs_in(BulletinFolder(HUB).all())
+    assert f"study {job.id}" in browser.text()
+    assert plan_code(job.text) not in page.html()
+
+    for name in ("north", "west"):
+        post(name, lambda organisation: organisation.sign(plan))
+    assert ">queued<" in page.html()
+    for state in ("running", "done", "stopped"):
+        JobRecords.note(HUB, job.key, Progress(state=state, note=MARKUP))
+        assert f">{state}: &lt;img" in page.html()
+        assert (page.gauge("jobs", state=state), page.gauge("jobs", state="queued")) == (1, 0)
+    post("west", lambda west: west.cancel(job.text))
+    eventually(lambda: "cancelled by west" in browser.text())
+    assert not browser.logged()
+
+
+def test_a_renewed_certificate_counts_only_once_it_is_served():
+    agree()
+    certify("own", "hub.example")  # for 8 days
+    settings = Hosting(address="hub.example:9092", listen="127.0.0.1:0", certificate="own.pem")
+    settings.write(HUB / HOSTING)
+
+    def days_left(page):
+        until = page.gauge("expiry_timestamp_seconds", kind="certificate", holder=settings.address)
+        return round((until - time.time()) / 86_400)
+
+    with serving() as page:
+        shutil.copy(HUB / CERTIFICATE, "own.pem")
+        assert days_left(page) == 8
+        assert re.search(r"certificate of hub.example:9092[^/]*/[^/]*/[^/]*>7 days", page.html())
+    with serving() as page:
+        assert days_left(page) > 365
