@@ -199,6 +199,8 @@ def test_with_no_filter_any_round_gives_the_weighted_mean(
         values = np.array([updates[site][name] for site in result.accepted], np.float64)
         exact = np.average(values, axis=0, weights=[weights[site] for site in result.accepted])
         casting = np.spacing(np.abs(mean)).astype(float) / 2 if mean.dtype.kind == "f" else 0.5
+        if mean.dtype == np.float16:  # each site blurs its value by up to half a step
+            casting += np.spacing(np.abs(values).max(axis=0).astype(np.float16)).astype(float) / 2
         assert (mean.shape, mean.dtype) == (updates[0][name].shape, updates[0][name].dtype)
         assert (np.abs(mean - exact) <= 1e-6 * np.abs(values).max(initial=0) + casting).all()
 
