@@ -47,6 +47,8 @@ class Simulator:
         self, sites=5, rule="none", store=lambda party: MemoryStore(), format=None, **plan
     ):
         plan = {"scheme": "mask", "colluders": 1, "min_sites": None, **plan}
+        if plan["scheme"] == "mask" and not plan.get("referee"):
+            plan.setdefault("judge", "coordinator")  # whose sketches a test can read and rewrite
         self.plan = draft_plan(sites, filter=rule, **plan)
         self.plan = self.plan.replace(format=format or self.plan.format)
         self.names = list(self.plan.sites)

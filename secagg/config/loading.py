@@ -16,6 +16,7 @@ from secagg.config.schema import Config, anchored
 from secagg.errors import ConfigError
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.policy import Reading
+from secagg.protocol.schemes.traits import needs_referee
 from secagg.storage.model_file import file_sha256
 from secagg.validation import explain, reading_file
 
@@ -23,6 +24,7 @@ from secagg.validation import explain, reading_file
 _PLAN_KEYS = {
     "min_sites": "aggregation.min_sites",
     "colluders": "aggregation.colluders",
+    "judge": "aggregation.judge",
     "bits": "aggregation.bits",
     "evidence": "identity.evidence",
 }
@@ -171,3 +173,6 @@ def _assign(tables: dict[str, Any], key: str, value: object) -> None:
         if not isinstance(tables, dict):
             raise ConfigError(f"--set {key}: {parent} is not a table")
     tables[last] = value
+    brings_referee = value is True if last == "referee" else needs_referee(value)
+    if key in ("aggregation.referee", "aggregation.scheme") and brings_referee:
+        tables.pop("judge", None)  # which the file named, and the referee replaces

@@ -19,13 +19,13 @@ from pydantic import (
 from secagg.config.data import Data
 from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.planning import draft_plan
-from secagg.errors import ConfigError
+from secagg.errors import ConfigError, logger
 from secagg.filters.catalogue import NO_FILTER
 from secagg.filters.plugins import Options
 from secagg.identity.evidence import Requirements
 from secagg.identity.revocation import Fingerprint
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, Filter, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, SITES, Filter, JudgeChoice, Plan
 from secagg.protocol.privacy import noise_for
 from secagg.protocol.schemes.traits import TRAITS, SchemeName, needs_referee
 from secagg.protocol.wire import MAX_SITES, is_unset
@@ -210,6 +210,7 @@ class Aggregation(StrictModel):
     scheme: SchemeName = "mask"
     bits: Literal[16, 32] = 32
     referee: bool | None = None
+    judge: JudgeChoice | None = Field(None, exclude_if=is_unset)
     colluders: Annotated[int, Field(ge=0)] = 1
     min_sites: _Positive | None = None
     timeout: _PositiveNumber = 600.0
@@ -219,9 +220,9 @@ class Aggregation(StrictModel):
         return bool(self.referee) or needs_referee(self.scheme)
 
     @property
-    def judge(self) -> str:
-        """The name of the judge, as `Plan.judge` will give it."""
-        return REFEREE if self.has_referee else COORDINATOR
+    def judged_by(self) -> str:
+        """The name of a run's judge. A run that a jury judges says so: see `Config.to_run`."""
+        return REFEREE if self.has_referee else self.judge or COORDINATOR
 
 
 class Attack(StrictModel):
@@ -333,6 +334,7 @@ class Config(StrictModel):
         if plan.experiment is None:
             raise ConfigError("the plan does not say what is trained: use `secagg plan propose`")
         aggregation = plan.model_dump(include=_SAME_IN_A_PLAN) | {"referee": bool(plan.referee)}
+        aggregation["judge"] = SITES if plan.jury else None
         settled = {"sites": len(plan.sites), "aggregation": aggregation, "filter": plan.filter}
         if noised := plan.privacy:
             accepted = ["noise-hides-poison", "verdicts-leak"] * plan.filtered
@@ -391,6 +393,23 @@ class Config(StrictModel):
         with as_config_error():
             return Config.model_validate({**self.model_dump(), **tables})
 
+    def to_run(self, first: "Config | None" = None) -> "Config":
+        """Return it with the default judge filled in, or with that of `first`, which it resumes."""
+        own = self.aggregation
+        if first is None:
+            blind = not self.baseline and self.plan().judge == SITES
+            return self._judged(own.referee, SITES) if blind else self
+        began = first.aggregation
+        if own.referee not in (None, began.referee) or (own.judge and began.judge):
+            return self  # it is compared with `first` as it stands
+        if own.judge not in (None, began.judged_by):
+            logger.warning("secagg: this run keeps its judge, the %s", began.judged_by)
+        return self._judged(began.referee, began.judge)
+
+    def _judged(self, referee: bool | None, judge: str | None) -> "Config":
+        aggregation = self.aggregation.model_copy(update={"referee": referee, "judge": judge})
+        return self.model_copy(update={"aggregation": aggregation})
+
     def experiment(self) -> dict[str, Any]:
         tables = self.model_dump(include=_IN_PLAN, exclude={"data": {"path"}, "model": {"init"}})
         tables["task"]["name"] = self.task.import_string
@@ -413,6 +432,7 @@ class Config(StrictModel):
             names or self.sites,
             **self.aggregation.model_dump(include=_SAME_IN_A_PLAN),
             referee=bool(self.aggregation.referee),
+            judge=self.aggregation.judge,
             filter=self.filter.model_dump(),
             weights=weights,
             organisations=organisations,

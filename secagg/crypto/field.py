@@ -8,6 +8,7 @@ import math
 import secrets
 from collections.abc import Iterable
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,11 @@ Elements = NDArray[np.uint16]
 
 _LIMB, _LIMBS, _LIMB_BITS = np.dtype("<u2"), 8, 16
 _MOST_TERMS = 2**16  # in one sum of products, so that float64 adds them exactly
+_MOST_ENTRIES = 2**14  # of a matrix that is worked out at once, at 64 numbers for each
+# What the product of limbs i and j counts in limb k. 2¹²⁸ is 2, so it comes round doubled.
+_PLACES = np.fromfunction(
+    lambda k, i, j: (i + j == k) + 2.0 * (i + j == k + _LIMBS), (_LIMBS, _LIMBS, _LIMBS)
+)
 
 
 def from_bytes(data: Bytes, *shape: int) -> Elements:
@@ -63,11 +69,26 @@ def matmul(left: Elements, right: Elements) -> Elements:
     if (terms := left.shape[-2]) > _MOST_TERMS:
         parts = (slice(start, start + _MOST_TERMS) for start in range(0, terms, _MOST_TERMS))
         return combination(*((1, matmul(left[..., p, :], right[..., p, :, :])) for p in parts))
-    lefts, rights = (np.moveaxis(each, -1, 0).astype(float, order="C") for each in (left, right))
-    # 2¹²⁸ is 2, so a product that lies past the last limb comes round doubled.
-    turned = np.concatenate([2 * rights[1:], rights])
-    total = reduce(np.add, (lefts[k] @ turned[_LIMBS - 1 - k :][:_LIMBS] for k in range(_LIMBS)))
-    return _reduced(total.astype(np.int64))
+    rows, columns = left.shape[-3], right.shape[-2]
+    if rows > 1 and rows * min(terms, columns) > _MOST_ENTRIES:
+        halves = np.array_split(left, 2, axis=-3)
+        return np.concatenate([matmul(half, right) for half in halves], axis=-3)
+    if terms < columns:  # then it is less work to place the left limbs before they are multiplied
+        placed = np.einsum("kij,...rti->...rktj", _PLACES, left, optimize=True)
+        limbs = _as_matrix(placed, 2) @ _as_matrix(right.swapaxes(-1, -2), 1)
+        limbs = np.moveaxis(limbs.reshape(*limbs.shape[:-2], rows, _LIMBS, columns), -2, 0)
+    else:
+        pairs = _as_matrix(left.swapaxes(-1, -2), 1) @ _as_matrix(right, 2, 1)
+        pairs = pairs.reshape(*pairs.shape[:-2], rows, _LIMBS, columns, _LIMBS)
+        limbs = np.tensordot(_PLACES, pairs, ((1, 2), (-3, -1)))
+    return _reduced(limbs.astype(np.int64, order="C"))
+
+
+def _as_matrix(limbs: NDArray[Any], across: int, down: int = 2) -> NDArray[np.float64]:
+    """Return it with its last `across` axes joined, and likewise the `down` before them."""
+    shape = limbs.shape
+    joined = math.prod(shape[-across - down : -across]), math.prod(shape[-across:])
+    return limbs.astype(float, order="C").reshape(*shape[: -across - down], *joined)
 
 
 def _reduced(limbs: NDArray[np.int64]) -> Elements:

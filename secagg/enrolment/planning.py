@@ -119,7 +119,11 @@ def draft_plan(
     with as_config_error():
         plan = Plan.model_validate({**fields, **more})
     check_rule(plan.filter.rule, plan.filter.options, len(names))
-    return plan.replace(format=2) if plan.filtered else plan
+    if not plan.filtered:
+        return plan.replace(jury=None)
+    if judge is None and not plan.referee and plan.seats >= plan.steady_jurors:
+        plan = plan.replace(jury=True)
+    return plan.replace(format=2)
 
 
 def plan_text(plan: Plan) -> bytes:

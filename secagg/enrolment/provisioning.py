@@ -31,7 +31,8 @@ def provision(
 ) -> Path:
     """Write a signed plan and one folder for each party, and return `folder`.
 
-    Calling it again with the same arguments renews the tokens and replaces no key.
+    Calling it again with the same arguments renews the tokens and replaces no key. A plan that
+    is there already keeps its judge.
 
     Args:
         folder: Where to write.
@@ -61,13 +62,13 @@ def provision(
         max_scalars=max_scalars,
         bits=bits,
     )
-    write_federation(checked_path("folder", folder), plan)
+    write_federation(checked_path("folder", folder), plan, any_judge=judge is None)
     return Path(folder)
 
 
-def write_federation(federation: Path, wanted: Plan) -> None:
+def write_federation(federation: Path, wanted: Plan, *, any_judge: bool = False) -> None:
     """Do on one machine what separate organisations do with the commands."""
-    earlier = _earlier_plan(federation / files.PLAN, wanted)
+    earlier = _earlier_plan(federation / files.PLAN, wanted, any_judge)
     homes = {name: federation / "roots" / name for name in wanted.organisations}
     folders = {
         name: files.party_folder(federation, name) for name in (COORDINATOR, *wanted.members)
@@ -98,15 +99,17 @@ def write_federation(federation: Path, wanted: Plan) -> None:
         files.update_policy(folders[REFEREE], code=rule)
 
 
-def _earlier_plan(path: Path, wanted: Plan) -> Plan | None:
+def _earlier_plan(path: Path, wanted: Plan, any_judge: bool) -> Plan | None:
     if not path.exists():
         return None
     plan = files.parse_plan(path, files.read_file(path))
     wanted = wanted.replace(format=plan.format, federation=plan.federation, roots=plan.roots)
+    wanted = wanted.replace(jury=plan.jury) if any_judge else wanted
     for field in Plan.model_fields:
         if getattr(plan, field) != getattr(wanted, field):
+            argument = "judge" if field == "jury" else field
             raise ConfigError(
-                f"{path.parent} already holds a plan with a different {field!r}: "
+                f"{path.parent} already holds a plan with a different {argument!r}: "
                 "provision a new folder"
             )
     return plan

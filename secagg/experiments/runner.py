@@ -10,7 +10,7 @@ from secagg.config.schema import Config
 from secagg.engines.catalogue import engine_of
 from secagg.errors import ConfigError, SecAggError
 from secagg.protocol.plan import COORDINATOR
-from secagg.runs.checkpoint import STATE, federation_in
+from secagg.runs.checkpoint import STATE, federation_in, first_config, has_begun
 from secagg.runs.lifecycle import Report, keeping_results
 from secagg.runs.results import REPORT, ROUNDS, SUMMARY, Summary
 from secagg.storage.model_file import BEST, MODEL
@@ -19,7 +19,8 @@ from secagg.training.catalogue import load_trainer, resolved
 
 
 def run_config(config: Config, out: Path, show: Report, *, resume: bool = False) -> Summary:
-    config = _runnable(config)
+    resumes = resume and has_begun(out / STATE)
+    config = _runnable(config).to_run(first_config(out / STATE) if resumes else None)
     if resume and config.baseline:
         _forget_unfinished_baseline(out)
 

@@ -124,7 +124,8 @@ def _claim(trials: Sequence[Trial], out: Path, resume: bool) -> None:
         raise ConfigError(f"{out} holds a sweep: add --resume, or choose another --out")
     for trial in trials:
         if all((out / trial.folder / name).exists() for name in (RESOLVED, SUMMARY)):
-            require_same_settings(StoredRun.read(out / trial.folder).config, trial.config)
+            first = StoredRun.read(out / trial.folder).config
+            require_same_settings(first, trial.config.to_run(first))
     out.mkdir(parents=True, exist_ok=True)
 
 

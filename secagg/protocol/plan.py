@@ -140,7 +140,7 @@ class Plan(Record):
         if self.jury and self.seats < self.fewest_jurors:
             raise ValueError(
                 f"judge: a jury needs sites of {self.fewest_jurors} organisations when colluders "
-                f"is {self.colluders}, and there are {self.seats}"
+                f"is {self.colluders}, and there are {self.seats}: choose another judge"
             )
         return self
 

@@ -7,6 +7,7 @@ from secagg.config.schema import Config
 from secagg.filters.catalogue import NO_FILTER
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.interface import Judge
+from secagg.protocol.plan import SITES
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.schemes.traits import TRAITS
 from secagg.reports.comparison import StoredRun
@@ -32,6 +33,8 @@ def protection(config: Config) -> str:
         parts.append(f"filter {config.filter.rule}{'' if _enforced(config) else ' (not enforced)'}")
     if config.aggregation.has_referee:
         parts.append("a referee")
+    elif _filtered(config) and config.aggregation.judge == SITES:
+        parts.append("a jury")
     if config.privacy.epsilon:
         parts.append(f"differential privacy at ε = {config.privacy.epsilon:g}")
     return ", ".join(parts)
@@ -97,8 +100,7 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
             "coordinator it could have read every update.",
         )
     if _filtered(config):
-        saw = f"The {config.aggregation.judge} saw a sketch of each update"
-        yield Guarantee(False, saw, _judge(config).caveat)
+        yield Guarantee(False, _judge(config).seen, _judge(config).caveat)
     if not config.privacy.epsilon:
         yield Guarantee(
             False,
@@ -195,7 +197,7 @@ def _has_key_holder(config: Config) -> bool:
 
 
 def _judge(config: Config) -> Judge:
-    return JUDGES[config.aggregation.judge]
+    return JUDGES[config.aggregation.judged_by]
 
 
 def _filtered(config: Config) -> bool:

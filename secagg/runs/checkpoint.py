@@ -144,12 +144,16 @@ def require_same_run(state: Path, coordinator: Path) -> None:
         )
 
 
-def require_same_config(state: Path, config: Config) -> None:
+def first_config(state: Path) -> Config:
+    """Return the config with which an unfinished run began."""
     try:
-        first = Config.model_validate_json(read_file(state / _CONFIG))
+        return Config.model_validate_json(read_file(state / _CONFIG))
     except ValidationError:
         raise ConfigError(f"{state / _CONFIG} is damaged, so this run cannot go on") from None
-    require_same_settings(first, config)
+
+
+def require_same_config(state: Path, config: Config) -> None:
+    require_same_settings(first_config(state), config)
 
 
 def require_same_settings(first: Config, config: Config) -> None:

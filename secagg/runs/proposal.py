@@ -38,7 +38,7 @@ def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
 
 
 def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | None = None) -> Plan:
-    """Return the config's plan. For comparison, it takes the id and format of `earlier`."""
+    """Return the config's plan. To compare, it takes the id, format and judge of `earlier`."""
     if config.baseline:
         raise ConfigError("baseline: it is unprotected, and cannot be deployed")
     _require_own_data_is_read(config)
@@ -47,6 +47,7 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | N
     plan = config.plan(names=names, organisations=homes)
     if earlier:
         plan = plan.replace(format=earlier.format, federation=earlier.federation)
+        plan = plan if config.aggregation.judge or plan.referee else plan.replace(jury=earlier.jury)
     if plan.referee and REFEREE not in homes:
         raise ConfigError(
             "the config needs a referee, and no bulletin lists one: enrol one, "
@@ -102,7 +103,7 @@ def in_plain_words(plan: Plan) -> str:
 def _parties(plan: Plan) -> Iterator[str]:
     yield f"Plan {plan.federation}"
     yield ""
-    yield "Who takes part. Confirm each root's fingerprint with its owner, by another channel:"
+    yield "Who takes part:"
     for organisation in plan.organisations:
         parts = [
             f"the site {name}" + (f" (weight {site.weight:,g})" if site.weight else "")
@@ -129,13 +130,9 @@ def _promises(plan: Plan) -> Iterator[str]:
     if (needed := scheme.must_remain(plan, sites)) > fewest:
         yield f"  If all begin a round, up to {sites - needed} may drop out during it."
     if plan.filtered:
-        judge = JUDGES[plan.judge].in_plan
         effect = "can reject it" if plan.filter.enforce else "only reports"
-        yield f"  512 measurements of each update go to the {judge}."
+        yield from (f"  {line}" for line in JUDGES[plan.judge].in_plan(plan))
         if plan.grouped:
-            yield "  So do 512 of any running statistics. With a crafted model, a coordinator that"
-            yield "  sees those can read about 500 statistics of its choice in each round."
-            yield "  A referee can read a small model's statistics, of up to about 64 values."
             yield "  Every party learns how much each site changed each tensor, to within 19%."
         yield f"  The filter {effect}: {_quoted(plan.filter.model_dump(exclude={'enforce'}))}"
         if import_strings(plan.filter.rule):

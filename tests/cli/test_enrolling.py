@@ -264,7 +264,7 @@ def test_status_shows_a_root_and_a_site():
         ("accept east-root east.bulletin.json", "holds an organisation's root"),
         ("plan propose local *.bulletin.json --set data.split=own", 'needs data.name = "table"'),
         ("plan propose tabular *.bulletin.json --set data.split=own", "name a sample"),
-        ("plan propose tabular *.bulletin.json", "aggregation.referee = false"),
+        ("plan propose tabular *.bulletin.json --set aggregation.referee=true", "referee = false"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(line, cause):

@@ -109,3 +109,11 @@ def test_wrong_shares_are_found_or_nothing_is_decoded(holders, degree):
         else:
             assert decoded.values == [-1, 0, 2**100]
             assert decoded.agreeing == given.keys() - wrong
+
+
+@pytest.mark.parametrize("shape", [(7, 3, 5), (7, 5, 3)])
+def test_a_large_product_is_worked_out_in_parts(monkeypatch, shape):
+    monkeypatch.setattr(field, "_MOST_ENTRIES", 4)
+    left, right = (np.arange(a * b).reshape(a, b) - 9 for a, b in itertools.pairwise(shape))
+    product = field.matmul(*(field.from_ints(m.ravel().tolist(), *m.shape) for m in (left, right)))
+    assert field.to_ints(product) == (left @ right).ravel().tolist()

@@ -93,6 +93,7 @@ def test_a_folder_without_a_run_is_refused(tmp_path):
     ("keys", "held", "not_held"),
     [
         ({}, "was masked", "coordinator saw a sketch"),
+        ({"aggregation": {"judge": "sites"}}, "was masked", "lengths and angles"),
         ({"aggregation": {"scheme": "ckks"}}, "was encrypted", "referee held the key"),
         ({"aggregation": {"referee": True}}, "were screened", "referee saw a sketch"),
         ({"filter": {"rule": "none"}}, "was masked", "not screened"),

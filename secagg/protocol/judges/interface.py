@@ -1,7 +1,7 @@
 """What a judge must do at a site and at the coordinator, and how it is described."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from secagg.crypto.hashing import Bytes
@@ -10,7 +10,7 @@ from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.judges.verdict import Submission, decide
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms
@@ -27,10 +27,14 @@ class Judge(ABC):
     asked: ClassVar[tuple[str, ...]]  # in the steps `judge` and `arbitrate`
     overhead: ClassVar[int]  # the bytes that `wrap` adds
     # What people are told of it:
-    in_plan: ClassVar[str]  # it completes "512 measurements of each update go to the ..."
     trusted: ClassVar[str]  # who is trusted, and with what
     must_be_honest: ClassVar[str]  # for the check of the sum to mean anything
-    caveat: ClassVar[str]  # in a report, under "The ... saw a sketch of each update"
+    seen: ClassVar[str]  # a report's heading for what it gave away
+    caveat: ClassVar[str]  # under that heading
+
+    @abstractmethod
+    def in_plan(self, plan: Plan) -> Iterator[str]:
+        """Yield the lines of a plan's plain words that say who sees what of the sketches."""
 
     @abstractmethod
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:

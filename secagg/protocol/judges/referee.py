@@ -1,11 +1,13 @@
 """The referee as judge, as sites and the coordinator see it. Its own side is in `referee/`."""
 
+from collections.abc import Iterator
+
 from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import trend_sketch
 from secagg.protocol.judges.interface import AddsUp, Judge, readable
-from secagg.protocol.plan import REFEREE
+from secagg.protocol.plan import REFEREE, Plan
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms
@@ -17,14 +19,20 @@ class RefereeJudge(Judge):
     """Sketches are sealed to the referee, which never learns the map that made them."""
 
     signer, asked, overhead = REFEREE, (REFEREE,), SEAL_OVERHEAD
-    in_plan = "referee"
     trusted = "referee, to judge fairly and not to collude"
     must_be_honest = "coordinator and referee"
+    seen = "The referee saw a sketch of each update"
     caveat = (
         "It learned the updates' lengths and the angles between them, and chose who was "
         "accepted. It could read most of a very small model, or of a small model's running "
         "statistics. With the coordinator or any site, it could learn about a site's records."
     )
+
+    def in_plan(self, plan: Plan) -> Iterator[str]:
+        yield "512 measurements of each update go to the referee."
+        if plan.grouped:
+            yield "So do 512 of any running statistics."
+            yield "A referee can read a small model's statistics, of up to about 64 values."
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
         return round_.seal_to_referee(what, data)

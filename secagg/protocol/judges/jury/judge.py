@@ -1,7 +1,7 @@
 """The jury as judge, as a dealer and the coordinator see it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from secagg.protocol.judges.interface import AddsUp, Judge, decide_here
 from secagg.protocol.judges.jury.findings import Agreement, Products, agreed_products, agreement
 from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.judges.verdict import Submission
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.protocol.reasons import Cause
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step
@@ -35,14 +35,31 @@ class JuryJudge(Judge):
     answers to the inner products, and runs the rule on those."""
 
     signer, asked, overhead = COORDINATOR, (), 0
-    in_plan = "jury of sites, as secret shares"
-    trusted = "coordinator, to judge fairly; and most jurors, not to collude or lie"
-    must_be_honest = "coordinator and enough honest jurors"
+    trusted = "coordinator, to judge fairly; jurors, not to pool their shares or lie together"
+    must_be_honest = "coordinator and a jury with few enough liars"
+    seen = "The coordinator learned the updates' lengths and angles"
     caveat = (
-        "The sites computed on secret shares, and the coordinator learned the updates' lengths "
-        "and the angles between them. A colluding site, or a crafted trend, can turn one of those "
-        "numbers into up to 127 bits of each sketch in a round."
+        "Nobody was sent a sketch: a jury of the sites computed on secret shares. Jurors that pool "
+        "their shares can read every sketch, if they are more than the plan's colluders and about "
+        "a quarter of the jury. A colluding site or a crafted trend can draw up to 127 bits from "
+        "each sketch in a round. In a jury of fewer than five, one hostile juror can stall or skew "
+        "a round."
     )
+
+    def in_plan(self, plan: Plan) -> Iterator[str]:
+        size = min(plan.seats, plan.most_jurors)
+        readers, fewest = plan.jury_degree(size) + 1, plan.jury_degree(0) + 1
+        yield "512 measurements of each update go as secret shares to a jury: one site from each"
+        yield f"of {size} organisations. The coordinator learns the updates' lengths and angles."
+        yield f"Any {readers} jurors together can READ all those measurements, with no other help."
+        if fewest < readers:
+            yield f"In a round with few sites, which the coordinator can bring about, {fewest} can."
+        yield "A colluding site or a dishonest coordinator can learn a few of them in each round."
+        if size < plan.steady_jurors:
+            yield f"WARNING: with fewer than {plan.steady_jurors} organisations, one hostile juror"
+            yield "may be able to stall the run or skew a round, and not be named."
+        else:
+            yield f"The jury outvotes up to {readers - 1} that lie. More can stall or skew a round."
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
         return data  # claims, which under a jury are about one number
