@@ -27,6 +27,7 @@ MAX_OFFERED = 8  # certificates from a stranger; the search may try each against
 MIN_RSA_BITS = 2048
 
 _PEM = re.compile(rb"-----BEGIN (?:X509 |TRUSTED )?CERTIFICATE-----([^-]*)-----END ")
+_ANY_PURPOSE = x509.ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE
 _HASHES = (hashes.SHA256, hashes.SHA384, hashes.SHA512)
 _CURVES = (ec.SECP256R1, ec.SECP384R1, ec.SECP521R1)
 # These may be critical. No policy is asked for, so any policy will do.
@@ -134,10 +135,15 @@ def read_certificates(stored: bytes) -> list[Certificate]:
 
 
 def chain_to_root(
-    leaf: Certificate, links: Sequence[Certificate], roots: Sequence[Certificate], now: float
+    leaf: Certificate,
+    links: Sequence[Certificate],
+    roots: Sequence[Certificate],
+    now: float,
+    purpose: x509.ObjectIdentifier = _ANY_PURPOSE,
 ) -> list[Certificate]:
     """Return a shortest valid chain from `leaf` to one of `roots`, through any of `links`.
 
+    A link that states its purposes must state `purpose`, or that it serves any.
     Raises VerificationError with the fault of the chain that came furthest.
     """
     leaf.require_usable(now)
@@ -155,6 +161,8 @@ def chain_to_root(
             try:
                 last.require_signed_by(authority)
                 _require_authority(authority, len(chain) - 1, now)
+                if not pinned:
+                    _require_purpose(authority, purpose)
             except VerificationError as error:
                 fault = str(error)
                 continue
@@ -182,6 +190,12 @@ def _require_authority(authority: Certificate, below: int, now: float) -> None:
         raise VerificationError(
             f"{name} has neither {MIN_RSA_BITS} bits of RSA nor a key on P-256, P-384 or P-521"
         )
+
+
+def _require_purpose(link: Certificate, purpose: x509.ObjectIdentifier) -> None:
+    stated = link.extension(x509.ExtendedKeyUsage)
+    if stated is not None and {purpose, _ANY_PURPOSE}.isdisjoint(stated):
+        raise VerificationError(f"{link.name} is an authority for other purposes")
 
 
 def _short(name: x509.Name) -> str:

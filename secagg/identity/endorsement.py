@@ -5,6 +5,7 @@ The rules follow the TCG's EK Credential Profile for TPM 2.0.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from cryptography import x509
@@ -92,14 +93,15 @@ class Makers:
     def vouch(self, endorsement: Endorsement, now: float) -> tuple[Kind, list[Certificate]]:
         """Return the kind of evidence that this TPM gives, and the chain that shows it."""
         leaf, links = endorsement.certificate, [*self._intermediates, *endorsement.links]
+        chain_to = partial(chain_to_root, leaf, links, now=now, purpose=ENDORSEMENT_PURPOSE)
         try:
-            chain = chain_to_root(leaf, links, [*self._emulator_roots, *self._roots], now)
+            chain = chain_to([*self._emulator_roots, *self._roots])
         except VerificationError as error:
             raise VerificationError(
                 f"its endorsement certificate has no valid chain to a pinned root: {error}"
             ) from None
         try:  # a TPM that has a chain to both kinds gets the weaker label
-            return "tpm-emulated", chain_to_root(leaf, links, self._emulator_roots, now)
+            return "tpm-emulated", chain_to(self._emulator_roots)
         except VerificationError:
             return "tpm", chain
 

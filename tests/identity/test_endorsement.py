@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity import der
 from secagg.identity.certificates import MAX_OFFERED
-from secagg.identity.endorsement import TPM_MANUFACTURER
+from secagg.identity.endorsement import ENDORSEMENT_PURPOSE, TPM_MANUFACTURER
 from secagg.identity.tpm_emulator import Authority
 from tests.commands import secagg
 from tests.identity.makers import CA, raw, reissue, rewritten, subordinate, usage, with_room_below
@@ -241,6 +241,17 @@ def test_a_flawed_authority_is_named_whether_or_not_it_is_pinned(leaf, root, fla
     middle = subordinate(root, **flaw)
     refused(f'"b" {cause}', reissue(leaf, middle), middle, root)
     refused(f'"b" {cause}', reissue(leaf, middle), middle)
+
+
+def test_an_authority_for_other_purposes_is_no_link_but_can_be_pinned(leaf, root):
+    def chain(*purposes):
+        middle = subordinate(root, put=[x509.ExtendedKeyUsage(purposes)])
+        return reissue(leaf, middle, drop=BARE), middle
+
+    check(*chain(x509.OID_SERVER_AUTH, ENDORSEMENT_PURPOSE), root)
+    check(*chain(x509.ExtendedKeyUsageOID.ANY_EXTENDED_KEY_USAGE), root)
+    refused('"b" is an authority for other purposes', *chain(x509.OID_SERVER_AUTH), root)
+    check(*chain(x509.OID_SERVER_AUTH))
 
 
 def test_an_expired_certificate_is_refused(leaf, middle, root):
