@@ -214,6 +214,11 @@ class Plan(Record):
     def most_jurors(self) -> int:
         return max(_MOST_JURORS, self.steady_jurors)
 
+    def outvoted(self, jurors: int) -> int:
+        """Return how many liars such a jury outvotes, if all of it answers."""
+        degree = self.jury_degree(jurors)
+        return max(0, min(degree, jurors - 3 * degree - 1))
+
     def jury_degree(self, jurors: int) -> int:
         """Return the most members of such a jury whose shares together say nothing of a sketch."""
         return max(1, self.colluders, (jurors - 1) // 4)

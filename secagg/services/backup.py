@@ -76,5 +76,5 @@ def _counts(owner: Path) -> bytes | None:
     """Return what a site has used of its budgets, without the round that is open."""
     if not (owner / STATE).is_dir() or not (progress := latest_progress(DiskStore(owner / STATE))):
         return None
-    progress.replace(state=None).save(copy := MemoryStore(), _PROGRESS)
+    progress.closed().save(copy := MemoryStore(), _PROGRESS)
     return bytes(copy.get(_PROGRESS) or b"")

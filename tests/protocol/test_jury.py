@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from secagg import InMemoryFederation
+from secagg.enrolment.planning import TOKEN_LIFETIME, party_token
 from secagg.errors import ConfigError, RoundAborted
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.round import Round
@@ -130,6 +131,22 @@ def test_sites_that_are_rejected_or_in_quarantine_stay_jurors():
         assert federation.replies("unmask")["site-4"].total
     assert causes == [Cause.REJECTED] * 3 + [Cause.QUARANTINED]
     assert len(federation.ledger.terms.cohort) == 4
+
+
+def test_a_reserve_whose_token_runs_out_while_the_others_train_is_not_seated():
+    federation, updates = jury_of(), updates_of(5)
+    own = federation.parties["site-4"]
+    issued = federation.now - TOKEN_LIFETIME + 3600
+    token = party_token(federation.plan, "site-4", federation.roots["site-4"], own.key, issued)
+    federation.change(4, token=token)
+    federation.begin([*updates[:4], updates[4] * 1e4]).run_until("upload").now += 7200
+    assert federation.finish().failure is None
+    assert jurors(federation) == names(0, 1, 2, 3)
+
+
+def test_among_ten_sites_the_jury_costs_a_model_of_two_million_under_a_tenth_of_a_byte_each():
+    sent = InMemoryFederation(10, filter="norm").aggregate(updates_of(10, 3000)).upload_bytes
+    assert 100_000 < sent - 4 * 3000 < 200_000
 
 
 def test_sites_that_were_not_asked_to_train_fill_a_small_jury():

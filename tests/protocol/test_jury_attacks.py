@@ -358,7 +358,8 @@ def test_dealers_that_each_withhold_from_other_jurors_cannot_leave_the_sum_unche
     for dealer, jurors in {4: (0, 1), 5: (2, 3)}.items():
         withholding(federation, dealer, *jurors)
     outcome = run(federation)
-    assert (outcome.failure, tuple(outcome.excluded)) == (None, names(4, 5))
+    assert outcome.failure is None
+    assert tuple(outcome.excluded) in (names(4), names(5))
 
 
 @pytest.mark.parametrize(
@@ -453,6 +454,27 @@ def test_a_juror_that_denies_every_share_costs_no_honest_site(monkeypatch, withh
     denying(monkeypatch, 4, 0, 1, 2, 3)
     outcome = run(withholding(jury_of(), 4, *withheld))
     assert tuple(outcome.weights)[:4] == names(0, 1, 2, 3)
+
+
+def test_two_that_withhold_from_one_juror_and_give_no_answer_cost_only_their_updates():
+    federation = jury_of(9)
+    for site in (7, 8):
+        withholding(federation, site, 0).lie(
+            site, "jury", lambda said: said.replace(locked=said.locked.replace(shares={}))
+        )
+    assert tuple(run(federation).excluded) == names(7, 8)
+
+
+def test_of_two_that_accuse_each_other_one_is_left_out_and_the_reason_names_the_other(monkeypatch):
+    denying(monkeypatch, 4, 0)
+    ((site, reason),) = run(withholding(jury_of(min_sites=4), 4, 0)).excluded.items()
+    assert {site, reason.split()[-1]} == set(names(0, 4))
+
+
+def test_denials_cannot_leave_out_half_of_the_sites(monkeypatch):
+    denying(monkeypatch, 3, 0, 1)
+    outcome = run(jury_of(4, colluders=0))
+    assert "lack too many shares" in outcome.failure
 
 
 def test_a_juror_that_withholds_and_lies_costs_only_its_own_update(answers):

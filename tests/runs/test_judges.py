@@ -70,6 +70,7 @@ def test_provisioning_again_keeps_the_judge(tmp_path):
         (4, "sites", "one hostile juror may be able to stall the run or skew a round"),
         (5, None, "Any 2 jurors together can READ"),
         (10, None, "which the coordinator can bring about, 2 can"),
+        (10, None, "outvotes up to 2 that lie"),
         (50, None, "of 33 organisations"),
     ],
 )

@@ -15,7 +15,7 @@ from secagg.protocol.coordinator.trend import update_trend
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.verdict import outsized
 from secagg.protocol.party import Party
-from secagg.protocol.plan import REFEREE, SITES
+from secagg.protocol.plan import REFEREE
 from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.restraints import held_to_sizes
 from secagg.protocol.schemes.catalogue import SCHEMES
@@ -224,15 +224,6 @@ def kept_out(
     benched = available - reputation.search.choose(available, party.plan.min_sites)
     searching = Reason("left out, to find the site that spoiled a round", Cause.BENCHED)
     return reasons | dict.fromkeys(benched, searching)
-
-
-def standby(party: Party, directory: Directory, reputation: Reputation) -> tuple[str, ...]:
-    """Return the sites that could sit on a jury, whether or not they are asked to train."""
-    if party.plan.judge != SITES:
-        return ()
-    liars = {s for s, own in reputation.penalties.items() if own.notice.cause is Cause.EXPELLED}
-    ready = set(directory.ready.values()) - liars
-    return party.plan.ordered({s for s in ready if directory.sites[s].member.lasts(party.clock())})
 
 
 def settle_cohort(ledger: Ledger) -> None:

@@ -45,8 +45,7 @@ class Reputation(Record):
 class JuryState(Record):
     """What the coordinator keeps between the steps of a round that a jury judges."""
 
-    standby: tuple[str, ...] = ()  # the sites that could serve when the round began
-    reserves: tuple[str, ...] = ()  # those of them with no upload that the draw names
+    reserves: tuple[str, ...] = ()  # the sites with no upload that the draw names
     trends: tuple[tuple[bytes, float], ...] = ()  # as `scaled_trends` gives them
     request: bytes = b""  # the digest of the latest one to the jurors
     unheard: dict[str, Reason] = {}  # the jurors with no good reply to `jury`

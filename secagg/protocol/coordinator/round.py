@@ -11,10 +11,10 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.average import Average, average
-from secagg.protocol.coordinator.decisions import Decisions, kept_out, standby
+from secagg.protocol.coordinator.decisions import Decisions, kept_out
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
-from secagg.protocol.coordinator.ledger import JuryState, Ledger, Reputation, RoundState
+from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.verdict import Scores
 from secagg.protocol.party import Party
@@ -104,7 +104,6 @@ class Round:
             step=None,
             asked=(),
             excluded=excluded,
-            jury=JuryState(standby=standby(party, directory, reputation)),
         )
         if repeats:
             warning = f"the round was repeated, because {repeats.failure}"

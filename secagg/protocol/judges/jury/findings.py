@@ -1,6 +1,7 @@
 """What the coordinator makes of the jurors' answers: the inner products, and who is at fault."""
 
 import math
+import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from secagg.protocol.terms import Terms
 from secagg.tensors import sketch
 
 Integers = NDArray[np.object_]  # Python's, which do not overflow
+_MOST_DOUBTED = 10  # different complaints; each one more doubles the search
 
 
 @dataclass(frozen=True)
@@ -56,22 +58,33 @@ def agreed_products(
     """
     # To count only those with a share would let a dealer withhold until its own answer decides.
     needed = min(3 * trial.degree + 1, len(held))
-    lacks = [(juror, dealer) for juror in answers for dealer in set(dealers) - set(held[juror])]
-    kept = list(dealers)
-    while kept:
-        shares = {
-            juror: _among(kept, held[juror], field.from_bytes(answer, trial.case.groups, -1))
-            for juror, answer in answers.items()
-            if set(kept) <= set(held[juror])
-        }
-        if (agreed := agreement(trial, shares, 2 * trial.degree, needed)) or not lacks:
+    lacks = {juror: frozenset(dealers).difference(held[juror]) for juror in answers}
+    for left_out in _fewest_first(lacks.values()):
+        # Or hostile sites could be left alone with the model.
+        if 2 * len(left_out) >= len(dealers):
+            break
+        kept = [dealer for dealer in dealers if dealer not in left_out]
+        if len(holders := [juror for juror in answers if lacks[juror] <= left_out]) < needed:
+            continue
+        rows = {juror: field.from_bytes(answers[juror], trial.case.groups, -1) for juror in holders}
+        shares = {juror: _among(kept, held[juror], own) for juror, own in rows.items()}
+        if agreed := agreement(trial, shares, 2 * trial.degree, needed):
             return kept, agreed
-        # One of each such pair is hostile, and nobody else can tell which.
-        worst = _most_involved(lacks)
-        worst = worst & {dealer for _, dealer in lacks} or worst
-        kept = [dealer for dealer in kept if dealer not in worst]
-        lacks = [pair for pair in lacks if worst.isdisjoint(pair)]
-    return kept, None
+    return [], None
+
+
+def _fewest_first(lacks: Iterable[frozenset[str]]) -> list[frozenset[str]]:
+    """Return the sets of dealers without which some more of the jurors would lack nothing.
+
+    If a juror lacks a share, it or the dealer is hostile, and nobody else can tell which. One of
+    these sets satisfies just the honest jurors, and has only hostile dealers. So the first that
+    gives agreement is no larger, unless the jurors lack too many different sets to try them all.
+    """
+    distinct = sorted(set(lacks) - {frozenset()}, key=len, reverse=True)
+    options = {frozenset[str]().union(*distinct[_MOST_DOUBTED:])}
+    for lacked in distinct[:_MOST_DOUBTED]:
+        options |= {each | lacked for each in options}
+    return sorted(options, key=lambda each: (len(each), secrets.token_bytes(8)))
 
 
 def _among(dealers: Sequence[str], held: Sequence[str], answer: Elements) -> Elements:

@@ -9,9 +9,10 @@ from secagg.crypto import field
 from secagg.crypto.field import ELEMENT_BYTES
 from secagg.crypto.hashing import Bytes
 from secagg.crypto.sealing import ENCRYPT_OVERHEAD
-from secagg.errors import PeerError, RoundAborted, Stalled, VerificationError
+from secagg.errors import PeerError, RoundAborted, Stalled, VerificationError, printable
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import scaled_trends
 from secagg.protocol.judges.interface import AddsUp, Judge, decide_here
@@ -59,7 +60,8 @@ class JuryJudge(Judge):
             yield f"WARNING: with fewer than {plan.steady_jurors} organisations, one hostile juror"
             yield "may be able to stall the run or skew a round, and not be named."
         else:
-            yield f"The jury outvotes up to {readers - 1} that lie. More can stall or skew a round."
+            yield f"If all answer, the jury outvotes up to {plan.outvoted(size)} that lie."
+            yield "More can stall or skew a round, or have an honest site expelled."
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
         return data  # claims, which under a jury are about one number
@@ -81,7 +83,7 @@ class JuryJudge(Judge):
     def before_draw(self, ledger: Ledger) -> None:
         """Name the reserves. Or hostile sites could shrink the jury by getting others rejected."""
         plan, state = ledger.party.plan, ledger.state
-        idle = [site for site in state.jury.standby if site not in state.uploads]
+        idle = [site for site in _able_to_serve(ledger) if site not in state.uploads]
         reserves = [s for s in idle if (why := state.excluded.get(s)) and why.cause in _STILL_SERVE]
         seats = {plan.sites[site].organisation for site in (*state.uploads, *reserves)}
         for site in (site for site in idle if site not in state.excluded):  # not asked to train
@@ -157,10 +159,11 @@ class JuryJudge(Judge):
         unnamed = [site for site in present if site not in faulty]
         dealers, agreed = agreed_products(trial, unnamed, held, answers)
         if agreed is None:
-            raise _stalled(trial, "the jurors' answers do not agree, so one of them is false")
+            raise _stalled(trial, "the jurors' answers do not agree, or they lack too many shares")
         seen = Products(ledger.terms, dealers, agreed.values, ledger.state.jury.trends)
-        unheard = set(unnamed) - set(dealers)
-        faulty |= dict.fromkeys(unheard, "shares between it and other sites did not open")
+        for site in set(unnamed) - set(dealers):
+            jurors = ", ".join(juror for juror in answers if site not in held[juror])
+            faulty[site] = printable(f"by its fault or theirs, its shares did not open at {jurors}")
         faulty |= dict.fromkeys(seen.impossible(), "no true sketches have its inner products")
         faulty |= _named(ledger, agreed, "inner products")
         faulty = {site: faulty[site] for site in present if site in faulty}
@@ -234,6 +237,14 @@ class JuryJudge(Judge):
         ]
 
 
+def _able_to_serve(ledger: Ledger) -> tuple[str, ...]:
+    """Return who could sit on a jury now. Every dealer would refuse one whose token has expired."""
+    directory, now = Directory.read(ledger.store), ledger.party.clock()
+    lasting = {site for site in directory.ready.values() if directory.sites[site].member.lasts(now)}
+    liars = {site for site in lasting if ledger.penalties(site).notice.cause is Cause.EXPELLED}
+    return ledger.party.plan.ordered(lasting - liars)
+
+
 def _trial(ledger: Ledger) -> Trial:
     return Trial.of(ledger.terms, ledger.draw, ledger.draw.digest)
 
@@ -293,6 +304,6 @@ def _stalled(trial: Trial, cause: str) -> Stalled:
             f"have sites of at least {steady} organisations take part, {_OTHER_JUDGE}",
         )
     return Stalled(
-        f"{cause}; a jury of {size} can outvote only {trial.degree} that are hostile or absent",
+        f"{cause}; a jury of {size} outvotes at most {trial.plan.outvoted(size)} that lie",
         f"have every site's operator run `secagg site check`, {_OTHER_JUDGE}",
     )
