@@ -51,6 +51,7 @@ OURS = {
     "masks, 16 bits": {"filter": "none", "bits": 16},
     "masks, `auto`": {},
     IN_MEMORY: {},
+    "masks, `auto`, the coordinator judges": {"judge": "coordinator"},
     "masks, `auto`, a referee": {"referee": True},
     "CKKS, `auto`": {"scheme": "ckks"},
 }

@@ -1,0 +1,124 @@
+"""What a jury costs a site, and whether its verdict and mean are those of the coordinator.
+
+    .venv/bin/python benchmarks/jury.py [SITESxPARAMETERS ...]
+
+A tenth of the sites send their updates times −10. The second round is measured, since it has a
+trend. Beside the jury, the coordinator's own judging is run on the sketches that were dealt.
+"""
+
+import statistics
+import sys
+import time
+from collections import Counter
+from unittest.mock import patch
+
+import numpy as np
+
+from secagg import InMemoryFederation
+from secagg.crypto.signing import verify_once
+from secagg.protocol.coordinator.trend import trend_sketch
+from secagg.protocol.judges.interface import decide_here
+from secagg.protocol.judges.jury.trial import Trial
+from secagg.protocol.judges.verdict import Sketches, Submission, decide
+from secagg.protocol.site.machine import Site
+
+SIZES = ("3x30", "5x30", "10x1000000", "10x2000000", "10x10000000", "200x10000")
+HEADER = (
+    "Sites",
+    "Parameters",
+    "Same verdict",
+    "Mean's error",
+    "A juror, s",
+    "of which the jury",
+    "Coordinator, s",
+    "A juror sends, kB",
+    "Bytes per parameter",
+    "A juror receives, kB",
+)
+
+
+class Meter:
+    """Stands between the parts of a round, to time them and to judge a second time."""
+
+    def __init__(self):
+        self.seconds, self.for_jury, self.received = Counter(), Counter(), Counter()
+        self.sketches, self.jurors, self.same, self.aside = {}, set(), [], 0.0
+
+    def __enter__(self):
+        handle, deal = Site.handle, Trial.deal
+
+        def handling(site, packet, assignment=None):
+            verify_once.cache_clear()  # real sites do not share a process
+            name, started = site._party.name, time.process_time()
+            reply = handle(site, packet, assignment)
+            self.seconds[name] += (spent := time.process_time() - started)
+            self.received[name] += packet.size
+            if packet.step == "jury":
+                self.for_jury[name] += spent
+                self.jurors.add(name)
+            return reply
+
+        def dealing(trial, session, dealer, values):
+            self.sketches[dealer], started = values, time.process_time()
+            dealt = deal(trial, session, dealer, values)
+            self.for_jury[dealer] += time.process_time() - started
+            return dealt
+
+        self._patches = [
+            patch.object(Site, "handle", handling),
+            patch.object(Trial, "deal", dealing),
+            patch("secagg.protocol.judges.jury.judge.decide_here", self._judged_twice),
+        ]
+        for each in self._patches:
+            each.start()
+        return self
+
+    def __exit__(self, *_):
+        for each in self._patches:
+            each.stop()
+
+    def _judged_twice(self, ledger, given):
+        started, memory = time.process_time(), ledger.state.reputation.memory
+        seen = Sketches(ledger.terms, self.sketches, trend_sketch(ledger))
+        clear = Submission(given.uploads, given.candidates, seen)
+        sighted = decide(ledger.terms, ledger.scope, "coordinator", clear, memory).verdict
+        self.aside += time.process_time() - started
+        blind = decide_here(ledger, given)
+        self.same.append(blind == sighted.replace(sketch_sum=None))
+        return blind
+
+
+def row(sites, parameters):
+    rng, federation = np.random.default_rng(0), InMemoryFederation(sites, judge="sites")
+    common = rng.standard_normal(parameters, np.float32)
+    updates = [common + rng.standard_normal(parameters, np.float32) for _ in range(sites)]
+    for hostile in updates[: (sites + 5) // 10]:
+        hostile *= -10
+    federation.aggregate(updates)
+    with Meter() as meter:
+        started = time.process_time()
+        result = federation.aggregate(updates)
+        coordinator = time.process_time() - started - meter.seconds.total() - meter.aside
+    plain = sum(updates[site].astype(float) for site in result.accepted) / len(result.accepted)
+
+    def of_a_juror(counts):
+        return statistics.median(counts[name] for name in meter.jurors)
+
+    return (
+        str(sites),
+        f"{parameters:,}",
+        "yes" if meter.same == [True] else "NO",
+        f"{np.abs(result.mean - plain).max() / np.linalg.norm(plain):.0e}",
+        f"{of_a_juror(meter.seconds):.3f}",
+        f"{of_a_juror(meter.for_jury):.3f}",
+        f"{coordinator:.2f}",
+        f"{(result.upload_bytes - 4 * parameters) / 1000:,.0f}",
+        f"{result.upload_bytes / parameters:.3f}" if parameters >= 1_000_000 else "",
+        f"{of_a_juror(meter.received) / 1000:,.0f}",
+    )
+
+
+if __name__ == "__main__":
+    print("|", " | ".join(HEADER), "|\n" + "|---" * len(HEADER) + "|")
+    for size in sys.argv[1:] or SIZES:
+        print("|", " | ".join(row(*map(int, size.split("x")))), "|", flush=True)
