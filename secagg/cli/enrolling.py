@@ -10,13 +10,14 @@ import typer
 from secagg.cli.running import ConfigName, Overrides
 from secagg.config.loading import find_config, load_config
 from secagg.enrolment import joining
-from secagg.enrolment.jobs import plan_code
+from secagg.enrolment.jobs import plan_code, unconfirmed
 from secagg.enrolment.organisation import Organisation, found_organisation, open_organisation
 from secagg.enrolment.planning import plan_text
 from secagg.enrolment.public_files import Bulletin, Request, Role, read_bulletins
 from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError
 from secagg.identity.tokens import date
+from secagg.protocol.plan import Plan
 from secagg.runs import proposal
 from secagg.storage.disk import write_public
 from secagg.storage.party_folder import PLAN, open_party, parse_plan, read_file, vouched_until
@@ -110,7 +111,9 @@ def sign(
     with open_organisation(root) as organisation:
         organisation.require_can_sign(proposed)
     print(f"{proposal.in_plain_words(proposed)}\n")
-    print(f"The code of this plan is {plan_code(plan_text(proposed))}")
+    if proposed.federation in [each.federation for each in organisation.plans if each != proposed]:
+        print("This takes the place of a DIFFERENT plan with the same id, which you signed.")
+    show_code(organisation.bulletin, proposed, plan_text(proposed))
     if not yes:  # asked without the root's lock, which its issuer needs
         typer.confirm(f"Sign this plan for {organisation.name}?", abort=True)
     with _publishing(root) as organisation:
@@ -137,7 +140,7 @@ def accept(
     from secagg.services.control import is_in_run
 
     found = read_bulletins(bulletins)
-    note = joining.accept(folder, found, in_run=not now and is_in_run(folder))
+    note = joining.accept(folder, found, in_run=is_in_run(folder), now=now)
     if not held_plan(folder):
         print("its service passes the bulletin on to the coordinator")
         return
@@ -147,6 +150,11 @@ def accept(
         print(f"it is vouched for until {date(vouched_until(folder, party, store))}")
     except ConfigError as error:  # as when the plan wants evidence, which only an issuer can judge
         print(f"it cannot take part yet: {error}")
+
+
+def show_code(own: Bulletin, plan: Plan, text: bytes) -> None:
+    print(*unconfirmed(own, plan).values(), sep="\n")
+    print(f"The code of this plan is {plan_code(text)}\n")
 
 
 def _init_party(folder: Path, role: Role, name: str, org: Path) -> None:

@@ -94,7 +94,7 @@ def host(
 
 
 def invite(folder: HomeFolder = Path()) -> None:
-    """Print a new invitation. Anyone who has it can join in the next 7 days."""
+    """Print a new invitation. Up to 32 organisations can join with it, in the next 7 days."""
     from secagg.services.board.hosting import HostedBoard
 
     print(HostedBoard(folder / COORDINATOR).invite().text())
@@ -114,7 +114,7 @@ def remove(
 
 def join(
     invitation: Annotated[
-        str | None, typer.Argument(help="From the coordinator. Needed the first time.")
+        str | None, typer.Argument(help="Or a file that holds it. Needed the first time.")
     ] = None,
     name: _Name = None,
     data: Annotated[
@@ -141,6 +141,8 @@ def join(
     own = folder / role
     link = Link.find(own)
     if invitation:
+        if Path(invitation).is_file():
+            invitation = files.read_file(Path(invitation)).decode("utf-8-sig", "replace")
         invited = Invitation.parse(invitation)
         if not (link and link.is_from(invited)):  # so that a restart needs no coordinator
             link = link_from(invited)

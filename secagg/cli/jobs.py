@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from secagg.cli.enrolling import show_code
 from secagg.cli.hosting import HomeFolder
 from secagg.cli.running import ConfigName, Overrides
 from secagg.config.loading import find_config
 from secagg.enrolment.home import Home
-from secagg.enrolment.jobs import Job, is_code_of, plan_code
+from secagg.enrolment.jobs import Job, is_code_of, unconfirmed
 from secagg.errors import ConfigError
 from secagg.runs.proposal import in_plain_words
 from secagg.storage.disk import write_public
@@ -67,15 +68,16 @@ def approve(
             if not check.passed:
                 raise ConfigError(f"{party} could not do its part: {check.finding}")
             print(f"ok   {party.name}'s {check.name}: {check.finding}")
-    unconfirmed = _show_code(desk, found)
-    if yes and unconfirmed and not code:
+    show_code(desk.own, found.plan, found.text)
+    strangers = unconfirmed(desk.own, found.plan)
+    if yes and strangers and not code:
         raise ConfigError(
-            f"--yes: you have yet to confirm the root of {', '.join(unconfirmed)}: compare the "
+            f"--yes: you have yet to confirm the root of {', '.join(strangers)}: compare the "
             "job's code with every other organisation, and give it as --code"
         )
     if not (yes or code):
         question = f"Approve this job for {desk.own.name}?"
-        if unconfirmed:
+        if strangers:
             question = f"Has every other organisation told you that same code? {question}"
         typer.confirm(question, abort=True)
     print(f"approved job {found.id}; it is {desk.standing(desk.approve(found))}")
@@ -104,7 +106,7 @@ def show(
     found = desk.find(job, desk.is_open, "is open")
     desk.require_names_us(found)
     _show_plan(desk, found)
-    _show_code(desk, found)
+    show_code(desk.own, found.plan, found.text)
     if out:
         write_public(out, found.text)
         print(f"wrote {out}, for `secagg plan sign`")
@@ -112,8 +114,10 @@ def show(
 
 def cancel(job: _Job = None, folder: HomeFolder = Path()) -> None:
     """Refuse a job or stop it, for good. Any organisation that has a part in it can."""
-    desk = _desk(folder)
-    found = desk.find(job, desk.is_open, "is open")
+    from secagg.services.job_desk import JobDesk
+
+    desk = JobDesk(Home(folder))
+    found = desk.to_cancel(job)
     desk.cancel(found)
     print(f"cancelled job {found.id}")
 
@@ -121,16 +125,11 @@ def cancel(job: _Job = None, folder: HomeFolder = Path()) -> None:
 def _desk(folder: Path) -> "JobDesk":
     from secagg.services.job_desk import JobDesk
 
-    return JobDesk(Home(folder))
+    desk = JobDesk(Home(folder))
+    desk.refresh()
+    return desk
 
 
 def _show_plan(desk: "JobDesk", job: Job) -> None:
     print(f"Job {job.id}, {job.name}, from {job.proposer}: {desk.standing(job)}\n")
     print(f"{in_plain_words(job.plan)}\n")
-
-
-def _show_code(desk: "JobDesk", job: Job) -> dict[str, str]:
-    for name, how in (unconfirmed := desk.unconfirmed(job)).items():
-        print(f"{name} {how}.")
-    print(f"\nThe code of this plan is {plan_code(job.text)}\n")
-    return unconfirmed

@@ -1,7 +1,6 @@
 """The latest bulletin of each organisation that a folder has seen."""
 
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 
 from secagg.enrolment.public_files import Bulletin
@@ -10,6 +9,8 @@ from secagg.storage.disk import folder_lock, make_private_folder, write_private
 
 BULLETINS = "bulletins"
 _SUFFIX = ".bulletin.json"
+
+_latest: dict[Path, tuple[tuple[int, ...], Bulletin]] = {}  # so each file is verified only once
 
 
 class BulletinFolder:
@@ -24,9 +25,12 @@ class BulletinFolder:
 
     def get(self, name: str) -> Bulletin | None:
         path = self._path / f"{name}{_SUFFIX}"
-        with suppress(FileNotFoundError, ConfigError):  # a damaged copy is simply fetched again
+        with suppress(FileNotFoundError, ConfigError):  # a damaged one is fetched or posted again
             found = path.stat()
-            return _read(path, found.st_ino, found.st_mtime_ns, found.st_size)
+            stamp, place = (found.st_ino, found.st_mtime_ns, found.st_size), path.absolute()
+            if (read := _latest.get(place)) is None or read[0] != stamp:
+                read = _latest[place] = stamp, Bulletin.read_signed(path)
+            return read[1]
         return None
 
     def keep(self, bulletin: Bulletin) -> None:
@@ -38,9 +42,5 @@ class BulletinFolder:
                 write_private(self._path / f"{bulletin.name}{_SUFFIX}", bulletin.signed_text)
 
     def remove(self, name: str) -> None:
-        (self._path / f"{name}{_SUFFIX}").unlink(missing_ok=True)
-
-
-@lru_cache(maxsize=512)
-def _read(path: Path, *_version: int) -> Bulletin:
-    return Bulletin.read_signed(path)
+        (path := self._path / f"{name}{_SUFFIX}").unlink(missing_ok=True)
+        _latest.pop(path.absolute(), None)

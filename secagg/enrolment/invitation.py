@@ -57,8 +57,8 @@ class Invitation:
         # Mail programs break long lines.
         if not (found := _FORM.fullmatch("".join(text.split()).lower())):
             raise ConfigError(
-                "that is not a whole invitation: one is secagg-, then 56 letters and digits, "
-                "then @HOST:PORT"
+                "that is not a whole invitation, nor a file that holds one: it is secagg-, then "
+                "56 letters and digits, then @HOST:PORT"
             )
         raw = base64.b32decode(found[1].upper())
         return cls(found[2], raw[:_PIN_BYTES], raw[_PIN_BYTES:])

@@ -25,6 +25,21 @@ def is_code_of(text: bytes, typed: str) -> bool:
     return re.sub(r"[\s-]", "", typed.lower()) == plan_code(text).replace("-", "")
 
 
+def unconfirmed(own: Bulletin, plan: Plan) -> dict[str, str]:
+    """Return the plan's roots that an organisation has yet to confirm, each with a warning.
+
+    It has confirmed the root that has that name in the last plan by which it still stands.
+    """
+    known = {own.name: own.fingerprint}
+    for signed in own.signed_plans:
+        known |= _parsed(signed.plan).roots
+    return {
+        name: f"{name} has CHANGED its root." if name in known else f"{name} is new to you."
+        for name, root in plan.roots.items()
+        if known.get(name) != root
+    }
+
+
 def named_by(plan: Plan, bulletins: Mapping[str, Bulletin]) -> dict[str, Bulletin]:
     """Return the bulletins that come from the plan's own roots."""
     return {
@@ -45,6 +60,11 @@ class Job:
     made: int
     awaited: list[str]  # the organisations that have yet to approve
     cancelled_by: list[str]
+
+    @classmethod
+    def unlisted(cls, text: bytes) -> "Job":
+        """Return the job of a plan that was signed, and whose proposal is not at hand."""
+        return cls("job", text, _parsed(text), proposer="", made=0, awaited=[], cancelled_by=[])
 
     @property
     def id(self) -> str:

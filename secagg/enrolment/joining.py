@@ -14,7 +14,7 @@ from secagg.enrolment.trust import Trust, held_plan
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity.evidence import software_evidence
 from secagg.identity.revocation import RevocationList
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.plan import COORDINATOR, REFEREE, plan_digest
 from secagg.storage import party_folder as files
 from secagg.storage.disk import folder_lock, write_private
 
@@ -59,11 +59,13 @@ def take_credentials(folder: Path, token: str, revoked: RevocationList) -> None:
         write_private(folder / files.TOKEN, token.encode())
 
 
-def accept(folder: Path, bulletins: Mapping[str, Bulletin], *, in_run: bool = False) -> str | None:
+def accept(
+    folder: Path, bulletins: Mapping[str, Bulletin], *, in_run: bool = False, now: bool = False
+) -> str | None:
     """Take renewals and revocations, and the plan that the party's organisation signed last.
 
     Nothing is written unless every bulletin is good. With `in_run`, a new plan is put by for the
-    next run. Returns a note if the folder does not follow that plan yet.
+    next run, unless it is wanted `now`. Returns a note if the folder does not follow that plan yet.
     """
     files.read_party_key(folder)
     own, copies = files.OwnRoot.read(folder / files.OWN_ROOT), BulletinFolder(folder)
@@ -77,6 +79,9 @@ def accept(folder: Path, bulletins: Mapping[str, Bulletin], *, in_run: bool = Fa
         wanted = (home.plan if home else b"") or held
         if home and any(home.plan == job.text for job in jobs_in(copies.all())):
             wanted = held  # a job waits for its turn, and the service passes the bulletin on
+        elif home and home.has_cancelled(held) and not now:
+            # Cancelling leaves an earlier plan as the last, which is no reason to go back to it.
+            wanted = held if succession.why_closed(folder, plan_digest(wanted)) else wanted
         elif not wanted and not (folder / BULLETINS).exists():
             raise ConfigError(
                 f"this folder needs a plan: accept the bulletin that `secagg plan sign` writes at "
@@ -84,7 +89,7 @@ def accept(folder: Path, bulletins: Mapping[str, Bulletin], *, in_run: bool = Fa
             )
         _require_good(folder, bulletins, [held, wanted, succession.next_plan(folder)])
         known = {**copies.all(), **bulletins}
-        trust, following, note = _choose(folder, held, wanted, known, in_run)
+        trust, following, note = _choose(folder, held, wanted, known, in_run and not now)
         cancelled = bool(home and trust and home.has_cancelled(trust.text))
         if home and trust and not cancelled and not following:
             trust.require_token()

@@ -1,9 +1,10 @@
 """An organisation's folder: its root key, and the bulletin in which it vouches for its members."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from secagg.crypto.signing import VerifyingKey
 from secagg.enrolment import tls
@@ -29,6 +30,7 @@ from secagg.storage.party_folder import KEY, ROOT_KEY, KeyFile, parse_plan, read
 
 BULLETIN = "bulletin.json"
 _PLANS = "plans"
+_Entry = TypeVar("_Entry", SignedPlan, Proposal)
 
 
 def found_organisation(folder: Path, name: str) -> None:
@@ -111,23 +113,27 @@ class Organisation:
                     f"the plan lists {name} under {self.name}, which has not enrolled it"
                 )
 
-    def sign(self, plan: Plan) -> None:
-        """Sign the plan's one canonical text, however the copy that was sent here was saved."""
+    def sign(self, plan: Plan, live: Container[bytes] = ()) -> None:
+        """Sign the plan's one canonical text, however the copy that was sent here was saved.
+
+        To make room, it drops its oldest signature on a plan whose text is not `live`.
+        """
         self.require_can_sign(plan)
         text = plan_text(plan)
-        write_private(self._folder / _PLANS / f"{plan.federation}.json", text)
         # Tokens go by a plan's id, so an edited plan takes the place of its original.
         others = [
             signed
             for signed, each in zip(self.bulletin.signed_plans, self.plans, strict=True)
             if each.federation != plan.federation
         ]
+        kept = self._with_room(others, live)
+        write_private(self._folder / _PLANS / f"{plan.federation}.json", text)
         signed = SignedPlan(plan=text, signature=self.root.sign(PLAN_LABEL, text))
-        self._publish(plans=[*others, signed][-MAX_PLANS:])
+        self._publish(plans=[*kept, signed])
 
-    def propose(self, plan: Plan, name: str) -> None:
+    def propose(self, plan: Plan, name: str, live: Container[bytes] = ()) -> None:
         proposal = Proposal(name=name, plan=plan_text(plan), made=int(time.time()))
-        self._publish(proposals=[*self.bulletin.proposals, proposal][-MAX_PLANS:])
+        self._publish(proposals=[*self._with_room(self.bulletin.proposals, live), proposal])
 
     def cancel(self, text: bytes) -> None:
         """Take back a signature, or refuse to give one, for good."""
@@ -146,22 +152,28 @@ class Organisation:
             self.renew()
 
     def catch_up(self, copy: Bulletin | None) -> None:
-        """Go on from a later bulletin of its own, as after a restore from a backup."""
+        """Merge a bulletin of its own that it has lost track of, as after a restore.
+
+        Whatever either of the two revokes or cancels stays so.
+        """
         own = self.bulletin
-        if copy and copy.key == own.key and copy.version > own.version:
-            # What it has revoked or cancelled since the restore stays so.
-            revoked = own.revocation_list.keys
-            self.bulletin = copy
-            self._publish(
-                *revoked,
-                plans=[each for each in copy.signed_plans if not own.has_cancelled(each.plan)],
-                members={
-                    name: listing
-                    for name, listing in copy.members.items()
-                    if listing.request.fingerprint not in revoked
-                },
-                cancelled=list(dict.fromkeys(copy.cancelled + own.cancelled))[-MAX_CANCELLED:],
-            )
+        if not copy or copy.key != own.key or copy.signed_text == own.signed_text:
+            return
+        if copy.version < own.version and own.keeps_revoked(copy):
+            return
+        revoked = own.revocation_list.keys | copy.revocation_list.keys
+        cancelled = list(dict.fromkeys(copy.cancelled + own.cancelled))[-MAX_CANCELLED:]
+        self.bulletin = later = max(copy, own, key=lambda each: each.version)
+        self._publish(
+            *revoked,
+            plans=[each for each in later.signed_plans if plan_digest(each.plan) not in cancelled],
+            members={
+                name: listing
+                for name, listing in later.members.items()
+                if listing.request.fingerprint not in revoked
+            },
+            cancelled=cancelled,
+        )
 
     def revoke(self, name: str) -> None:
         members = dict(self.bulletin.members)
@@ -176,6 +188,13 @@ class Organisation:
         path = folder / f"{self.name}.bulletin.json"
         write_public(path, self.bulletin.signed_text)
         return path
+
+    def _with_room(self, entries: list[_Entry], live: Container[bytes]) -> list[_Entry]:
+        if len(entries) < MAX_PLANS:
+            return entries
+        if (oldest := next((each for each in entries if each.plan not in live), None)) is None:
+            raise ConfigError(f"{self.name} has {len(entries)} open jobs: wait, or cancel one")
+        return [each for each in entries if each is not oldest]
 
     def _publish(
         self, *revoked: str, plans: list[SignedPlan] | None = None, **changes: object

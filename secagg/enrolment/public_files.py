@@ -146,6 +146,9 @@ class Bulletin(_SelfSigned):
     def signed(self, text: bytes) -> SignedPlan | None:
         return next((each for each in self.signed_plans if each.plan == text), None)
 
+    def keeps_revoked(self, earlier: "Bulletin") -> bool:
+        return earlier.revocation_list.keys <= self.revocation_list.keys
+
     def has_cancelled(self, text: bytes) -> bool:
         return plan_digest(text) in self.cancelled
 

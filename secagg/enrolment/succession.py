@@ -57,6 +57,8 @@ def note_cancelled(folder: Path, bulletins: Mapping[str, Bulletin]) -> None:
                 closed[plan_digest(text).hex()] = f"was cancelled by {name}"
     if closed != known:
         _Closed(plans=closed).write(folder / _CLOSED)
+    if closed.get(plan_digest(next_plan(folder)).hex(), FOLLOWED) != FOLLOWED:
+        (folder / NEXT_PLAN).unlink()
 
 
 def renew_held(folder: Path) -> None:
@@ -83,9 +85,9 @@ def move_to(trust: Trust) -> None:
         closed.setdefault(left.hex(), FOLLOWED)
     if closed.get(taken := plan_digest(trust.text).hex()) == FOLLOWED:  # only `accept` goes back
         del closed[taken]
-    trust.write()
     if closed != known:
         _Closed(plans=closed).write(folder / _CLOSED)
+    trust.write()
     if next_plan(folder) == trust.text:
         (folder / NEXT_PLAN).unlink()
 

@@ -13,23 +13,23 @@ from secagg.enrolment.jobs import Job, is_code_of, jobs_in
 from secagg.enrolment.organisation import Organisation, open_organisation
 from secagg.enrolment.planning import plan_text
 from secagg.enrolment.public_files import Bulletin
+from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError, SecAggError, VerificationError
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.runs import proposal
-from secagg.services.board.following import has_board, sync
+from secagg.services.board.contents import Progress
+from secagg.services.board.following import has_board, hear_own_root, sync
 from secagg.services.job_states import JobState
 from secagg.storage import party_folder as files
 
-MAX_OPEN_JOBS = 8  # half of the plans that a bulletin holds, so that none in line falls out of it
-
 _OFFLINE = (
     "with a root that is kept elsewhere, `secagg job show --out plan.json` gives the plan for "
-    "`secagg plan sign`"
+    "`secagg plan {}`"
 )
 
 
 class JobDesk:
-    """The jobs as one organisation sees them, fresh from the board."""
+    """The jobs as one organisation sees them. `refresh` asks the board."""
 
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -39,11 +39,12 @@ class JobDesk:
                 f"{home.path.absolute()} has joined no federation: run this in the folder in "
                 "which `secagg join` or `secagg host` ran, or name that folder with --dir"
             )
-        folder = self._folders[0]
-        self.progress = sync(folder).jobs
-        self.bulletins = BulletinFolder(folder).all()
-        self.own = self.bulletins[files.OwnRoot.read(folder / files.OWN_ROOT).organisation]
-        self.jobs = jobs_in(self.bulletins)
+        self.progress: dict[str, Progress] = {}
+        self._read_copies()
+
+    def refresh(self) -> None:
+        self.progress = sync(self._folders[0]).jobs
+        self._read_copies()
 
     def standing(self, job: Job) -> str:
         return str(JobState(job, self.progress.get(job.key)))
@@ -74,14 +75,10 @@ class JobDesk:
 
     def propose(self, path: Path, overrides: Sequence[str], without: Sequence[str]) -> Job:
         root = self._home.require_root("ask an organisation whose root is at hand to propose")
-        if sum(self.is_open(job) and job.proposer == self.own.name for job in self.jobs) >= (
-            MAX_OPEN_JOBS
-        ):
-            raise ConfigError(f"{self.own.name} has {MAX_OPEN_JOBS} open jobs: wait, or cancel one")
         parties = _leaving_out(self.bulletins, without)
         config = load_config(path, overrides, proposal.organisations_of(parties))
         if not config.aggregation.has_referee:
-            parties = _without_members(parties, {REFEREE})
+            parties = _keeping(parties, lambda _, member: member != REFEREE)
         if self.own.name not in parties:
             raise ConfigError(f"{self.own.name} would have no part in this job, so cannot propose")
         for name, bulletin in parties.items():
@@ -89,11 +86,11 @@ class JobDesk:
         plan = proposal.propose(config, parties)
         with self._publishing(root) as organisation:
             organisation.require_can_sign(plan)
-            organisation.propose(plan, _name_from(path))
+            organisation.propose(plan, _name_from(path), self._live())
         return next(job for job in self.jobs if job.text == plan_text(plan))
 
     def require_can_approve(self, job: Job) -> None:
-        with open_organisation(self._home.require_root(_OFFLINE)) as organisation:
+        with open_organisation(self._home.require_root(_OFFLINE.format("sign"))) as organisation:
             self.require_names_us(job)
             if job.cancelled_by:
                 raise ConfigError(f"job {job.id} was {self.standing(job)}: propose it again")
@@ -117,61 +114,85 @@ class JobDesk:
         if self.own.name not in job.plan.roots:
             raise ConfigError(f"{self.own.name} has no part in job {job.id}")
 
-    def unconfirmed(self, job: Job) -> dict[str, str]:
-        """Return the organisations whose roots are in no plan that this one has signed, and how."""
-        if not self._home.has_root:
-            return {}
-        with open_organisation(self._home.root) as organisation:
-            signed = organisation.plans_ever_signed()
-        found = {}
-        for name, root in job.plan.roots.items():
-            known = {plan.roots[name] for plan in signed if name in plan.roots}
-            if name != self.own.name and root not in known:
-                found[name] = "has CHANGED its root" if known else "is new to you"
-        return found
-
     def approve(self, job: Job) -> Job:
         with self._publishing(self._home.root) as organisation:
-            organisation.sign(job.plan)
+            organisation.sign(job.plan, self._live())
         return next((each for each in self.jobs if each.text == job.text), job)
+
+    def to_cancel(self, wanted: str | None) -> Job:
+        """A job that was signed can be named, and so cancelled, whatever the coordinator does."""
+        for job in map(Job.unlisted, self._signed_or_held()):
+            if wanted in (job.id, job.plan.federation):
+                return job
+        try:
+            self.refresh()
+            return self.find(wanted, self.is_open, "is open")
+        except SecAggError as error:
+            raise ConfigError(
+                f"{error}. To cancel without the board, give the plan's id from `secagg status`"
+            ) from None
 
     def cancel(self, job: Job) -> None:
         self.require_names_us(job)
-        root = self._home.require_root("stop the site, and ask another organisation to cancel")
+        root = self._home.require_root(_OFFLINE.format("cancel"))
         with self._publishing(root) as organisation:
             if not organisation.bulletin.has_cancelled(job.text):
                 organisation.cancel(job.text)
 
+    def _signed_or_held(self) -> set[bytes]:
+        return {each.plan for each in self.own.signed_plans} | self._held()
+
+    def _held(self) -> set[bytes]:
+        return set(filter(None, map(held_plan, self._folders)))
+
+    def _live(self) -> set[bytes]:
+        return {job.text for job in self.jobs if self.is_open(job)} | self._held()
+
+    def _read_copies(self) -> None:
+        folder = self._folders[0]
+        hear_own_root(folder)
+        self._home.require_own_bulletin(folder)
+        self.bulletins = BulletinFolder(folder).all()
+        self.own = self.bulletins[files.OwnRoot.read(folder / files.OWN_ROOT).organisation]
+        self.jobs = jobs_in(self.bulletins)
+
     @contextmanager
     def _publishing(self, root: Path) -> Iterator[Organisation]:
         with open_organisation(root) as organisation:
-            organisation.catch_up(self.own)
             yield organisation
+        for folder in self._folders:
+            hear_own_root(folder)
         try:
-            for folder in self._folders:
-                sync(folder)
+            self.refresh()
         except SecAggError as error:
             raise SecAggError(
-                f"that is signed, and your service will pass it on when it can, but {error}"
+                f"that holds on this machine, and your service will pass it on, but {error}"
             ) from None
-        self.jobs = jobs_in(BulletinFolder(self._folders[0]).all())
 
 
 def _leaving_out(bulletins: Mapping[str, Bulletin], without: Sequence[str]) -> dict[str, Bulletin]:
-    """An organisation's name stands for all that it runs, but for the coordinator."""
+    """An organisation that is left out keeps its part only if it has the only coordinator."""
     members = {name for bulletin in bulletins.values() for name in bulletin.members}
     if unknown := sorted(set(without) - members - bulletins.keys()):
         known = ", ".join(sorted((members | bulletins.keys()) - {COORDINATOR}))
         raise ConfigError(f"--without: nobody has joined as {unknown[0]!r}, only as {known}")
-    gone = set(without).union(*(bulletins[name].members for name in bulletins.keys() & without))
-    return _without_members(bulletins, gone - {COORDINATOR})
+    hosted = any(COORDINATOR in bulletins[name].members for name in bulletins.keys() - set(without))
+
+    def stays(organisation: str, member: str) -> bool:
+        if organisation in without:
+            return member == COORDINATOR and not hosted
+        return member not in without or member in bulletins
+
+    return _keeping(bulletins, stays)
 
 
-def _without_members(bulletins: Mapping[str, Bulletin], gone: set[str]) -> dict[str, Bulletin]:
+def _keeping(
+    bulletins: Mapping[str, Bulletin], stays: Callable[[str, str], bool]
+) -> dict[str, Bulletin]:
     return {
         name: bulletin.model_copy(update={"members": kept})
         for name, bulletin in bulletins.items()
-        if (kept := {key: each for key, each in bulletin.members.items() if key not in gone})
+        if (kept := {key: each for key, each in bulletin.members.items() if stays(name, key)})
     }
 
 

@@ -15,7 +15,7 @@ from secagg.enrolment.bulletin_folder import BulletinFolder
 from secagg.enrolment.home import RESULTS
 from secagg.enrolment.jobs import Job, jobs_in
 from secagg.enrolment.trust import held_plan
-from secagg.errors import ConfigError, SecAggError, printable
+from secagg.errors import ConfigError, printable
 from secagg.protocol.plan import Plan, plan_digest
 from secagg.runs.results import Summary
 from secagg.services.board.contents import Progress
@@ -23,6 +23,7 @@ from secagg.services.board.hosting import HOSTING, Hosting, JobRecords
 from secagg.services.control import RUNNING, SECAGG, Connection, is_held
 from secagg.services.events import log_event
 from secagg.services.renewal import renew_for_new_plan
+from secagg.services.repeating import repeat
 from secagg.transports.addresses import host_and_port
 
 ATTEMPTS = 6  # in a row that finish no round; each may cost the sites some of their budgets
@@ -38,7 +39,7 @@ Connections = Callable[[], Mapping[str, Connection]]
 def running_jobs(folder: Path, connections: Connections) -> Iterator[None]:
     """Run the jobs of a coordinator that `secagg host` set up, until the block ends."""
     stop = threading.Event()
-    thread = threading.Thread(target=_Runner(folder, connections, stop).run, daemon=True)
+    thread = repeat(_Runner(folder, connections, stop).step, _GLANCE_SECONDS, stop, "job_failed")
     if Hosting.find(folder):
         thread.start()
     try:
@@ -56,22 +57,15 @@ class _Runner:
         self._folder, self._connections, self._stop = folder.absolute(), connections, stop
         self._failures, self._not_before = 0, 0.0
 
-    def run(self) -> None:
-        trouble = ""
-        while not self._stop.wait(_GLANCE_SECONDS):
-            try:
-                self._step()
-            except (SecAggError, OSError) as error:
-                if str(error) != trouble:
-                    log_event("job_failed", trouble := str(error), logging.ERROR)
-
-    def _step(self) -> None:
+    def step(self) -> None:
         begun = JobRecords.find(self._folder)
         jobs = {job.key: job for job in jobs_in(BulletinFolder(self._folder).all())}
         unfinished = (key for key, each in begun.items() if each.state in ("running", "stopped"))
         queued = (key for key, job in jobs.items() if job.is_approved and key not in begun)
         if not (key := next(unfinished, None) or next(queued, None)):
             return
+        if key not in jobs and key == plan_digest(held := held_plan(self._folder)).hex():
+            jobs[key] = Job.unlisted(held)  # its proposer's bulletin is damaged, or has dropped it
         if (job := jobs.get(key)) is None or self._is_cancelled(job):
             self._end(key, job, Progress(state="cancelled"))
         elif self._failures < ATTEMPTS and time.monotonic() >= self._not_before:
@@ -80,7 +74,8 @@ class _Runner:
     def _attempt(self, job: Job) -> None:
         if is_held(self._folder / RUNNING):
             return  # someone has run `submit` by hand
-        out = self._folder.parent / RESULTS / f"{job.name}-{job.id}"
+        results = self._folder.parent / RESULTS  # a job's name can change, and its id cannot
+        out = next(results.glob(f"*-{job.id}"), results / f"{job.name}-{job.id}")
         hosting, before = Hosting.read(self._folder / HOSTING), _rounds_in(out)
         try:
             if held_plan(self._folder) != job.text:
@@ -88,12 +83,12 @@ class _Runner:
                 succession.take(self._folder, job.text)
                 renew_for_new_plan(self._folder)
             if away := self._away(job.plan, hosting):
-                self._note(job, Progress(state="running", note=f"waiting for {away}"))
+                self._note(job, Progress(state="running", note=printable(f"waiting for {away}")))
                 return
             self._note(job, Progress(state="running"))
             failure = self._submit(job, hosting, out)
         except ConfigError as error:
-            failure = str(error)
+            failure = printable(str(error))
         if failure is None:
             self._end(job.key, job, Progress(state="done", note=f"{RESULTS}/{out.name}"))
         elif not self._stop.is_set() and not self._is_cancelled(job):

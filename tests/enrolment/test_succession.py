@@ -76,8 +76,16 @@ def test_a_false_hello_does_not_end_the_run(how, cause):
 def test_a_plan_that_was_cancelled_meanwhile_is_not_taken():
     secagg("plan cancel west-root second.json")
     secagg("accept east west.bulletin.json")
-    with pytest.raises(PeerError, match="was cancelled by west"):
-        succession.follow_hello(EAST, hello("hub"))
+    assert not succession.follow_hello(EAST, hello("hub"))
+    assert "its next run" not in secagg("status east")
+
+
+def test_cancelling_a_plan_does_not_bring_back_the_one_before():
+    succession.follow_hello(EAST, hello("hub"))
+    secagg("plan cancel east-root second.json")
+    secagg("accept east *.bulletin.json")
+    assert rounds_planned() == 3
+    assert "was cancelled by east" in secagg("status east")
 
 
 def test_a_plan_that_it_has_left_is_closed():

@@ -20,7 +20,6 @@ from secagg.enrolment.home import Home
 from secagg.enrolment.invitation import LINK, Link
 from secagg.enrolment.jobs import jobs_in
 from secagg.enrolment.organisation import open_organisation
-from secagg.services import job_desk
 from secagg.services.board import contents, hosting, routes
 from secagg.services.board.client import RemoteBoard
 from secagg.services.board.following import sync
@@ -170,6 +169,9 @@ def test_a_swapped_root_in_a_later_job_is_named(joined):
     secagg(f"{PROPOSE} --dir east --set rounds=2")
     assert "west has CHANGED its root" in secagg("job approve --dir east", answer="n\n", status=1)
     refused("job approve --yes --dir east", "yet to confirm the root of west")
+    (second,) = (job for job in jobs() if job.proposer == "east")
+    secagg(f"job show {second.id} --out plan.json --dir east")
+    assert "west has CHANGED" in secagg("plan sign east/root plan.json", answer="n\n", status=1)
 
 
 def test_a_plan_that_was_edited_on_the_way_does_not_verify(joined, monkeypatch):
@@ -347,6 +349,7 @@ def test_a_pass_needs_the_key_and_opens_only_its_own_board(joined):
 
 
 def test_a_member_cannot_bring_in_another_organisation(joined):
+    secagg("remove west --dir north")  # which leaves no invitation
     with open_organisation(Path(impostor("friend"))) as friend:
         bulletin = friend.bulletin
     with pytest.raises(SecAggError, match="only its own bulletin"):
@@ -368,6 +371,7 @@ def test_what_is_posted_and_what_comes_back_is_bounded(joined, monkeypatch):
 def test_strangers_and_a_busy_member_use_up_only_their_own_requests(invitation, monkeypatch):
     monkeypatch.setattr(routes, "STRANGERS_REQUESTS", 5)
     monkeypatch.setattr(routes, "POSTS", 2)
+    monkeypatch.setattr("secagg.services.board.client._PAUSES", [0])
     for name in ("east", "west"):
         secagg(f"join {invitation} --name {name} --dir {name}")
     link = Link.find(Path("east/site"))
@@ -380,13 +384,84 @@ def test_strangers_and_a_busy_member_use_up_only_their_own_requests(invitation, 
     remote("west").post(BulletinFolder(HUB).get("west"))
 
 
-def test_an_organisation_has_only_so_many_open_jobs(joined, monkeypatch):
-    monkeypatch.setattr(job_desk, "MAX_OPEN_JOBS", 1)
-    secagg(f"{PROPOSE} --dir east")
+def test_only_jobs_that_are_over_make_room_for_more(joined, monkeypatch):
+    monkeypatch.setattr("secagg.enrolment.organisation.MAX_PLANS", 2)
+    for rounds in (1, 2):
+        secagg(f"{PROPOSE} --dir east --set rounds={rounds}")
+        secagg("job approve --dir west", answer="y\n")
+    first, second = sorted(jobs(), key=lambda job: job.plan.experiment["rounds"])
     refused(f"{PROPOSE} --dir east", "wait, or cancel one")
-    secagg("job cancel local --dir west")
-    secagg(f"{PROPOSE} --dir east")
-    assert sorted(job.cancelled_by for job in jobs()) == [[], ["west"]]
+    secagg(f"{PROPOSE} --dir north")
+    with pytest.raises(SecAggError, match="wait, or cancel one"):
+        secagg("job approve --dir west", answer="y\n")
+    secagg(f"job cancel {second.id} --dir north")
+    secagg("job approve --dir west", answer="y\n")
+    assert BulletinFolder(HUB).get("west").signed(first.text)
+
+
+def test_a_job_is_cancelled_at_home_whatever_the_coordinator_does(joined):
+    secagg(f"{PROPOSE} --dir north")
+    approve_everywhere()
+    job, site = jobs()[0], Path("west/site")
+    succession.take(site, job.text)
+    secagg("remove west --dir north")
+    refused("job cancel --dir west", "give the plan's id")
+    refused(f"job cancel {job.plan.federation} --dir west", "that holds on this machine")
+    assert "that plan was cancelled by west" in secagg("status west/site")
+
+
+def test_cancelling_an_approval_takes_back_the_word_for_its_roots(joined):
+    secagg(f"{PROPOSE} --dir north")
+    approve_everywhere()
+    secagg("job cancel --dir east")
+    secagg(f"{PROPOSE} --dir north")
+    refused("job approve --yes --dir east", "yet to confirm the root of north, west")
+
+
+def test_a_removal_holds_against_a_post_that_had_begun(joined):
+    shown = contents.Pass.model_validate_json(remote("west")._client.headers[contents.PASS_HEADER])
+    bulletin = BulletinFolder(HUB).get("west")
+    secagg("remove west --dir north")
+    with pytest.raises(SecAggError, match="without an invitation"):
+        HostedBoard(HUB).post(bulletin, shown)
+
+
+def test_an_invitation_admits_only_so_many(invitation):
+    stored = HUB / "invitations.json"
+    stored.write_text(stored.read_text().replace('"places": 32', '"places": 1'))
+    secagg(f"join {HUB}/invitation.txt --name east --dir east")
+    refused(f"join {invitation} --name west --dir west", "its invitation has run out")
+
+
+def test_leaving_out_an_organisation_leaves_out_nobody_whose_name_it_took(joined):
+    secagg(f"join {joined} --name thief --dir thief")
+    secagg("site init spare --name east --org thief/root/bulletin.json")
+    secagg("coordinator init spare-hub --org thief/root/bulletin.json")
+    for name in ("east", "coordinator"):
+        secagg(f"org enrol thief/root {name}.request.json")
+    sync(Path("thief/site"))
+    refused(f"{PROPOSE} --dir west", "have enrolled")
+    assert "sites east, north, west\n" in secagg(f"{PROPOSE} --dir west --without thief")
+
+
+@pytest.mark.parametrize("renewals", [1, 3])
+def test_a_restore_does_not_undo_a_revocation(joined, renewals):
+    shutil.copytree("west", "backup")
+    secagg("org revoke west/root west")
+    sync(Path("west/site"))
+    shutil.rmtree("west")
+    shutil.move("backup", "west")
+    for _ in range(renewals):
+        secagg("org renew west/root")
+    with open_organisation(Path("west/root")) as west:
+        forgetful = west.bulletin
+    if renewals > 1:
+        with pytest.raises(SecAggError, match="forgets a key"):
+            HostedBoard(HUB).post(forgetful)
+    sync(Path("west/site"))
+    posted = BulletinFolder(HUB).get("west")
+    assert posted.version > forgetful.version
+    assert (posted.members, len(posted.revocation_list.keys)) == ({}, 1)
 
 
 def test_mistakes_are_named(joined):

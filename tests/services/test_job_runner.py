@@ -1,5 +1,6 @@
 """The coordinator's queue. Each attempt is a real `submit`, which here finds no coordinator."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,11 @@ def test_the_first_approved_job_waits_for_its_sites_until_it_is_cancelled():
         eventually(lambda: progress_of(first) == "running: waiting for east, west")
         assert parse_plan(HUB, held_plan(HUB)) == first.plan
         assert progress_of(second) == ""
+        kept = (path := HUB / "bulletins/north.bulletin.json").read_bytes()
+        path.write_text("damaged")
+        time.sleep(0.3)
+        assert progress_of(first).startswith("running")
+        path.write_bytes(kept)
         change("west", lambda west: west.cancel(first.text))
         eventually(lambda: "waiting for" in progress_of(second))
     assert (progress_of(unapproved), progress_of(first)) == ("", "cancelled: ")

@@ -30,6 +30,7 @@ from secagg.validation import as_config_error
 BAD_CERTIFICATE = "CERTIFICATE_VERIFY_FAILED"
 
 _PATIENCE_SECONDS = 10
+_PAUSES = (0, 0.5, 2, 5)  # before each try, while the board is busy
 _WHOLE_SECONDS = 120
 _REASON_BYTES = 2**12
 _REFUSALS = {
@@ -119,19 +120,23 @@ def _request(
     method, url = "GET" if body is None else "PUT", f"https://{address}{route}"
     plain = {"accept-encoding": "identity"}  # so the limit is on what is held in memory
     try:
-        with client.stream(
-            method, url, content=body, headers=plain, timeout=_PATIENCE_SECONDS
-        ) as answer:
-            status = answer.status_code
-            if answer.is_success:
-                return _bounded(answer, limit)
-            if status == HTTPStatus.NOT_FOUND and optional:
-                return None
-            if status == HTTPStatus.CONFLICT:
-                reason = _bounded(answer, _REASON_BYTES).decode(errors="replace")
-                raise ConfigError(f"the coordinator refused the bulletin: {printable(reason)}")
+        for pause in _PAUSES:
+            time.sleep(pause)
+            with client.stream(
+                method, url, content=body, headers=plain, timeout=_PATIENCE_SECONDS
+            ) as answer:
+                status = answer.status_code
+                if answer.is_success:
+                    return _bounded(answer, limit)
+                if status == HTTPStatus.CONFLICT:
+                    reason = _bounded(answer, _REASON_BYTES).decode(errors="replace")
+                    raise ConfigError(f"the coordinator refused the bulletin: {printable(reason)}")
+            if status != HTTPStatus.TOO_MANY_REQUESTS:
+                break
     except httpx.HTTPError as error:
         raise SecAggError(unreachable(address, str(error) or "no answer")) from None
+    if status == HTTPStatus.NOT_FOUND and optional:
+        return None
     refusal = next((text for code, text in _REFUSALS.items() if code == status), None)
     raise SecAggError(
         f"the coordinator {refusal}" if refusal else unreachable(address, f"status {status}")

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from secagg.crypto.hashing import digest
 from secagg.enrolment.public_files import MAX_PLANS, Bulletin
 from secagg.identity.revocation import Fingerprint
 from secagg.protocol.wire import Name
@@ -25,10 +26,12 @@ class Edition(BaseModel):
 
     root: Fingerprint
     version: int
+    digest: Fingerprint  # since a root that was restored can sign one version twice
 
     @classmethod
     def of(cls, bulletin: Bulletin) -> "Edition":
-        return cls(root=bulletin.fingerprint, version=bulletin.version)
+        hashed = digest("bulletin", bulletin.signed_text).hex()
+        return cls(root=bulletin.fingerprint, version=bulletin.version, digest=hashed)
 
     def outdates(self, bulletin: Bulletin | None) -> bool:
         return not bulletin or bulletin.fingerprint != self.root or bulletin.version < self.version

@@ -1,6 +1,5 @@
 """How a party keeps up with the board: its own bulletin goes up, and the others come down."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterator
@@ -13,14 +12,16 @@ from secagg.enrolment.home import Home
 from secagg.enrolment.invitation import Link
 from secagg.enrolment.jobs import jobs_in
 from secagg.enrolment.organisation import open_organisation
+from secagg.enrolment.public_files import Bulletin
 from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError, SecAggError
 from secagg.protocol.wire import Packet
 from secagg.services.board.client import RemoteBoard
-from secagg.services.board.contents import Board, Index
+from secagg.services.board.contents import Board, Edition, Index
 from secagg.services.board.hosting import HostedBoard, Hosting
 from secagg.services.events import log_event
 from secagg.services.renewal import renew_for_new_plan
+from secagg.services.repeating import repeat
 from secagg.storage import party_folder as files
 
 POLL_SECONDS = 5.0
@@ -41,63 +42,62 @@ def board_of(folder: Path) -> Iterator[Board]:
 
 def sync(folder: Path) -> Index:
     """Exchange bulletins with the board, and apply what they say of the folder's plan."""
-    _hear_own_root(folder)
+    hear_own_root(folder)
     try:
         with board_of(folder) as board:
             return _exchange(folder, board)
-    finally:  # its own root's revocations count even while the board is away
+    finally:
         succession.renew_held(folder)
+
+
+def hear_own_root(folder: Path, posted: Bulletin | None = None) -> None:
+    """A root on the same machine renews itself, and what it says holds here with no carrying."""
+    home, copies = Home(folder.absolute().parent), BulletinFolder(folder)
+    if home.holds_root_of(folder):
+        with open_organisation(home.root) as organisation:
+            for copy in (copies.get(organisation.name), posted):
+                organisation.catch_up(copy)
+            organisation.keep_fresh()
+            copies.keep(organisation.bulletin)
+    elif posted:
+        copies.keep(posted)
+    succession.renew_held(folder)
 
 
 def _exchange(folder: Path, board: Board) -> Index:
     copies, own = BulletinFolder(folder), files.OwnRoot.read(folder / files.OWN_ROOT)
     index = board.index()
-    mine, listed = copies.get(own.organisation), index.bulletins.get(own.organisation)
-    if mine and (not listed or listed.root != mine.fingerprint or listed.version < mine.version):
-        board.post(mine)
     for name, edition in index.bulletins.items():
-        bulletin = board.fetch(name) if edition.outdates(copies.get(name)) else None
-        if bulletin and (name != own.organisation or bulletin.key == own.root):
+        wanted = name != own.organisation and edition.outdates(copies.get(name))
+        if wanted and (bulletin := board.fetch(name)):
             copies.keep(bulletin)
     if Link.find(folder):
         for name in copies.all().keys() - {own.organisation, *index.bulletins}:
             copies.remove(name)
+    mine, listed = copies.get(own.organisation), index.bulletins.get(own.organisation)
+    if not mine or listed != Edition.of(mine):
+        if listed and (posted := board.fetch(own.organisation)) and posted.key == own.root:
+            hear_own_root(folder, posted)
+        if mine := copies.get(own.organisation):
+            board.post(mine)
     return index
-
-
-def _hear_own_root(folder: Path) -> None:
-    """A root on the same machine renews itself, and its bulletin needs no carrying."""
-    home, copies = Home(folder.absolute().parent), BulletinFolder(folder)
-    if home.holds_root_of(folder):
-        with open_organisation(home.root) as organisation:
-            organisation.catch_up(copies.get(organisation.name))
-            organisation.keep_fresh()
-            copies.keep(organisation.bulletin)
 
 
 @contextmanager
 def following(folder: Path) -> Iterator[None]:
     """Keep up with the folder's board, if it has one, until the block ends."""
-    stop = threading.Event()
+    stop, announced = threading.Event(), set[str]()
     if has_board(folder):
-        threading.Thread(target=_keep_up, args=(folder, stop), daemon=True).start()
+        # Two threads, so that a coordinator that stalls one cannot hold back the root's own word.
+        for act in (
+            lambda: _announce_jobs(folder, sync(folder), announced),
+            lambda: hear_own_root(folder),
+        ):
+            repeat(act, POLL_SECONDS, stop, "board_failed").start()
     try:
         yield
     finally:
         stop.set()
-
-
-def _keep_up(folder: Path, stop: threading.Event) -> None:
-    trouble, announced = "", set[str]()
-    while not stop.is_set():
-        try:
-            index = sync(folder)
-            _announce_jobs(folder, index, announced)
-            trouble = ""
-        except (SecAggError, OSError) as error:
-            if str(error) != trouble:
-                log_event("board_failed", trouble := str(error), logging.WARNING)
-        stop.wait(POLL_SECONDS)
 
 
 def _announce_jobs(folder: Path, index: Index, announced: set[str]) -> None:

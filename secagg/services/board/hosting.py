@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
+from pydantic import BaseModel
 
 from secagg.crypto.hashing import digest
 from secagg.crypto.signing import VerifyingKey
@@ -33,6 +34,7 @@ from secagg.validation import as_config_error
 
 HOSTING = "hosting.json"
 INVITATION_DAYS = 7
+INVITATION_PLACES = 32
 SYSTEM = "system"
 _INVITATIONS = "invitations.json"
 _JOBS = f"{STATE}/jobs.json"
@@ -117,8 +119,13 @@ class JobRecords(JsonFile):
             cls(jobs=jobs | {key: progress}).write(folder / _JOBS)
 
 
+class _Open(BaseModel):
+    expires: float
+    places: int = INVITATION_PLACES
+
+
 class _Invitations(JsonFile):
-    expiries: dict[str, float] = {}  # by the hash of the secret
+    by_hash: dict[str, _Open] = {}  # of the secret
 
 
 class HostedBoard:
@@ -141,24 +148,30 @@ class HostedBoard:
     def fetch(self, name: str) -> Bulletin | None:
         return self._bulletins.get(name)
 
-    def post(self, bulletin: Bulletin) -> None:
-        with folder_lock(self._folder):  # or two roots could both take a free name
-            held = self._bulletins.get(bulletin.name)
-            if held and held.key != bulletin.key:
+    def post(self, bulletin: Bulletin, shown: Pass | None = None) -> None:
+        """Take a bulletin from this machine, or from a caller who has `shown` a pass."""
+        name = bulletin.name
+        with folder_lock(self._folder):  # so the pass still holds, and a free name is still free
+            if shown and not (shown.organisation == name and self.knows(shown)):
+                self._require_invited(shown)
+            if (held := self._bulletins.get(name)) is None:
+                self._make_room(shown)
+            elif held.key != bulletin.key:
                 raise ConfigError(
-                    f"another root has joined as {bulletin.name}: choose another name, or ask the "
-                    f"coordinator's operator to run `secagg remove {bulletin.name}`"
+                    f"another root has joined as {name}: choose another name, or ask the "
+                    f"coordinator's operator to run `secagg remove {name}`"
                 )
-            if not held and len(self._bulletins.all()) >= MAX_ORGANISATIONS:
-                raise ConfigError(f"a board holds at most {MAX_ORGANISATIONS} organisations")
+            elif bulletin.version > held.version and not bulletin.keeps_revoked(held):
+                raise ConfigError(
+                    f"it forgets a key that {name} has revoked, so its root was restored from a "
+                    "backup: put the coordinator's copy in the root's folder as bulletin.json"
+                )
             self._bulletins.keep(bulletin)
 
     def invite(self) -> Invitation:
-        secret = secrets.token_bytes(SECRET_BYTES)
+        secret, expires = secrets.token_bytes(SECRET_BYTES), time.time() + INVITATION_DAYS * DAY
         with folder_lock(self._folder):
-            expiry = time.time() + INVITATION_DAYS * DAY
-            expiries = self._open_invitations() | {_hashed(secret): expiry}
-            _Invitations(expiries=expiries).write(self._folder / _INVITATIONS)
+            self._keep(self._open_invitations() | {_hashed(secret): _Open(expires=expires)})
         return Invitation(self._address, self.anchor.pin, secret)
 
     def remove(self, name: str) -> None:
@@ -173,7 +186,7 @@ class HostedBoard:
             if progress and progress.state in ("running", "stopped") and name in job.plan.roots:
                 raise ConfigError(f"{name} is in job {job.id}, which has begun: cancel that first")
         with folder_lock(self._folder):
-            _Invitations().write(self._folder / _INVITATIONS)
+            self._keep({})
             self._bulletins.remove(name)
 
     def knows(self, shown: Pass) -> bool:
@@ -192,10 +205,27 @@ class HostedBoard:
     def has_invited(self, shown: Pass) -> bool:
         return _hashed(shown.invitation) in self._open_invitations()
 
-    def _open_invitations(self) -> dict[str, float]:
+    def _require_invited(self, shown: Pass) -> None:
+        if not self.has_invited(shown):
+            raise ConfigError("without an invitation, an organisation posts only its own bulletin")
+
+    def _make_room(self, shown: Pass | None) -> None:
+        if len(self._bulletins.all()) >= MAX_ORGANISATIONS:
+            raise ConfigError(f"a board holds at most {MAX_ORGANISATIONS} organisations")
+        invitations = self._open_invitations()
+        if shown and (used := invitations.get(_hashed(shown.invitation))):
+            used.places -= 1
+            self._keep(invitations)
+
+    def _open_invitations(self) -> dict[str, _Open]:
         path = self._folder / _INVITATIONS
-        expiries = _Invitations.read(path).expiries if path.exists() else {}
-        return {hashed: expiry for hashed, expiry in expiries.items() if expiry > time.time()}
+        stored = _Invitations.read(path).by_hash if path.exists() else {}
+        return {
+            key: each for key, each in stored.items() if each.places and each.expires > time.time()
+        }
+
+    def _keep(self, invitations: dict[str, _Open]) -> None:
+        _Invitations(by_hash=invitations).write(self._folder / _INVITATIONS)
 
 
 def _hashed(secret: bytes) -> str:

@@ -27,7 +27,6 @@ from secagg.services.board.contents import (
 )
 from secagg.services.board.hosting import HostedBoard
 from secagg.services.events import log_event
-from secagg.services.listeners import admit
 from secagg.services.rate_limit import RateLimit
 
 # In each minute. Strangers have a limit of their own, so they cannot use up the members'.
@@ -36,11 +35,11 @@ POSTS = 60
 STRANGERS_REQUESTS = 120
 
 _AT_ONCE = 32
-_POSTS_AT_ONCE = 4
+_POSTS_AT_ONCE = 8
 _BODY_SECONDS = 60
 _INVITED = "(invited)"  # all who have only an invitation count as one caller
 
-_Answer = Callable[[Request, str], Awaitable[Response]]
+_Answer = Callable[[Request, Pass], Awaitable[Response]]
 
 
 class BoardRoutes:
@@ -68,41 +67,35 @@ class BoardRoutes:
         self, answer: _Answer, limit: RateLimit
     ) -> Callable[[Request], Awaitable[Response]]:
         async def guarded(request: Request) -> Response:
-            if caller := self._caller(request):
+            if (shown := _pass_in(request)) and (caller := self._caller(shown)):
                 with _counted(limit, caller):
-                    if caller != _INVITED:
-                        admit(request.scope, caller)
-                    return await answer(request, caller)
+                    return await answer(request, shown)
             with _counted(self._strangers, _host(request)):
                 raise HTTPException(HTTPStatus.UNAUTHORIZED)
 
         return guarded
 
-    def _caller(self, request: Request) -> str | None:
-        try:
-            shown = Pass.model_validate_json(request.headers.get(PASS_HEADER, ""))
-        except ValidationError:
-            return None
+    def _caller(self, shown: Pass) -> str | None:
         if self._board.knows(shown):
             return shown.organisation
         return _INVITED if self._board.has_invited(shown) else None
 
-    async def _index(self, _request: Request, _caller: str) -> Response:
+    async def _index(self, _request: Request, _shown: Pass) -> Response:
         return Response((await run_in_threadpool(self._board.index)).model_dump_json())
 
-    async def _fetch(self, request: Request, _caller: str) -> Response:
+    async def _fetch(self, request: Request, _shown: Pass) -> Response:
         if bulletin := await run_in_threadpool(self._board.fetch, request.path_params["name"]):
             return Response(bulletin.signed_text)
         raise HTTPException(HTTPStatus.NOT_FOUND)
 
-    async def _post(self, request: Request, caller: str) -> Response:
+    async def _post(self, request: Request, shown: Pass) -> Response:
         size = int(request.headers.get("content-length", "0"))
         if "transfer-encoding" in request.headers or size > MAX_BULLETIN_BYTES:
             raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 text = await request.body()
-            await run_in_threadpool(self._take, text, caller)
+            await run_in_threadpool(self._take, text, shown)
         except (TimeoutError, ClientDisconnect):
             raise HTTPException(HTTPStatus.REQUEST_TIMEOUT) from None
         except ConfigError as error:
@@ -112,15 +105,20 @@ class BoardRoutes:
             raise HTTPException(HTTPStatus.INSUFFICIENT_STORAGE) from None
         return Response()
 
-    def _take(self, text: bytes, caller: str) -> None:
+    def _take(self, text: bytes, shown: Pass) -> None:
         bulletin = Bulletin.parse_signed(Path("the bulletin"), text)
-        if caller not in (_INVITED, bulletin.name):
-            raise ConfigError(f"{caller} may post only its own bulletin")
         is_new = self._board.fetch(bulletin.name) is None
-        self._board.post(bulletin)
+        self._board.post(bulletin, shown)
         if is_new:
             name, root = bulletin.name, bulletin.fingerprint
             log_event("joined", f"{name} has joined, with the root {root}", organisation=name)
+
+
+def _pass_in(request: Request) -> Pass | None:
+    try:
+        return Pass.model_validate_json(request.headers.get(PASS_HEADER, ""))
+    except ValidationError:
+        return None
 
 
 def _host(request: Request) -> str:
