@@ -150,6 +150,8 @@ def join(
         if role == SITE and Link.find(folder / REFEREE):
             raise ConfigError("this folder runs the referee: add --referee HOST:PORT")
         raise ConfigError("give the invitation that the coordinator's operator sent you")
+    if referee and (data or weight or metrics):
+        raise ConfigError("--referee: --data, --weight and --metrics are for a site")
     if org and weight:
         raise ConfigError("--weight: give it to `secagg org enrol`, where the root is")
     if not _enrolled(Home(folder), role, name, org, weight):
@@ -165,7 +167,7 @@ def join(
             raise
         print(f"{files.read_party_key(own)[0]} has joined at {link.address}", flush=True)
     if referee:
-        serving.serve_referee(own, referee)
+        serving.serve_referee(own, referee, log, log_format)
     else:
         serving.start_site(own, link.address, metrics, log, log_format)
 

@@ -73,11 +73,16 @@ def start_site(
         serve_site(folder, coordinator, metrics)
 
 
-def serve_referee(folder: Folder, listen: Listen = "127.0.0.1:9460") -> None:
+def serve_referee(
+    folder: Folder,
+    listen: Listen = "127.0.0.1:9460",
+    log: LogFile = None,
+    log_format: LogAs = LogFormat.TEXT,
+) -> None:
     """Judge sketches and open CKKS sums for one plan's coordinator, until stopped."""
     from secagg.services.referee import serving
 
-    with _service(folder, REFEREE), serving(folder, listen) as address:
+    with _service(folder, REFEREE, log, log_format), serving(folder, listen) as address:
         print(f"referee listening on {address}", flush=True)
         threading.Event().wait()
 

@@ -472,6 +472,7 @@ def test_mistakes_are_named(joined):
         (f"join {joined} --name X --dir x", "is not a name"),
         (f"join {joined} --name other --dir east", "is the key of 'east'"),
         (f"join {joined.rpartition(':')[0]}:1 --name x --dir x", "cannot reach"),
+        (f"join {joined} --name x --dir x --referee x:1 --weight 3", "are for a site"),
         ("host --name x --dir x", "--address"),
         ("host --name x --dir x --address hub", "expected HOST:PORT"),
         ("host --dir north --certificate nothing.pem", "cannot serve with"),
