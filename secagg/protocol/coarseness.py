@@ -22,7 +22,9 @@ def coarseners(terms: Terms, sites: Iterable[str]) -> dict[str, str]:
     spread = math.sqrt(terms.layout.float_size) if terms.plan.filtered else 1
     least = [_FEWEST_STEPS[terms.plan.bits] * spread / terms.scale(each) for each in floats]
     # A site counts as having at least the mean weight, so that a small weight alone is no ground.
-    mean_weight = statistics.fmean(terms.weights.values())
+    # Colluders could claim any weight, so theirs must not raise that mean.
+    most = sorted(terms.weights.values(), reverse=True)[terms.plan.colluders]
+    mean_weight = statistics.fmean(min(weight, most) for weight in terms.weights.values())
     for site in sites:
         weight, own = max(terms.weights[site], mean_weight), [each.bounds[site] for each in floats]
         usual = statistics.median_low([size for size in own if size] or [0.0])

@@ -44,7 +44,14 @@ def test_two_colluders_cannot_cover_for_each_other():
 @pytest.mark.parametrize("bits", [32, 16])
 def test_a_small_weight_alone_is_no_ground(bits):
     federation = InMemoryFederation(4, filter="none", bits=bits)
-    assert not federation.aggregate(updates(100), weights=[1e-9, 1, 1, 1e3]).excluded
+    assert not federation.aggregate(updates(100), weights=[1e-9, 1, 1, 1]).excluded
+    assert not federation.aggregate(updates(4), weights=[1, 1, 1, 1e12]).excluded
+
+
+def test_a_colluder_cannot_hide_its_size_behind_a_large_weight():
+    given = [NOISE[0, 0], 64 * NOISE[1, 0], NOISE[2, 0], 2.0**23 * NOISE[3, 0]]
+    result = InMemoryFederation(4, filter="none").aggregate(given, weights=[1, 1, 1, 1000])
+    assert result.accepted == [0, 1, 2]
 
 
 @pytest.mark.parametrize("bits", [32, 16])
