@@ -148,10 +148,12 @@ def _require_model(path: Path, closing: ClosingRecord, number: int) -> None:
 
 
 def _ending(verifier: Verifier, closing: ClosingRecord) -> str:
-    """Say what the log proves. Only an honest site's word shows that no round was cut off it."""
+    """Say what the log proves. Only the sites' words show that no sum was cut off its end."""
     plan = verifier.plan
     witnesses = plan.ordered(closing.acknowledgements)
-    vouched = len(witnesses) > plan.colluders
+    missing = [site for site in plan.sites if site not in witnesses]
+    # A site signs any ending from its own last round on, so the rest must be too few for a sum.
+    vouched = len(missing) + plan.colluders < plan.min_sites
     lines = [
         f"{'the log is whole' if vouched else 'the coordinator says that this is all'}: "
         f"{verifier.rounds} rounds, ending with model {closing.model[:12]}, "
@@ -159,7 +161,7 @@ def _ending(verifier: Verifier, closing: ClosingRecord) -> str:
         "it proves whose sum each round was allowed to open, not that a model was made of it",
         f"{len(witnesses)} of {len(plan.sites)} sites signed for that ending",
     ]
-    if missing := [site for site in plan.sites if site not in witnesses]:
+    if missing:
         lines.append(
             f"WARNING: there is no closing word from {', '.join(missing)}, who may have had other "
             "rounds or another model: check their receipts with --receipts"

@@ -331,12 +331,12 @@ def test_nothing_follows_the_closing_and_no_site_signed_for_another(run):
     run.refused("site-0 acknowledged another ending")
 
 
-@pytest.mark.parametrize(("words", "whole"), [(1, False), (2, True)])
-def test_a_log_is_called_whole_only_on_the_word_of_more_sites_than_may_collude(run, words, whole):
+@pytest.mark.parametrize(("words", "whole"), [(3, False), (4, True)])
+def test_a_log_is_called_whole_only_if_the_silent_sites_could_not_form_a_sum(run, words, whole):
     given = run.records()[CLOSING].acknowledgements
     run.change(CLOSING, acknowledgements={f"site-{i}": given[f"site-{i}"] for i in range(words)})
     assert ("the log is whole" in run.verify()) == whole
-    assert f"no closing word from site-{words}," in run.verify()
+    assert f"no closing word from site-{words}" in run.verify()
 
 
 def test_receipts_show_a_coordinator_that_left_out_its_last_round(run):
