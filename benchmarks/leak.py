@@ -1,77 +1,25 @@
-"""What an update gives away: in the clear, as a sketch with its map known, and with it unknown.
+"""What an update gives away: in the clear, as a sketch, under a jury, and through sums.
 
-    .venv/bin/python benchmarks/leak.py [--picture docs/leak.png]
+    .venv/bin/python benchmarks/leak.py [--only sketch jury sums] [--picture docs/leak.png]
 
 The attacker knows the model, has images of its own from the same population, and is told the
 label. These are attacks that we could think of, so each figure is a floor on what leaks.
 """
 
 import argparse
-import secrets
 
+import leak_jury
 import numpy as np
 import torch
+from leak_model import BATCH, SHAPES, SIZES, Map, cosine, gradient, update, whitened_views
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_auc_score
-from torch.nn.functional import cross_entropy
 
 from secagg.config.data import Data
 from secagg.data.images import load_examples
-from secagg.tensors import sketch
 
-SHAPES = [(64, 784), (64,), (10, 64), (10,)]
-SIZES = [int(np.prod(shape)) for shape in SHAPES]
-RATE, BATCH = 0.05, 32
+PARTS = ["sketch", "jury", "sums"]
 VIEWS = ["plain update", "sketch, map known", "sketch, map unknown"]
-
-
-class Map:
-    """The product's own S, read off block by block so that PyTorch can differentiate through it."""
-
-    def __init__(self, size):
-        seed, padded = secrets.token_bytes(32), size + -size % sketch.BUCKETS
-        self.buckets = torch.zeros(sketch.REPETITIONS, padded, dtype=torch.long)
-        self.entries = torch.zeros(sketch.REPETITIONS, padded)
-        for start in range(0, padded, sketch.BUCKETS):
-            probe = np.zeros(padded, np.int32)
-            probe[start : start + sketch.BUCKETS] = np.arange(1, sketch.BUCKETS + 1)
-            answer = torch.from_numpy(sketch.sketch(seed, sketch.chunks_of(probe)))
-            (hit,) = answer.nonzero(as_tuple=True)
-            place = hit // sketch.BUCKETS, start + answer[hit].abs() - 1
-            self.buckets[place], self.entries[place] = hit, answer[hit].sign().float()
-        self.buckets, self.entries = self.buckets[:, :size], self.entries[:, :size]
-        check = np.random.default_rng(0).integers(-9, 9, size, dtype=np.int32)
-        real = sketch.sketch(seed, sketch.chunks_of(check))
-        np.testing.assert_array_equal(self(torch.from_numpy(check).float()), real)
-
-    def __call__(self, vector):
-        return torch.zeros(sketch.SIZE).index_add(
-            0, self.buckets.flatten(), (self.entries * vector).flatten()
-        )
-
-    def transposed(self, values):
-        return (self.entries * values[self.buckets]).sum(dim=0)
-
-    def column(self, index):
-        return torch.zeros(sketch.SIZE).index_add(0, self.buckets[:, index], self.entries[:, index])
-
-
-def gradient(model, images, labels, differentiable=False):
-    model = model.detach().requires_grad_()
-    w1, b1, w2, b2 = (part.view(s) for part, s in zip(model.split(SIZES), SHAPES, strict=True))
-    loss = cross_entropy(torch.relu(images @ w1.T + b1) @ w2.T + b2, labels)
-    return torch.autograd.grad(loss, model, create_graph=differentiable)[0]
-
-
-def update(model, images, labels):
-    trained = model
-    for batch in zip(images.split(BATCH), labels.split(BATCH), strict=True):
-        trained = trained - RATE * gradient(trained, *batch)
-    return trained - model
-
-
-def cosine(first, second):
-    return torch.nn.functional.cosine_similarity(first, second, dim=-1)
 
 
 def read_off(change):
@@ -114,41 +62,15 @@ def rebuild_images(model, images, labels, known, maps, count):
     return rows, np.mean(likeness, axis=0)
 
 
-def whitener(rows, ridge):
-    values, axes = torch.linalg.eigh(rows.T @ rows / len(rows))
-    return axes * (values + ridge * values.mean()).rsqrt() @ axes.T
-
-
-def whitened_views(model, known, maps):
-    """For each view, how to see an update and how to see a guess, with common directions muted."""
-    images, labels = (part[:4000] for part in known)
-    errors, sketches = [], [[] for _ in maps]
-    for image, label in zip(images, labels, strict=True):
-        unit = torch.nn.functional.normalize(gradient(model, image[None], label[None]), dim=0)
-        errors.append(unit.split(SIZES)[1])
-        for rows, one_map in zip(sketches, maps, strict=True):
-            rows.append(one_map(unit))
-    left, right = whitener(torch.stack(errors), 0.01), whitener(images, 0.01)
-
-    def plain(vector):
-        return (left @ vector.split(SIZES)[0].view(SHAPES[0]) @ right).flatten()
-
-    views = [(plain, plain)]
-    for rows, guess in zip(sketches, maps, strict=True):
-        white = whitener(torch.stack(rows), 0.01)
-        views.append((lambda v, w=white: w @ maps[0](v), lambda v, w=white, g=guess: w @ g(v)))
-    return views
-
-
-def membership(model, images, labels, views, records, trials):
+def membership(model, images, labels, views, records, trials, sites=1):
     """AUC of telling a record that a site trained on from one that it did not."""
     scores = []
     for trial in range(trials):
-        rows = torch.randperm(len(images))[: records + 1]
-        change = update(model, images[rows[:-1]], labels[rows[:-1]])
+        rows = torch.randperm(len(images))[: sites * records + 1]
+        change = sum(update(model, images[own], labels[own]) for own in rows[:-1].split(records))
         for row in (rows[trial % records], rows[-1]):
             probe = -gradient(model, images[row][None], labels[row][None])
-            scores.append([cosine(see(change), guess(probe)) for see, guess in views])
+            scores.append([cosine(view.see(change), view.guess(probe)) for view in views])
     return [roc_auc_score([1, 0] * trials, column) for column in np.array(scores).T]
 
 
@@ -179,11 +101,57 @@ def draw(rows, path):
     figure.savefig(path, dpi=110)
 
 
+def of_sketches(model, known, private, maps, views, options):
+    def report(title, values):
+        print(f"{title:44}" + "".join(f"{value:21.2f}" for value in values), flush=True)
+
+    print(" " * 44 + "".join(f"{view:>21}" for view in VIEWS))
+    rows, likeness = rebuild_images(model, *private, known, maps, options.images)
+    report("likeness of an image rebuilt from its update", likeness)
+    for records in (1, 32, 320):
+        report(
+            f"membership AUC among {records} records",
+            membership(model, *private, views, records, options.trials),
+        )
+    for nonzeros in (20, 40, 80):
+        share = recover_sparse(maps[0], nonzeros, trials=20)
+        print(f"{nonzeros} non-zeros, map known: {share:.0%} recovered")
+    if options.picture:
+        draw(rows[:8], options.picture)
+
+
+def of_sums(model, private, plain, trials):
+    """What opened sums give away, whoever judges. Colluders have subtracted their own updates."""
+    for sites in (2, 4, 9):
+        (auc,) = membership(model, *private, [plain], BATCH, trials, sites)
+        print(f"membership AUC in the sum of {sites} honest sites: {auc:.2f}", flush=True)
+    for sites in (4, 9):
+        public, secret = (subtracted(model, *private, sites, fresh) for fresh in (False, True))
+        print(
+            f"a request repeated without one of {sites} sites: cosine to its update "
+            f"{public:.2f} with public seeds, {secret:.2f} with secret ones"
+        )
+
+
+def subtracted(model, images, labels, sites, fresh, trials=10):
+    """How close two sums' difference is to the missing update. `fresh` shuffles the rows anew."""
+    cosines = []
+    for _ in range(trials):
+        own = torch.randperm(len(images))[: sites * 10 * BATCH].view(sites, -1)
+        again = own[1:, torch.randperm(own.shape[1])] if fresh else own[1:]
+        first, second = (
+            [update(model, images[r], labels[r]) for r in each] for each in (own, again)
+        )
+        cosines.append(float(cosine(sum(first) - sum(second), first[0])))
+    return np.mean(cosines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--picture", help="where to save the rebuilt images")
     parser.add_argument("--images", type=int, default=16)
     parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -195,24 +163,13 @@ def main():
     model = torch.randn(sum(SIZES)) / 28
     model += update(model, *known)
     maps = [Map(sum(SIZES)), Map(sum(SIZES))]  # the one that was used, and a guess at it
-
-    def report(title, values):
-        print(f"{title:44}" + "".join(f"{value:21.2f}" for value in values), flush=True)
-
-    print(" " * 44 + "".join(f"{view:>21}" for view in VIEWS))
-    rows, likeness = rebuild_images(model, *private, known, maps, options.images)
-    report("likeness of an image rebuilt from its update", likeness)
     views = whitened_views(model, known, maps)
-    for records in (1, 32, 320):
-        report(
-            f"membership AUC among {records} records",
-            membership(model, *private, views, records, options.trials),
-        )
-    for nonzeros in (20, 40, 80):
-        share = recover_sparse(maps[0], nonzeros, trials=20)
-        print(f"{nonzeros} non-zeros, map known: {share:.0%} recovered")
-    if options.picture:
-        draw(rows[:8], options.picture)
+    if "sketch" in options.only:
+        of_sketches(model, known, private, maps, views, options)
+    if "jury" in options.only:
+        leak_jury.report(model, known, private, maps[0], views[1].whitener, options.trials)
+    if "sums" in options.only:
+        of_sums(model, private, views[0], options.trials)
 
 
 if __name__ == "__main__":
