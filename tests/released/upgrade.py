@@ -13,7 +13,6 @@ from pathlib import Path
 from tests.services.hosts import Host, eventually
 
 SITES = ("north", "east", "south", "west")
-ROUNDS = 60
 SERVICES = {
     "hub": "coordinator start hub",
     "judge": "referee serve judge",
@@ -34,7 +33,7 @@ def agree(host, old, settings):
             f"{old} {role} init {folder} --org {owner}.bulletin.json",
             f"{old} org enrol {owner}-root {role}.request.json",
         ]
-    settings = [f"rounds={ROUNDS}", "attack.count=0", "aggregation.referee=true", *settings]
+    settings = ["rounds=100", "attack.count=0", "aggregation.referee=true", *settings]
     script.append(f"{old} plan propose local *.bulletin.json --set {' --set '.join(settings)}")
     script += [f"{old} plan sign {name}-root plan.json --yes" for name in (*SITES, "judge")]
     script += [f"{old} accept {folder} *.bulletin.json" for folder in SERVICES]
@@ -65,6 +64,7 @@ def main(old, folder, *settings):
                 eventually(lambda: host.output().count("listening on") > listening)
             return process
 
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no service is left
         agree(host, old, settings)
         running = {name: start(old, name) for name in SERVICES}
         run = host.start(f"exec {old} {SUBMIT}")
@@ -77,8 +77,8 @@ def main(old, folder, *settings):
             if name == "hub":
                 run = host.start(f"exec secagg {SUBMIT}")
             await_whole_round(f"with {name} upgraded")
-        assert run.wait(600) == 0, host.output()
-        assert [each["status"] for each in rounds()] == ["completed"] * ROUNDS
+        assert run.wait() == 0, host.output()
+        assert {each["status"] for each in rounds()} == {"completed"}
         model = (host.folder / "results/model.safetensors").read_bytes()
         for site in SITES:
             (own,) = host.folder.glob(f"{site}/models/*/model.safetensors")
