@@ -97,9 +97,7 @@ class Responder(ABC):
     ) -> Packet:
         if session != before:
             # A round rests on the keys that it began with, so it ends when they change.
-            if before is None:  # as when its file was damaged, and has been deleted
-                self._end_round(session)
-            elif session.replace(coordinator_expires=before.coordinator_expires) != before:
+            if before and session.replace(coordinator_expires=before.coordinator_expires) != before:
                 self._end_round(before)
             session.save(self._store, SESSION)
         return self._packet(step, reply)

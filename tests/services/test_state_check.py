@@ -118,4 +118,5 @@ def test_a_revoked_site_is_not_listed_as_vanished(federation, tmp_path):
 def test_a_node_cannot_refuse_in_the_name_of_a_site_that_is_there(federation, monkeypatch):
     update_policy(federation.site, schemes=["ckks"])
     monkeypatch.setattr(SecureMod, "_name", lambda *_: "site-1")
+    federation.restart_site()  # so that its word is the last
     assert "site-1" not in federation.excluded()
