@@ -532,7 +532,11 @@ def test_a_skewed_verdict_does_not_get_a_long_update_into_the_model(answers):
 
 def test_a_juror_cannot_put_a_false_number_on_an_honest_site(answers):
     answers(2, "reveal", lambda values: values + 1)
-    federation = failing(3).drop(1, "reveal")
+
+    def with_one_pad(said):  # so that only its own answer and site 0's open
+        return said.replace(locked=said.locked.replace(pads={"site-0": said.locked.pads["site-0"]}))
+
+    federation = failing(3).lie(2, "reveal", with_one_pad)
     assert federation.finish().remedy
     assert liars(federation) == set()
     federation = failing(5)
