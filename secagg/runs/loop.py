@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +15,7 @@ from flwr.serverapp import Grid
 from secagg.audit.records import AUDIT_LOG
 from secagg.config.schema import SCAFFOLD, Config
 from secagg.errors import ConfigError, SecAggError, Stalled, logger, printable
-from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.coordinator.round import ATTEMPTS, Outcome
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import epsilon_of
 from secagg.runs.checkpoint import SPARE_LOG, STATE, Checkpoint, read_checkpoint, require_same_run
@@ -37,7 +36,6 @@ from secagg.transports.flower.records import TALLY, array_record
 from secagg.transports.links import LinkReport, LinkWatch
 
 _CENSUS_ATTEMPTS = 3
-_ATTEMPTS = 3  # at a round that stalls; each may cost the sites a round of their budgets
 SITES_REMEDY = "have those sites' operators run `secagg site check`"
 
 
@@ -129,7 +127,7 @@ class _Loop:
             else:
                 # A hostile site's sums may have spoilt the means, so a resumed run starts over.
                 self._keep(statistics=self._done.statistics.model_copy(update={"passes": 0}))
-                raise SecAggError(f"the {what} could not be summed: {_why(outcome)}")
+                raise SecAggError(f"the {what} could not be summed: {outcome.why}")
 
     def _train(self, number: int) -> RoundReport:
         self._await_sites()  # first, since a strategy looks at who is connected
@@ -189,7 +187,7 @@ class _Loop:
         blank = self._trainer.blank_scores()
         total, outcome = self._tally(scores.SCORES, f"scores {report.round}", blank)
         if not total:
-            report.warnings.append(f"round {report.round} has no scores: {_why(outcome)}")
+            report.warnings.append(f"round {report.round} has no scores: {outcome.why}")
             return {}
         note_scorers(self._config, self._done.rounds, report, outcome.weights)
         report.calibration = scores.calibration(total)
@@ -217,14 +215,14 @@ class _Loop:
         return {name: mean * sites for name, mean in outcome.average.change.items()}, outcome
 
     def _unstalled(self, run_round: Callable[[], Outcome]) -> Outcome:
-        """Run a round again if it stalls, since nothing was opened. Stop if it keeps stalling."""
+        """Run a round again if it stalls, and stop if it keeps stalling."""
         repeats: list[str] = []
         while remedy := self._remedy(outcome := run_round()):
             self._keep(protocol_round=outcome.round)
-            if len(repeats) + 1 == _ATTEMPTS:
-                raise Stalled(_why(outcome), remedy).stopping_the_run()
+            if len(repeats) + 1 == ATTEMPTS:
+                raise Stalled(outcome.why, remedy).stopping_the_run()
             repeats.append(f"the round was repeated, because {outcome.failure}")
-            self._job.tell(f"trying the round again, because {_why(outcome)}")
+            self._job.tell(f"trying the round again, because {outcome.why}")
             self._await_sites()
         return replace(outcome, warnings=(*dict.fromkeys(repeats), *outcome.warnings))
 
@@ -263,15 +261,6 @@ class _Loop:
 
     def _model_file(self) -> bytes:
         return model_bytes(self._done.model, self._trainer.card())
-
-
-def _why(outcome: Outcome) -> str:
-    """Return why a round failed, with each reason for leaving sites out."""
-    sites = defaultdict(list)
-    for site, reason in outcome.excluded_texts.items():
-        sites[reason].append(site)
-    reasons = "".join(f"; {', '.join(names)}: {reason}" for reason, names in sites.items())
-    return f"{outcome.failure}{reasons}"
 
 
 def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:

@@ -1,6 +1,8 @@
 """Which judge a plan or a run gets and keeps, and what a jury does to a whole run."""
 
+import itertools
 import json
+import math
 import os
 
 import pytest
@@ -16,6 +18,8 @@ from secagg.reports.guarantees import guarantees
 from secagg.runs.checkpoint import STATE
 from secagg.runs.proposal import in_plain_words
 from tests.runs.test_resume import Crash, config, run
+from tests.transports import apps
+from tests.transports.test_strategy import secure_run
 
 
 def plan_of(sites, filter="auto", colluders=1, scheme="mask", **more):
@@ -116,20 +120,32 @@ def test_a_run_begun_under_the_older_default_resumes_with_its_judge(tmp_path, mo
     assert "a sketch shows the coordinator" in report.warnings[0]
 
 
-def test_of_four_jurors_one_that_always_lies_stops_the_run_and_uses_up_no_round(
-    tmp_path, monkeypatch
-):
-    settings, honest = config("aggregation.judge=sites", "rounds=1"), Juror._blinded
+def lie_as_juror(patch, times=math.inf):
+    honest, told = Juror._blinded, itertools.count()
 
     def lying(juror, *arguments):
         answer = honest(juror, *arguments)
-        return answer[::-1] if juror.party.name == "site-1" else answer
+        return answer[::-1] if juror.party.name == "site-1" and next(told) < times else answer
 
+    patch.setattr(Juror, "_blinded", lying)
+
+
+def test_of_four_jurors_one_that_always_lies_stops_the_run_and_uses_up_no_round(
+    tmp_path, monkeypatch
+):
+    settings = config("aggregation.judge=sites", "rounds=1")
     with monkeypatch.context() as patch:
-        patch.setattr(Juror, "_blinded", lying)
+        lie_as_juror(patch)
         with pytest.raises(Stalled, match=r"do not agree.* No round was used up: .* 5 organis"):
             run(settings, tmp_path)
-    assert [report.status for report in run(settings, tmp_path, resume=True).rounds] == [
-        "completed"
-    ]
+    (report,) = run(settings, tmp_path, resume=True).rounds
+    assert report.status == "completed"
     assert "the log is whole" in list(audit(tmp_path))[-1]
+
+
+def test_a_lying_juror_uses_up_no_round_of_a_flower_strategy(tmp_path, monkeypatch):
+    folder = provision(tmp_path, apps.SITES, judge="sites")
+    lie_as_juror(monkeypatch, times=4)
+    with pytest.raises(Stalled, match=r"do not agree.* To go on, .* 5 organisations"):
+        secure_run(folder)
+    assert 1 in secure_run(folder).train_metrics_clientapp

@@ -1,6 +1,7 @@
 """The coordinator as a state machine for one round: it asks, verifies and moves on."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -27,6 +28,8 @@ from secagg.protocol.terms import RoundSetup, require_fitting
 from secagg.protocol.wire import Packet, Scope, Signed, Statement
 from secagg.tensors.layout import Tensors
 
+ATTEMPTS = 3  # at a round that stalls; each may cost the sites a round of their budgets
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -49,6 +52,15 @@ class Outcome:
     def excluded_texts(self) -> dict[str, str]:
         """The reasons as plain text, for files and for callers."""
         return {site: str(reason) for site, reason in self.excluded.items()}
+
+    @property
+    def why(self) -> str:
+        """Why the round failed, with each reason for leaving sites out."""
+        sites = defaultdict(list)
+        for site, reason in self.excluded_texts.items():
+            sites[reason].append(site)
+        reasons = "".join(f"; {', '.join(names)}: {reason}" for reason, names in sites.items())
+        return f"{self.failure}{reasons}"
 
 
 class Round:

@@ -20,13 +20,15 @@ from secagg.errors import (
     ConfigError,
     RoundAborted,
     SecAggError,
+    Stalled,
     UpdateError,
     VerificationError,
     printable,
 )
 from secagg.protocol.coordinator.exchange import Failure
-from secagg.protocol.coordinator.round import Outcome
+from secagg.protocol.coordinator.round import ATTEMPTS, Outcome
 from secagg.protocol.messages import TensorSpecs
+from secagg.protocol.plan import SITES
 from secagg.protocol.reasons import Cause
 from secagg.protocol.restraints import held_step
 from secagg.tensors.change import apply_change
@@ -122,7 +124,12 @@ class SecureGrid(Grid):
         self._sent, self._means = model, {}
         by_node = {message.metadata.dst_node_id: message for message in messages}
         kind, label = first.metadata.message_type, f"training {self._rounds}"
-        outcome = coordinator.run_round(kind, first.content, tensors, label, nodes=by_node)
+        for _ in range(ATTEMPTS):  # a juror must not be able to use up the strategy's rounds
+            outcome = coordinator.run_round(kind, first.content, tensors, label, nodes=by_node)
+            if outcome.remedy is None or self._plan.judge != SITES:
+                break
+        else:
+            raise Stalled(f"{outcome.why}. To go on, {outcome.remedy}", outcome.remedy or "")
         if outcome.average is None:
             self._void.append(outcome)
             return [error_reply(each, f"the round is void: {outcome.failure}") for each in messages]
