@@ -11,7 +11,7 @@ from flwr.simulation import run_simulation
 
 import secagg
 
-secagg.provision("fed", sites=4, referee=True)  # 1
+secagg.provision("fed", sites=4, judge="sites")  # 1
 client = ClientApp(mods=[secagg.SecureMod("fed")])  # 2
 server = ServerApp()
 

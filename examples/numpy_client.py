@@ -47,7 +47,7 @@ def mean_accuracy(replies):
     return {"accuracy": np.mean([metrics["accuracy"] for _, metrics in replies])}
 
 
-secagg.provision("fed", sites=SITES, referee=True)  # 1
+secagg.provision("fed", sites=SITES)  # 1
 client = ClientApp(client_fn, mods=[secagg.SecureMod("fed")])  # 2: was secaggplus_mod
 server = ServerApp()
 
