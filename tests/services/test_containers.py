@@ -173,10 +173,7 @@ def test_the_trial_trains_a_model_with_each_role_in_its_own_image(images, tmp_pa
             greeting(tmp_path / name, "has joined")
         execute(*re.search(r"compose exec (\w+) secagg (job propose .*)", manual).groups())
         for name in re.search(r"for party in (.*); do", manual)[1].split():
-            if name in ("east", "south"):  # quicker, and north stands for their image
-                secagg(f"job approve --dir {tmp_path / name}", "y\n")
-            else:
-                execute(name, "job approve")
+            execute(name, "job approve")
         eventually(lambda: len(list(tmp_path.glob("*/site/models/**/*.safetensors"))) == 3, 300)
         assert "vouched for" in execute("referee", "status referee")
         (summary,) = tmp_path.glob("coordinator/results/*/summary.json")
