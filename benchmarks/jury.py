@@ -1,9 +1,10 @@
 """What a jury costs a site, and whether its verdict and mean are those of the coordinator.
 
-    .venv/bin/python benchmarks/jury.py [SITESxPARAMETERS ...]
+    .venv/bin/python benchmarks/jury.py [beside | SITESxPARAMETERS ...]
 
 A tenth of the sites send their updates times −10. The second round is measured, since it has a
 trend. Beside the jury, the coordinator's own judging is run on the sketches that were dealt.
+`beside` compares the CPU time of whole rounds of 10 sites under each judge.
 """
 
 import statistics
@@ -22,7 +23,7 @@ from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.judges.verdict import Sketches, Submission, decide
 from secagg.protocol.site.machine import Site
 
-SIZES = ("3x30", "5x30", "10x1000000", "10x2000000", "10x10000000", "200x10000")
+SIZES = ("3x30", "5x30", "10x1000000", "10x2000000", "10x10000000")
 HEADER = (
     "Sites",
     "Parameters",
@@ -118,7 +119,28 @@ def row(sites, parameters):
     )
 
 
+def beside():
+    print("| Parameters | The coordinator judges, s | A jury, s | Added |\n|---|---|---|---|")
+    for parameters in (1_000_000, 10_000_000):
+        rng = np.random.default_rng(0)
+        updates = [rng.standard_normal(parameters, np.float32) for _ in range(10)]
+        both = [InMemoryFederation(10, judge=judge) for judge in ("coordinator", "sites")]
+        # Taking turns spreads any other load over both. The first round also enrols the sites.
+        turns = [[_seconds(each, updates) for each in both] for _ in range(6)][1:]
+        clear, blind = np.median(turns, axis=0)
+        print(f"| {parameters:,} | {clear:.2f} | {blind:.2f} | {blind / clear - 1:.0%} |")
+
+
+def _seconds(federation, updates):
+    with Meter() as meter:
+        started = time.process_time()
+        federation.aggregate(updates)
+        return time.process_time() - started - meter.aside
+
+
 if __name__ == "__main__":
+    if sys.argv[1:] == ["beside"]:
+        sys.exit(beside())
     print("|", " | ".join(HEADER), "|\n" + "|---" * len(HEADER) + "|")
     for size in sys.argv[1:] or SIZES:
         print("|", " | ".join(row(*map(int, size.split("x")))), "|", flush=True)

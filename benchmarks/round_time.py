@@ -49,9 +49,9 @@ IN_MEMORY = "masks, `auto`, folders on tmpfs"
 OURS = {
     "masks": {"filter": "none"},
     "masks, 16 bits": {"filter": "none", "bits": 16},
-    "masks, `auto`": {},
-    IN_MEMORY: {},
-    "masks, `auto`, the coordinator judges": {"judge": "coordinator"},
+    "masks, `auto`": {"judge": "coordinator"},
+    IN_MEMORY: {"judge": "coordinator"},
+    "masks, `auto`, a jury": {},
     "masks, `auto`, a referee": {"referee": True},
     "CKKS, `auto`": {"scheme": "ckks"},
 }

@@ -53,7 +53,14 @@ class Sites(TimedSites):
 
 class Federation:
     def __init__(self, sites, parameters, scratch):
-        plan = draft_plan(sites, scheme="mask", filter=EVERYONE_ALIKE, colluders=1, min_sites=None)
+        plan = draft_plan(
+            sites,
+            scheme="mask",
+            filter=EVERYONE_ALIKE,
+            colluders=1,
+            min_sites=None,
+            judge="coordinator",
+        )
         parties, self.names = parties_in_memory(plan, time.time()), list(plan.sites)
         self.stores = {name: TimedStore(Path(scratch, name)) for name in self.names}
         machines = {name: Site(parties[name], self.stores[name]) for name in self.names}

@@ -117,7 +117,9 @@ def model_and_trained(parameters):
 
 
 def secagg_round(sites, model, trained, rule, scratch, profile=None):
-    plan = draft_plan(sites, scheme="mask", filter=rule, colluders=1, min_sites=None)
+    plan = draft_plan(
+        sites, scheme="mask", filter=rule, colluders=1, min_sites=None, judge="coordinator"
+    )
     parties = parties_in_memory(plan, time.time())
     stores = {name: TimedStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
     machines = {name: Site(parties[name], stores[name]) for name in plan.sites}
