@@ -54,7 +54,7 @@ def main():
         "CKKS, no filter": {"scheme": "ckks", "filter": "none"},
         "CKKS, auto": {"scheme": "ckks"},
         "masks, auto, referee": {"referee": True},
-        "masks, auto": {},
+        "masks, auto": {"judge": "coordinator"},
     }.items():
         federation = secagg.InMemoryFederation(options.sites, **settings)
         federation.aggregate(updates[:, :5000])  # enrolment happens once in a run
