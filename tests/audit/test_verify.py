@@ -137,7 +137,7 @@ def test_the_log_is_json_and_holds_no_nonce_sketch_or_seed(run):
         spellings = (secret.hex().encode(), base64.urlsafe_b64encode(secret)[:40])
         assert secret not in binary and not any(each in text for each in spellings)
     verdict = say.Verdict.unpack(Signed.unpack(run.records()[LAST_ROUND].verdict).body)
-    assert len(verdict.sketch_sum) == 32
+    assert verdict.sketch_sum is None  # under a jury, not even its digest
 
 
 def flipped(line, at):

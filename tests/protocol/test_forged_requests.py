@@ -13,7 +13,7 @@ from secagg.protocol.policy import Policy
 from secagg.protocol.referee.state import STATE, RefereeState
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.session import SESSION, Session
-from secagg.protocol.steps import SITE_STEPS, Step, require_turn
+from secagg.protocol.steps import JUROR_STEPS, SITE_STEPS, Step, require_turn
 from tests.simulator import Simulator, name, names, read
 
 UPDATES = list(np.random.default_rng(0).normal(size=(5, 1000)))
@@ -58,7 +58,7 @@ def test_a_site_answers_the_steps_in_these_orders_and_no_other():
         "dispute": "blame",
     }
     order, histories = list(needs), [()]
-    assert [*order, "close"] == list(SITE_STEPS)
+    assert [*order, "close"] == [step for step in SITE_STEPS if step not in JUROR_STEPS]
     for answered in histories:
         for step in (step for step in order if step not in answered):
             is_late = any(later in answered for later in order[order.index(step) :])

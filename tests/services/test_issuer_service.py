@@ -131,8 +131,10 @@ def test_requests_are_bounded_in_size_and_in_rate(address, monkeypatch):
         channel.unary_unary(f"/{SERVICE}/Challenge")(bytes(MAX_MESSAGE_BYTES + 1))
     assert caught.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
     monkeypatch.setattr(service, "REQUESTS_PER_HOST", 3)
-    secagg("token renew east")
-    refused("too many requests")
+    with service.serving(Path("east-root"), REFERENCES, "127.0.0.1:0") as strict:
+        update_policy(Path("east"), attestation={"issuer": strict})
+        secagg("token renew east")
+        refused("too many requests")
 
 
 @pytest.mark.parametrize(
@@ -192,4 +194,15 @@ def test_a_member_that_no_signed_plan_names_gets_no_token():
     secagg("site init late --name late --org east.bulletin.json")
     secagg("org enrol east-root late.request.json")
     with open_organisation(Path("east-root")) as east, pytest.raises(SecAggError, match="no plan"):
-        service._applicant(east, "late")
+        service._applicant(east, service.Application(name="late"))
+
+
+def test_a_member_gets_tokens_for_its_own_plan_once_the_next_is_signed():
+    audience = open_party(Path("east"))[0].plan.audience
+    secagg("plan propose local *.bulletin.json --set rounds=3 --out second.json")
+    secagg("plan sign east-root second.json --yes")
+    secagg("token renew east")
+    assert claims().aud == audience
+    asked = service.Application(name="east", audience="urn:secagg:federation:other")
+    with open_organisation(Path("east-root")) as east, pytest.raises(SecAggError, match="no plan"):
+        service._applicant(east, asked)

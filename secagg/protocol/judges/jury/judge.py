@@ -43,8 +43,8 @@ class JuryJudge(Judge):
         "Nobody was sent a sketch: a jury of the sites computed on secret shares. Jurors that pool "
         "their shares can read every sketch, if they are more than the plan's colluders and about "
         "a quarter of the jury. A colluding site or a crafted trend can draw up to 127 bits from "
-        "each sketch in a round. In a jury of fewer than five, one hostile juror can stall or skew "
-        "a round."
+        "each sketch in a round. In a jury of fewer than 3 × colluders + 2 (five by default), one "
+        "hostile juror can stall or skew a round."
     )
 
     def in_plan(self, plan: Plan) -> Iterator[str]:
@@ -62,6 +62,8 @@ class JuryJudge(Judge):
         else:
             yield f"If all answer, the jury outvotes up to {plan.outvoted(size)} that lie."
             yield "More can stall or skew a round, or have an honest site expelled."
+            yield "Fewer can keep honest sites out of a round by withholding shares, and so stall"
+            yield "it if few sites are to spare, or the jury has more than 16."
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
         return data  # claims, which under a jury are about one number
