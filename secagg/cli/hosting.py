@@ -38,7 +38,11 @@ def host(
     ] = None,
     listen: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", show_default="0.0.0.0, with the port of --address"),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where it listens.",
+            show_default="0.0.0.0, with the port of --address",
+        ),
     ] = None,
     referee: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="The referee, for jobs that have one.")

@@ -105,7 +105,12 @@ def serve_issuer(
 def check_site(
     folder: Folder,
     coordinator: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", show_default="where the site joined")
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where the coordinator is.",
+            show_default="where the site joined",
+        ),
     ] = None,
 ) -> None:
     """Check everything that a site needs, and say how to fix what is wrong."""

@@ -404,7 +404,7 @@ def test_a_site_obeys_only_the_coordinator():
     with pytest.raises(PeerError, match="signature does not verify"):
         federation.ask(0, type(genuine)(Step.CONFIRM, genuine.round, by_a_peer.pack()))
     with pytest.raises(PeerError, match="step that does not exist"):
-        federation.ask(0, type(genuine)("reveal", genuine.round, genuine.message))
+        federation.ask(0, type(genuine)("decrypt", genuine.round, genuine.message))
 
 
 def test_a_sketch_cannot_be_narrowed_to_one_small_tensor():

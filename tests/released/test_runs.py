@@ -23,7 +23,8 @@ def outline(report):
 
 def test_a_finished_run_verifies_long_after_its_tokens_expired(unpack):
     printed = unpack("finished", days_later=7305)["printed"]
-    assert {line: secagg(line) for line in printed} == printed
+    limit = "it proves whose sum each round was allowed to open, not that a model was made of it\n"
+    assert {line: secagg(line).replace(limit, "") for line in printed} == printed
 
 
 def test_a_finished_run_with_an_altered_log_is_refused(unpack):

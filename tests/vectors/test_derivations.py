@@ -15,6 +15,7 @@ from secagg.crypto.signing import SIGNATURE_BYTES, fingerprint
 from secagg.data.census import Statistics
 from secagg.engines.in_memory import _NO_MODEL
 from secagg.enrolment.code_pins import code_hash
+from secagg.enrolment.invitation import Anchor
 from secagg.identity.evidence import hash_sources
 from secagg.identity.tpm_appraiser import _credential
 from secagg.protocol import derivations
@@ -73,6 +74,7 @@ FUNCTIONS = {
     "run config": records.settings_digest,
     "audit record": lambda body: Line(body, b"").digest,
     "tpm credential": _credential,
+    "board": lambda pem, by_name, at: Anchor(certificates=pem, by_name=by_name).place(at),
     "no model": lambda: _NO_MODEL.model,
     "no settings": lambda: _NO_MODEL.settings,
 }
