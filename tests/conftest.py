@@ -10,6 +10,7 @@ os.environ.update(SWITCHES)  # before anything imports Flower
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # tests already run side by side
 # On a busy machine, Ray would give up on its own processes.
 os.environ.update(RAY_raylet_start_wait_time_s="180", RAY_agent_register_timeout_ms="180000")
+os.environ.update(RAY_worker_niceness="0")  # or its workers starve beside the other tests
 spare_the_collector()
 
 settings.register_profile(

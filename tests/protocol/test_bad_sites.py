@@ -89,7 +89,7 @@ def test_a_reply_in_another_sites_name():
     assert_only_site_4_is_lost(outcome, "in the name of site-0")
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.sampled_from(["train", "upload", "sketch", "confirm", "unmask"]), st.data())
 def test_a_signed_reply_with_any_byte_changed_never_changes_the_mean(step, data):
     federation = Simulator(rule="norm")

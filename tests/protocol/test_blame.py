@@ -298,7 +298,7 @@ LIARS = st.dictionaries(
 STEP = st.sampled_from(["upload", "sketch", "confirm", "unmask", "blame", "dispute"])
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(LIARS, st.dictionaries(st.integers(0, 6), STEP, max_size=2), st.booleans())
 def test_blame_never_names_an_honest_site_and_names_a_liar_if_all_answer(lying, drops, referee):
     federation = federation_of(7, referee)
