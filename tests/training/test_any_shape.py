@@ -32,7 +32,7 @@ OF_NUMBERS = {"mae", "rmse", "r2"}
     ],
 )
 def test_it_trains_and_has_its_loss_and_only_the_scores_that_fit(task, fitting, tmp_path):
-    config = config_for(task, training={"batch_size": 8, "learning_rate": 0.1, "epochs": 3})
+    config = config_for(task, training={"batch_size": 8, "learning_rate": 0.04, "epochs": 3})
     (report,) = run_config(config, tmp_path, print).rounds
     assert report.metrics.keys() == {"loss", "train_loss", "scored_sites", *fitting}
     assert bool(report.calibration) == (fitting == OF_CLASSES)
