@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run quick test lint bench proto docs
+.PHONY: install run quick test test-long lint bench proto docs
 
 install: .venv/installed
 
@@ -24,7 +24,10 @@ quick: install
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(QUICK)
 
 test: install
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal -m "not long"
+
+test-long: install
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m long
 
 lint: install
 	$(BIN)/ruff check .

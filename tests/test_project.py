@@ -16,6 +16,7 @@ from secagg.runs.results import Summary
 from tests.commands import secagg
 
 ROOT = Path(__file__).parent.parent
+LARGE_CONFIGS = ("compare", "fashion-mnist", "poisoning", "private")
 
 
 def output_of(command, folder):
@@ -51,7 +52,13 @@ def test_the_tutorial_runs(tmp_path):
     assert len((tmp_path / "second.csv").read_text().splitlines()) == 70
 
 
-@pytest.mark.parametrize("config", sorted(path.stem for path in ROOT.glob("configs/*.toml")))
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param(name, marks=[pytest.mark.long] * (name in LARGE_CONFIGS))
+        for name in sorted(path.stem for path in ROOT.glob("configs/*.toml"))
+    ],
+)
 def test_a_shipped_config_trains_a_round(config, tmp_path, request):
     if "fashion-mnist" in (text := (ROOT / f"configs/{config}.toml").read_text()):
         request.getfixturevalue("fashion_mnist")

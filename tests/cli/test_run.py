@@ -139,7 +139,9 @@ def listening_addresses(pids):
     ("engine", "setting", "ending", "resumed_on"),
     [
         # Its updates are larger than the gate's limit on one request.
-        ("local", "model.hidden=[30000]", signal.SIGKILL, "local"),
+        pytest.param(
+            "local", "model.hidden=[30000]", signal.SIGKILL, "local", marks=pytest.mark.long
+        ),
         ("simulation", "aggregation.scheme=ckks", signal.SIGINT, "simulation"),
     ],
 )

@@ -57,6 +57,7 @@ def predicted():
     return pd.read_csv("new-predictions.csv").filter(regex=r"^p\(|predicted days").to_numpy()
 
 
+@pytest.mark.long
 def test_the_manuals_programs_predict_as_secagg_does_without_it():
     write_table()
     train(TABLE % ("outcome", "days"), "FrozenBody")

@@ -142,6 +142,7 @@ def test_the_issuers_image_signs_a_plan_checks_a_certificate_and_gives_a_token(
     assert "west would accept it" in secagg("token inspect east --at west")
 
 
+@pytest.mark.long
 def test_the_trial_trains_a_model_with_each_role_in_its_own_image(images, tmp_path):
     services = yaml.safe_load((ROOT / "containers/compose.yaml").read_text())["services"]
     manual = (ROOT / "docs/containers.md").read_text()

@@ -87,6 +87,7 @@ def federation(tmp_path):
         yield Federation(tmp_path, stack)
 
 
+@pytest.mark.long
 def test_four_hospitals_train_a_model_through_an_outage_and_a_crash(federation):
     hub, west = federation.hub, federation.at["west"]
     federation.follow_through("coordinator start")

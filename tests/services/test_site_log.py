@@ -147,6 +147,7 @@ def test_an_unsigned_request_gives_no_verdict_and_no_label(start, tmp_path, step
     ]
 
 
+@pytest.mark.long
 def test_a_deployed_run_is_seen_from_the_coordinator_and_from_a_site(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     enrol_everyone()

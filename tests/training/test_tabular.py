@@ -147,6 +147,7 @@ def test_each_site_can_have_a_file_of_its_own():
     )
 
 
+@pytest.mark.long
 def test_breast_cancer_reaches_94_percent_over_three_seeds():
     def accuracy(seed):
         overrides = ["engine=inprocess", "aggregation.referee=false", "evaluation.every=99"]
