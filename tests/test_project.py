@@ -44,6 +44,7 @@ def test_the_flower_example_runs_and_the_manual_quotes_it(tmp_path):
         assert all(line in file.read_text() for line in quoted.splitlines())
 
 
+@pytest.mark.long
 def test_the_tutorial_runs(tmp_path):
     script = re.sub(
         r"(secagg run \S+)", r"\1 --set rounds=1", "".join(blocks("docs/tutorial.md", "sh"))

@@ -139,12 +139,11 @@ def listening_addresses(pids):
     ("engine", "setting", "ending", "resumed_on"),
     [
         # Its updates are larger than the gate's limit on one request.
-        pytest.param(
-            "local", "model.hidden=[30000]", signal.SIGKILL, "local", marks=pytest.mark.long
-        ),
+        ("local", "model.hidden=[30000]", signal.SIGKILL, "local"),
         ("simulation", "aggregation.scheme=ckks", signal.SIGINT, "simulation"),
     ],
 )
+@pytest.mark.long
 def test_an_engine_that_is_killed_leaves_nothing_behind_and_resumes_to_the_same_model(
     tmp_path, engine, setting, ending, resumed_on
 ):

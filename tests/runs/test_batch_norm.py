@@ -42,6 +42,7 @@ def test_under_privacy_the_variances_stay_positive_and_the_run_names_the_layer(t
     assert any("'1.running_var': GroupNorm" in each for each in summary.rounds[0].warnings)
 
 
+@pytest.mark.long
 def test_a_site_that_lowers_a_variance_by_twice_the_usual_length_harms_nothing(tmp_path):
     attack = "sites=6", "attack.count=1", "attack.name=running-statistics", "attack.options={}"
     summary, model = run(tmp_path / "attacked", *attack, "rounds=8")
