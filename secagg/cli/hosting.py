@@ -156,8 +156,6 @@ def join(
         raise ConfigError("give the invitation that the coordinator's operator sent you")
     if referee and (data or weight or metrics):
         raise ConfigError("--referee: --data, --weight and --metrics are for a site")
-    if org and weight:
-        raise ConfigError("--weight: give it to `secagg org enrol`, where the root is")
     if not _enrolled(Home(folder), role, name, org, weight):
         return
     if data and files.read_policy(own).data != str(data.absolute()):
@@ -188,15 +186,16 @@ def _enrolled(
     exists = (own / files.OWN_ROOT).exists()
     if name is None and exists:
         name = files.read_party_key(own)[0]
+    elsewhere = org or (exists and not home.holds_root_of(own))
+    if elsewhere and weight:
+        raise ConfigError("--weight: give it to `secagg org enrol`, where the root is")
     if org:
         bulletin = Bulletin.read_signed(org)
         if request := home.enrol_from_afar(role, name or bulletin.name, bulletin):
             print(f"wrote {request}: have {bulletin.name}'s root enrol it (`secagg org enrol`),")
             print("and run this command again with the bulletin that it writes")
         return request is None
-    if exists and not home.holds_root_of(own):
-        if weight:
-            raise ConfigError("--weight: give it to `secagg org enrol`, where the root is")
+    if elsewhere:
         home.require_own_bulletin(own)
     else:
         home.enrol(role, name, weight)

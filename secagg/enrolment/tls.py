@@ -21,6 +21,7 @@ ISSUER = "issuer"
 ISSUER_CERTIFICATE = "tls-issuer.pem"
 NODE_KEY = "node-key.pem"
 NODE_KEY_HEADER = "flwr-public-key"
+BAD_CERTIFICATE = "CERTIFICATE_VERIFY_FAILED"  # in OpenSSL's error
 
 # Tokens, which are short-lived, decide who may speak. These only keep the connection private.
 _LIFETIME = timedelta(days=3650)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import BinaryIO, cast
 
 from secagg.errors import ConfigError
-from secagg.protocol.site.machine import latest_progress
+from secagg.protocol.site.machine import PROGRESS, latest_progress
 from secagg.protocol.store import MemoryStore
 from secagg.storage.disk import DiskStore, private_writer
 from secagg.storage.party_folder import KEY, ROOT_KEY, STATE
@@ -16,7 +16,6 @@ from secagg.validation import reading_file
 
 # The rest of `state/` is a run's. A copy would outlive its erasure, and could turn the run back.
 _LASTING = {"answered", "census", "endings", "evidence", "jobs.json", "revocations"}
-_PROGRESS = "progress"
 
 
 def back_up(folder: Path, archive: Path) -> list[str]:
@@ -37,9 +36,7 @@ def back_up(folder: Path, archive: Path) -> list[str]:
             for path in _lasting(owner.resolve(), owner.resolve() / STATE):
                 _add(tar, path, str(owner.name / path.relative_to(owner.resolve())))
             if counts := _counts(owner):
-                entry = tar.gettarinfo(
-                    owner / STATE / _PROGRESS, f"{owner.name}/{STATE}/{_PROGRESS}"
-                )
+                entry = tar.gettarinfo(owner / STATE / PROGRESS, f"{owner.name}/{STATE}/{PROGRESS}")
                 entry.size = len(counts)
                 tar.addfile(entry, io.BytesIO(counts))
     return [each.name for each in owners]
@@ -76,5 +73,5 @@ def _counts(owner: Path) -> bytes | None:
     """Return what a site has used of its budgets, without the round that is open."""
     if not (owner / STATE).is_dir() or not (progress := latest_progress(DiskStore(owner / STATE))):
         return None
-    progress.closed().save(copy := MemoryStore(), _PROGRESS)
-    return bytes(copy.get(_PROGRESS) or b"")
+    progress.closed().save(copy := MemoryStore(), PROGRESS)
+    return bytes(copy.get(PROGRESS) or b"")

@@ -23,7 +23,7 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import latest_progress
-from secagg.services.board.client import BAD_CERTIFICATE, unreachable
+from secagg.services.board.client import unreachable
 from secagg.services.board.following import sync
 from secagg.services.control import PLAN_HEADER, PROBE_ROUTE
 from secagg.services.state_check import require_whole_state
@@ -116,7 +116,7 @@ def network_checks(folder: Path, coordinator: str) -> Iterator[Check]:
         ):
             now = time.time()
     except httpx.HTTPError as error:
-        what = "certificate" if BAD_CERTIFICATE in str(error) else "network"
+        what = "certificate" if tls.BAD_CERTIFICATE in str(error) else "network"
         yield Check(what, False, unreachable(coordinator, str(error) or "no answer"))
         return
     yield Check("network", True, f"{coordinator} answers")

@@ -26,7 +26,7 @@ from secagg.protocol.turn import Answer
 from secagg.protocol.wire import CheckedRecord, Packet, Statement
 
 OF_A_RUN = "training"  # below this key, a site's training may keep things until the run ends
-_PROGRESS = "progress"
+PROGRESS = "progress"
 _NOTICE = "notice"
 _DEALT = f"{contribution.KEY}/dealt"  # the shares of its sketch, which cannot be made again
 
@@ -48,7 +48,7 @@ class Progress(CheckedRecord):
 
 
 def latest_progress(store: Store) -> Progress | None:
-    return Progress.find(store, _PROGRESS)
+    return Progress.find(store, PROGRESS)
 
 
 def start_afresh(store: Store, progress: Progress) -> None:
@@ -56,7 +56,7 @@ def start_afresh(store: Store, progress: Progress) -> None:
     store.erase(SESSION)
     store.erase(contribution.KEY)
     store.erase(SHARES)
-    progress.closed().save(store, _PROGRESS)
+    progress.closed().save(store, PROGRESS)
 
 
 class Site(Responder):
@@ -107,7 +107,7 @@ class Site(Responder):
         return progress.replace(**fresh) if progress else Progress.model_validate(fresh)
 
     def _close(self, progress: Progress) -> None:
-        progress.closed().save(self._store, _PROGRESS)
+        progress.closed().save(self._store, PROGRESS)
         self._store.erase(contribution.KEY)
         self._store.erase(SHARES)
 
@@ -166,7 +166,7 @@ class Site(Responder):
             answer = Answer(request=digest, reply=said.sign(party.key).pack())
             round_.change(answers={**state.answers, step.value: answer})
             progress = progress.replace(state=round_.state, answers=progress.answers + 1)
-            progress.save(self._store, _PROGRESS)
+            progress.save(self._store, PROGRESS)
         reply = round_.state.answers[step].repeat(digest, step)
         scheme.after_answer(request)
         if step is Step.UPLOAD and hidden is None:
@@ -198,7 +198,7 @@ class Site(Responder):
             said = juror.answer(request, digest, bulk)
             answer = Answer(request=digest, reply=said.sign(self._party.key).pack())
             seat = juror.state.replace(answers={**seat.answers, step.value: answer})
-            progress.replace(seat=seat, answers=progress.answers + 1).save(self._store, _PROGRESS)
+            progress.replace(seat=seat, answers=progress.answers + 1).save(self._store, PROGRESS)
         return Packet(step, request.round, seat.answers[step].repeat(digest, step))
 
     def _begin(self, session: Session, last: Progress, train: say.Train, digest: bytes) -> Progress:
@@ -208,7 +208,7 @@ class Site(Responder):
         self._party.policy.require_another_round(last.begun)
         state = SiteRoundState.begin(train, digest)
         progress = last.closed().replace(round=train.round, begun=last.begun + 1, state=state)
-        progress.save(self._store, _PROGRESS)
+        progress.save(self._store, PROGRESS)
         self._store.erase(contribution.KEY)
         self._store.erase(SHARES)
         self._store.erase(_NOTICE)

@@ -10,6 +10,7 @@ import httpx
 from secagg.enrolment.home import Home
 from secagg.enrolment.invitation import Anchor, Invitation, Link
 from secagg.enrolment.public_files import Bulletin
+from secagg.enrolment.tls import BAD_CERTIFICATE
 from secagg.errors import ConfigError, SecAggError, printable
 from secagg.services.board.contents import (
     ANCHOR_ROUTE,
@@ -27,13 +28,11 @@ from secagg.storage import party_folder as files
 from secagg.transports.addresses import host_and_port
 from secagg.validation import as_config_error
 
-BAD_CERTIFICATE = "CERTIFICATE_VERIFY_FAILED"
-
 _PATIENCE_SECONDS = 10
 _PAUSES = (0, 0.5, 2, 5)  # before each try, while the board is busy
 _WHOLE_SECONDS = 120
 _REASON_BYTES = 2**12
-_REFUSALS = {
+_REFUSALS: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "does not know this organisation's key: its invitation has run out, "
     "or it was removed. Ask for a new one, and give it to `secagg join`",
     HTTPStatus.NOT_FOUND: "has no board: its operator must start it with `secagg host`",
@@ -137,7 +136,7 @@ def _request(
         raise SecAggError(unreachable(address, str(error) or "no answer")) from None
     if status == HTTPStatus.NOT_FOUND and optional:
         return None
-    refusal = next((text for code, text in _REFUSALS.items() if code == status), None)
+    refusal = _REFUSALS.get(status)
     raise SecAggError(
         f"the coordinator {refusal}" if refusal else unreachable(address, f"status {status}")
     )

@@ -26,6 +26,8 @@ from flwr.supernode import start_client_internal as node
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.nodestate import NodeStateFactory
 
+from secagg.enrolment.tls import BAD_CERTIFICATE
+
 Handler = Callable[[Message, Context], Message]
 Listener = Callable[[bool, str], None]  # is told whether the node is connected, and in words
 
@@ -148,7 +150,7 @@ class _News:
             if response.status_code in _FROM_A_PROXY:
                 raise httpx.ProxyError("a proxy cannot reach the coordinator")
         except httpx.TransportError as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            if BAD_CERTIFICATE in str(error):
                 self._tell("the server's certificate is not the coordinator's; trying again")
                 raise _Refused("") from None  # the next connection reads the pinned one anew
             self._tell("the coordinator cannot be reached; trying again")
