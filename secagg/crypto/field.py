@@ -64,6 +64,12 @@ def combination(*terms: tuple[int, Elements]) -> Elements:
     return _reduced(np.moveaxis(total, -1, 0).copy())
 
 
+def sums(choices: NDArray[np.uint8], rows: Elements) -> Elements:
+    """Return, for each row, the sum of the elements that each row of zeros and ones chooses."""
+    limbs = np.tensordot(np.moveaxis(rows, -1, 0).astype(float), choices.astype(float), (-1, -1))
+    return _reduced(limbs.astype(np.int64))
+
+
 def matmul(left: Elements, right: Elements) -> Elements:
     """Return the product of two matrices, or of each pair in two stacks of them."""
     if (terms := left.shape[-2]) > _MOST_TERMS:

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from secagg.crypto.masks import key_stream
 from secagg.errors import VerificationError
 
 _MLKEM_SEED_BYTES = 64
@@ -34,6 +35,10 @@ class SealingKey:
     @classmethod
     def generate(cls) -> "SealingKey":
         return cls(secrets.token_bytes(PRIVATE_KEY_BYTES))
+
+    @classmethod
+    def from_seed(cls, seed: bytes) -> "SealingKey":
+        return cls(key_stream(seed).update(bytes(PRIVATE_KEY_BYTES)))
 
     def unseal(self, sealed: bytes, binding: bytes) -> bytes:
         try:

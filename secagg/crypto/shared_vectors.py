@@ -5,9 +5,13 @@ k gets its value at k + 1. The product of two shares lies on a polynomial of deg
 constant term is the product of the values (Ben-Or, Goldwasser and Wigderson, 1988). Its other terms
 would give the values away. So dealers also share blinds: random polynomials of degree 2t − 1, which
 a holder multiplies by its own point and adds. Whatever a blind is, it cannot shift the result.
+
+Huge values could have products that wrap round to small ones. So a dealer opens probes: sums of
+random halves of its values, each plus a mask. If any value is huge, so is about every other probe.
 """
 
 import math
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,14 +19,22 @@ import numpy as np
 
 from secagg.crypto import field
 from secagg.crypto.field import PRIME, Elements
+from secagg.crypto.hashing import digest
+from secagg.crypto.masks import key_stream
+
+PROBES = 128  # each halves a cheat's chance
+# The range of a mask and of a probe. A value is then at most 2⁵⁷, and 2¹¹ products cannot wrap.
+PROBE_RANGE = 2**56
+_LARGEST_SUM = 2**43  # of an honest dealer's values
 
 
 @dataclass(frozen=True)
 class Sharing:
     """The shape of what each dealer shares: that many values of degree t, and that many blinds.
 
-    A share holds the values and then the blinds, each followed by a random one. Those two hide the
-    rest in the dealer's proof, which is one random combination of its polynomials of each degree.
+    A share holds the values, a mask for each probe, the blinds, and one more blind that hides the
+    others in the proof. The proof is the probes, and one random combination of the probes'
+    polynomials and one of the blinds'.
     """
 
     degree: int
@@ -31,54 +43,73 @@ class Sharing:
 
     @property
     def share_size(self) -> int:
-        return self.values + self.blinds + 2
+        return self._low + self.blinds + 1
 
     @property
     def proof_size(self) -> int:
-        return 3 * self.degree + 1
+        return PROBES + 3 * self.degree + 1
+
+    @property
+    def _low(self) -> int:
+        return self.values + PROBES
 
     def polynomials(self, values: Sequence[int]) -> tuple[Elements, Elements]:
         """Return a dealer's fresh polynomials of each degree, one in each column."""
-        low = field.random(self.degree + 1, self.values + 1).copy()
-        low[0, :-1] = field.from_ints(values, self.values)
+        low = field.random(self.degree + 1, self._low).copy()
+        masks = (secrets.randbelow(2 * PROBE_RANGE) - PROBE_RANGE for _ in range(PROBES))
+        low[0] = field.from_ints([*values, *masks], self._low)
         return low, field.random(2 * self.degree, self.blinds + 1)
 
     def shares(self, polynomials: Sequence[Elements], holders: int) -> Elements:
         """Return a row for each holder."""
-        rows = [field.matmul(_powers(range(holders), len(each)), each) for each in polynomials]
+        rows = [field.matmul(_powers(range(1, holders + 1), len(p)), p) for p in polynomials]
         return np.concatenate(rows, axis=1)
 
     def proof(self, polynomials: Sequence[Elements], challenge: bytes) -> Elements:
         """`challenge` must be a hash of commitments to all the shares."""
-        factors = np.split(self._factors(challenge)[:, None], [self.values + 1])
-        return np.concatenate(list(map(field.matmul, polynomials, factors)))[:, 0]
+        probes = self._probes(polynomials[0], challenge)
+        factors = np.split(self._factors(challenge, probes[0])[:, None], [PROBES])
+        combined = map(field.matmul, (probes, polynomials[1]), factors)
+        return np.concatenate([probes[0], *(each[:, 0] for each in combined)])
+
+    def hides(self, proof: Elements) -> bool:
+        """Return whether any honest values were as likely to give this proof. If not, deal anew."""
+        return _largest(proof[:PROBES]) < PROBE_RANGE - _LARGEST_SUM
 
     def fit(
         self, holder: int, shares: Elements, proofs: Elements, challenges: Sequence[bytes]
     ) -> list[bool]:
         """Return whether a holder's share from each dealer lies on what that dealer published."""
-        factors = np.stack([self._factors(each) for each in challenges])[:, :, None]
-        powers = _powers([holder], 2 * self.degree)
-        parts = zip(
-            np.split(shares[:, None], [self.values + 1], axis=2),
-            np.split(factors, [self.values + 1], axis=1),
-            np.split(proofs[:, :, None], [self.degree + 1], axis=1),
-            strict=True,
+        opened, low, high = np.split(proofs, [PROBES, PROBES + self.degree + 1], axis=1)
+        factors = np.stack(list(map(self._factors, challenges, opened)))[:, :, None]
+        of_probes, of_blinds = np.split(factors, [PROBES], axis=1)
+        probes = np.stack(list(map(self._probes, shares, challenges)))
+        equations = (
+            (opened, of_probes, low, 0),
+            (probes, of_probes, low, holder + 1),
+            (shares[:, self._low :], of_blinds, high, holder + 1),
         )
         same = [
-            field.matmul(own, by) == field.matmul(powers[None, :, : proof.shape[1]], proof)
-            for own, by, proof in parts
+            field.matmul(own[:, None], by)
+            == field.matmul(_powers([point], proof.shape[1])[None], proof[:, :, None])
+            for own, by, proof, point in equations
         ]
-        return [bool(each) for each in np.all(same, axis=(0, 2, 3, 4))]
+        lie_on_it = np.all(same, axis=(0, 2, 3, 4)).tolist()
+        return [on and _largest(p) <= PROBE_RANGE for on, p in zip(lie_on_it, opened, strict=True)]
 
     def parts(self, shares: Elements) -> tuple[Elements, Elements]:
         """Return the values and the blinds, from a holder's share from each dealer."""
-        return shares[:, : self.values], shares[:, self.values + 1 : -1]
+        return shares[:, : self.values], shares[:, self._low : -1]
 
-    def _factors(self, challenge: bytes) -> Elements:
-        factors = field.drawn(challenge, self.share_size).copy()
-        factors[[self.values, -1]] = field.from_ints([1], 1)
-        return factors
+    def _probes(self, rows: Elements, challenge: bytes) -> Elements:
+        drawn = key_stream(challenge).update(bytes(PROBES * self.values // 8))
+        halves = np.unpackbits(np.frombuffer(drawn, np.uint8)).reshape(PROBES, -1)
+        values, masks, _ = np.split(rows, [self.values, self._low], axis=-2)
+        return field.combination((1, field.sums(halves, values)), (1, masks))
+
+    def _factors(self, challenge: bytes, probes: Elements) -> Elements:
+        seed = digest("proof factors", challenge, probes.tobytes())
+        return np.concatenate([field.drawn(seed, PROBES + self.blinds), field.from_ints([1], 1)])
 
 
 def blinded_products(
@@ -131,9 +162,13 @@ def decode(shares: Mapping[int, Elements], degree: int, needed: int) -> Decoded 
     return Decoded(field.to_ints(values), frozenset(x - 1 for x in good))
 
 
-def _powers(holders: Collection[int], count: int) -> Elements:
-    powers = (pow(holder + 1, power, PRIME) for holder in holders for power in range(count))
-    return field.from_ints(powers, len(holders), count)
+def _largest(elements: Elements) -> int:
+    return max(map(abs, field.to_ints(elements)))
+
+
+def _powers(points: Collection[int], count: int) -> Elements:
+    powers = (pow(point, power, PRIME) for point in points for power in range(count))
+    return field.from_ints(powers, len(points), count)
 
 
 def _weight(point: int, points: Collection[int]) -> int:

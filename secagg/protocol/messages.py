@@ -9,7 +9,9 @@ from secagg.crypto import sealing
 from secagg.crypto.field import ELEMENT_BYTES
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.shamir import SHARE_BYTES
-from secagg.errors import MAX_REASON, printable
+from secagg.crypto.shared_vectors import PROBES
+from secagg.crypto.signing import VerifyingKey
+from secagg.errors import MAX_REASON, VerificationError, printable
 from secagg.identity.revocation import MAX_LIST_BYTES
 from secagg.identity.tokens import MAX_TOKEN_BYTES
 from secagg.protocol.plan import Weight
@@ -24,6 +26,7 @@ from secagg.protocol.wire import (
     Name,
     Names,
     Record,
+    Scope,
     Seed,
     Signed,
     Statement,
@@ -40,7 +43,6 @@ MAX_METRIC_VALUES = 4096
 MAX_METRIC_NAME = 64
 MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
 MAX_GROUPS = MAX_RECORDS + 1  # the last is of the running statistics
-MAX_SHOWN = 4  # false shares, in one juror's answer
 
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
 ReasonText = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
@@ -132,10 +134,22 @@ class Half(Statement):
     keys: Digest  # of both sites' public keys
     sealed: Annotated[bytes, _exactly(2 * SEED_BYTES + sealing.SEAL_OVERHEAD)]
     commitment: Digest
+    # Under a jury: to this key the recipient, and nobody else, seals its shares for the sender.
+    juror_key: bytes | None = Field(None, max_length=sealing.PUBLIC_KEY_BYTES, exclude_if=is_unset)
 
     @classmethod
     def max_bytes(cls, sites: int) -> int:
-        return 2 * KIB
+        return 4 * KIB
+
+    @classmethod
+    def verify(
+        cls, signed: Signed, key: VerifyingKey, sender: str, scope: Scope, sites: int
+    ) -> Self:
+        half = super().verify(signed, key, sender, scope, sites)
+        # A release without juries would refuse a request that enclosed a longer one.
+        if half.juror_key is None and len(signed.body) > 2 * KIB:
+            raise VerificationError("it is too long for a half with no juror's key")
+        return half
 
 
 class Halves(Dealing):
@@ -269,6 +283,7 @@ class Case(Record):
 
     context: Digest
     draw: Digest
+    roster: Digest
     cohort: Names
     dealers: Names  # the sites with an upload
     jurors: Names
@@ -280,7 +295,7 @@ class Dealt(Record):
 
     case: Digest
     commitments: Annotated[bytes, Field(max_length=MAX_SITES * DIGEST_BYTES)]
-    proof: Annotated[bytes, Field(max_length=2 * MAX_SITES * ELEMENT_BYTES)]
+    proof: Annotated[bytes, Field(max_length=(PROBES + 2 * MAX_SITES) * ELEMENT_BYTES)]
 
 
 class SketchReport(Statement):
@@ -305,14 +320,12 @@ class Products(Dealing):
     """A juror's share of each inner product between the sketches that it holds and the trend's."""
 
     request: Digest
-    held: Names
-    shown: Annotated[dict[Name, bytes], Field(max_length=MAX_SHOWN)]  # shares that do not fit
+    shown: BySite[Seed]  # of its key for each dealer whose share is bad; it holds all the others
     locked: Locked
 
     @classmethod
     def max_bytes(cls, sites: int) -> int:
-        in_a_group = sites * (sites + 3) // 2 + MAX_SHOWN * (sketch.SIZE + sites + 1)
-        return super().max_bytes(sites) + MAX_GROUPS * in_a_group * ELEMENT_BYTES
+        return super().max_bytes(sites) + MAX_GROUPS * sites * (sites + 3) // 2 * ELEMENT_BYTES
 
 
 class VerdictRequest(Request):

@@ -117,7 +117,7 @@ def deal_halves(party: Party, session: Session) -> say.Halves:
     scope = Scope(session.run)
     halves = {}
     for peer in party.plan.partners(party.name, session.members):
-        keys = _pair_keys(session, party.name, peer)
+        keys = session.pair_keys(party.name, peer)
         half, for_shares = _own_halves(session, keys)
         binding = derivations.half_binding(keys, party.name, peer)
         halves[peer] = say.Half.said(
@@ -127,6 +127,7 @@ def deal_halves(party: Party, session: Session) -> say.Halves:
             keys=keys,
             sealed=seal(session.members[peer].sealing_key, half + for_shares, binding),
             commitment=derivations.half_commitment(keys, party.name, half),
+            juror_key=_juror_key(party, session, peer) if party.plan.jury else None,
         ).sign(party.key)
     return say.Halves.said(scope, party.name, halves=halves)
 
@@ -137,11 +138,14 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
     sealing_key = SealingKey(session.sealing_key)
     # No earlier link is kept: blame goes by the halves that the coordinator delivered last.
     links = {}
+    juror_keys = {party.name: _juror_key(party, session, party.name)} if party.plan.jury else {}
     for peer in party.plan.partners(party.name, pair.halves):
         half = session.verify_peer(party, say.Half, pair.halves[peer], peer, pair.scope)
-        keys = _pair_keys(session, party.name, peer)
+        keys = session.pair_keys(party.name, peer)
         if (half.recipient, half.keys) != (party.name, keys):
             raise PeerError(COORDINATOR, f"relayed a half that {peer} meant for another key")
+        if party.plan.jury:
+            juror_keys[peer] = half.juror_key or b""
         # Nobody else can tell whether a half opens. One that does not costs only this pair's mask.
         with suppress(VerificationError):
             binding = derivations.half_binding(keys, peer, party.name)
@@ -156,12 +160,11 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
                     halves={party.name: own, peer: theirs},
                     share_secret=derivations.pair_secret(keys, seconds),
                 )
-    return session.replace(links=links)
+    return session.replace(links=links, juror_keys=juror_keys)
 
 
-def _pair_keys(session: Session, *pair: str) -> bytes:
-    keys = {site: session.members[site].public_keys for site in pair}
-    return derivations.pair_keys(session.run, keys)
+def _juror_key(party: Party, session: Session, dealer: str) -> bytes:
+    return SealingKey.from_seed(session.juror_seed(party.name, dealer)).public
 
 
 def _own_halves(session: Session, keys: bytes) -> tuple[bytes, bytes]:

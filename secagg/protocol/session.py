@@ -5,7 +5,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
-from secagg.crypto.hashing import SEED_BYTES
+from pydantic import Field
+
+from secagg.crypto.hashing import SEED_BYTES, derive
 from secagg.crypto.sealing import SealingKey
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import PeerError, VerificationError
@@ -91,13 +93,22 @@ class Session(CheckedRecord):
     members: dict[str, Member] = {}
     links: dict[str, Link] = {}
     disclosed: tuple[bytes, ...] = ()  # the keys of links whose secret was opened in a dispute
+    juror_keys: dict[str, bytes] = Field({}, exclude_if=lambda keys: not keys)  # for its shares
+
+    def pair_keys(self, *pair: str) -> bytes:
+        keys = {site: self.members[site].public_keys for site in pair}
+        return derivations.pair_keys(self.run, keys)
+
+    def juror_seed(self, site: str, dealer: str) -> bytes:
+        """Return the seed of the key that opens what one dealer deals to this site, and no more."""
+        return derive(self.half_seed, "juror key", self.pair_keys(site, dealer))
 
     def is_over(self, party: Party) -> bool:
         return not self.sealing_key or self.plan != party.plan_digest
 
     def ended(self) -> "Session":
         """Return it without its secrets, so that a folder stolen later opens nothing of the run."""
-        return self.replace(sealing_key=b"", half_seed=b"", members={}, links={})
+        return self.replace(sealing_key=b"", half_seed=b"", members={}, links={}, juror_keys={})
 
     def disclosing(self, peers: Collection[str]) -> "Session":
         """Return it without its secrets with those peers, which a dispute has opened."""
@@ -224,10 +235,9 @@ def accept_roster(
     own = members.get(party.name)
     if own is None or own.sealing_key != SealingKey(session.sealing_key).public:
         raise PeerError(COORDINATOR, "sent a roster that lacks its recipient's own key")
-    links = session.links if digest == session.roster else {}
-    return session.replace(
-        roster_version=roster.version, roster=digest, members=members, links=links
-    )
+    if digest != session.roster:
+        session = session.replace(links={}, juror_keys={})
+    return session.replace(roster_version=roster.version, roster=digest, members=members)
 
 
 def _member(party: Party, roster: Roster, site: str, revocations: Revocations) -> Member:

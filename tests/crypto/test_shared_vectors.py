@@ -7,7 +7,15 @@ import pytest
 
 from secagg.crypto import field
 from secagg.crypto.field import PRIME
-from secagg.crypto.shared_vectors import Sharing, blinded_products, decode, entries
+from secagg.crypto.shared_vectors import (
+    PROBE_RANGE,
+    PROBES,
+    Sharing,
+    blinded_products,
+    decode,
+    entries,
+)
+from secagg.tensors import sketch
 
 EDGES = [0, 1, PRIME - 1, PRIME, PRIME + 1, 2**127 + 2**126, 2**128 - 2, 2**128 - 1, 2**64, 2**112]
 CHALLENGE = bytes(32)
@@ -71,10 +79,34 @@ def test_any_altered_part_of_a_share_does_not_fit_the_proof():
         assert sharing.fit(4, altered, proofs, [CHALLENGE] * 2) == [True, False]
 
 
-def test_a_proof_is_blinded():
+@pytest.mark.parametrize("value", [2**58, -(2**64), 2**126, pow(3, -1, PRIME)])
+def test_a_value_whose_products_could_wrap_does_not_fit(value):
+    sharing = Sharing(1, 3, 1)
+    shares, proofs = dealt(sharing, [[1, 2, 3], [4, value, -value]], 3)
+    assert sharing.fit(0, shares[0], proofs, [CHALLENGE] * 2) == [True, False]
+    assert (2 * PROBE_RANGE) ** 2 * len(sketch.COUNTED) < PRIME // 2
+
+
+def test_a_dealer_cannot_publish_other_probes_than_those_of_its_shares(monkeypatch):
+    sharing, factors, small = Sharing(1, 1, 1), Sharing._factors, field.from_ints([0] * PROBES, -1)
+    monkeypatch.setattr(Sharing, "_factors", lambda self, seed, _: factors(self, seed, small))
+    shares, proofs = dealt(sharing, [[2**64]], 3)
+    proofs[0, :PROBES] = small
+    assert sharing.fit(0, shares[0], proofs, [CHALLENGE]) == [False]
+
+
+def test_a_dealer_cannot_choose_its_probes_to_suit_their_factors():
     sharing = Sharing(1, 1, 1)
-    constants = {field.to_ints(dealt(sharing, [[5]], 3)[1])[0] for _ in range(2)}
-    assert len(constants) == 2  # or it would be the challenge's multiple of the value
+    first, second = (sharing._factors(CHALLENGE, field.from_ints([n] * PROBES, -1)) for n in (0, 1))
+    assert not (first[:PROBES] == second[:PROBES]).all(axis=-1).any()
+
+
+def test_a_proof_is_blinded_and_a_probe_near_the_end_of_its_range_is_not_published():
+    sharing = Sharing(1, 1, 1)
+    first, second = (dealt(sharing, [[5]], 3)[1][0] for _ in range(2))
+    assert not set(field.to_ints(first)) & set(field.to_ints(second))
+    for probe, hides in [(PROBE_RANGE // 2, True), (5 - PROBE_RANGE, False)]:
+        assert sharing.hides(field.from_ints([probe] * PROBES, -1)) == hides
 
 
 def test_unblinded_products_would_give_a_value_away():
@@ -91,7 +123,7 @@ def test_unblinded_products_would_give_a_value_away():
         return (field.to_ints(shares[0, 0])[0] - slope) % PRIME
 
     assert guess(shares) != 123_456
-    shares[:, 0, sharing.values + 1 :] = 0
+    shares[:, 0, sharing.values + PROBES :] = 0
     assert guess(shares) == 123_456
 
 

@@ -215,5 +215,4 @@ def test_a_round_that_is_void_for_its_verdict_is_no_stall():
 def test_the_largest_answer_of_a_juror_is_within_its_bound():
     sites, groups = 1024, say.MAX_GROUPS
     products = groups * sites * (sites + 3) // 2 * 16
-    shown = say.MAX_SHOWN * (64 + 16 * groups * (sketch.SIZE + sites + 1))
-    assert products + shown + sites * 500 < say.Products.max_bytes(sites)
+    assert products + sites * 600 < say.Products.max_bytes(sites)

@@ -13,7 +13,6 @@ from secagg.errors import PeerError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.evidence import Evidence
-from secagg.protocol.judges.jury.juror import Juror
 from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR
@@ -23,6 +22,7 @@ from secagg.protocol.steps import Step
 from secagg.protocol.wire import Signed
 from secagg.tensors import sketch
 from tests.engines.test_real_models import SITES, model_and_updates
+from tests.protocol.test_enrolment import spoiled_halves
 from tests.protocol.test_jury import jury_of, updates_of
 from tests.simulator import name, names, read
 
@@ -42,7 +42,7 @@ def struck(federation):
 
 def trial_of(federation):
     ledger = federation.ledger
-    return Trial.of(ledger.terms, ledger.draw, ledger.draw.digest)
+    return Trial.of(ledger.terms, ledger.state.setup.train.roster, ledger.draw, ledger.draw.digest)
 
 
 def session_of(federation, site):
@@ -61,6 +61,7 @@ def deals(monkeypatch):
             return deal(trial, session, dealer, given)
 
         monkeypatch.setattr(Trial, "deal", changed)
+        monkeypatch.setattr(Sharing, "hides", lambda *_: True)
 
     return hostile
 
@@ -86,29 +87,36 @@ def altered(shares, change):
     return field.from_ints(change(values), -1).tobytes()
 
 
-def withholding(federation, dealer, *jurors):
-    """The dealer signs for shares that do not open at those jurors."""
+@pytest.fixture
+def withholds(monkeypatch):
+    """Make a dealer sign for shares that do not open at those jurors."""
 
-    def spoil(packet):
-        trial, bulk = trial_of(federation), bytearray(packet.bulk)
-        for juror in jurors:
-            bulk[trial.seat(name(juror)) * trial.sealed_bytes] ^= 1
-        said = read(say.SketchReport, packet)
-        digest = derivations.bulk_digest(said.context, said.sender, bulk)
-        return federation.packet("sketch", said.replace(sketch=digest), bytes(bulk))
+    def hostile(site, *jurors):
+        sealed = Trial._sealed
 
-    return federation.tamper(dealer, "sketch", spoil)
+        def spoilt(trial, key, dealer, juror, share):
+            is_spoilt = dealer == name(site) and juror in names(*jurors)
+            return sealed(trial, b"" if is_spoilt else key, dealer, juror, share)
+
+        monkeypatch.setattr(Trial, "_sealed", spoilt)
+
+    return hostile
 
 
-def denying(monkeypatch, juror, *dealers):
-    """The juror says that those dealers' shares did not open."""
-    opened = Juror._opened
+@pytest.fixture
+def denies(monkeypatch):
+    """Make a juror complain of those dealers' shares, which the coordinator will find right."""
 
-    def fewer(self, *arguments):
-        denied = names(*dealers) if self.party.name == name(juror) else ()
-        return [each for each in opened(self, *arguments) if each[0] not in denied]
+    def hostile(site, *dealers):
+        good = Trial.good_shares
 
-    monkeypatch.setattr(Juror, "_opened", fewer)
+        def fewer(trial, juror, given):
+            denied = names(*dealers) if juror == name(site) and len(given) > 1 else ()
+            return {d: share for d, share in good(trial, juror, given).items() if d not in denied}
+
+        monkeypatch.setattr(Trial, "good_shares", fewer)
+
+    return hostile
 
 
 def opens(federation, step, asked):
@@ -201,11 +209,39 @@ def test_a_share_of_the_sum_leaves_only_under_the_quorum_on_that_very_set(juror)
     assert read(say.Seeds, federation.ask(juror)).total
 
 
-def test_a_juror_that_lacks_an_accepted_share_gives_no_partial_sum():
-    federation = withholding(jury_of(), 4, 0)
-    assert len(run(federation).weights) == 5
+def test_a_juror_that_lacks_an_accepted_share_gives_no_partial_sum(withholds):
+    withholds(4, 0)
+    federation = jury_of().lie(0, "jury", lambda said: said.replace(request=bytes(32)))
+    assert len(run(federation).weights) == 5  # as when the coordinator passes over a complaint
     totals = {site: bool(said.total) for site, said in federation.replies("unmask").items()}
     assert totals == {site: site != "site-0" for site in federation.names}
+
+
+def test_the_coordinator_cannot_spoil_a_share_to_be_shown_its_key():
+    federation = jury_of().begin(updates_of(5)).run_until("jury")
+    request = federation.request(0)
+    with pytest.raises(PeerError, match="a share that site-4 did not sign"):
+        federation.ask(0, replace(request, bulk=bytes(request.bulk[:-16]) + bytes(16)))
+
+
+def test_a_juror_that_was_shown_other_keys_of_a_dealer_shows_no_key():
+    """It would find an honest share bad, and show the key to what it was dealt under those keys."""
+    federation = jury_of().begin(updates_of(5)).run_until("jury")
+    session = session_of(federation, 0)
+    other = session.members["site-4"].replace(sealing_key=SealingKey.generate().public)
+    misled = session.replace(roster=bytes(32), members={**session.members, "site-4": other})
+    misled.save(federation.stores["site-0"], "session")
+    with pytest.raises(PeerError, match="on another roster"):
+        federation.ask(0)
+
+
+def test_a_dealer_needs_the_key_of_every_juror():
+    federation = jury_of().begin(updates_of(5)).run_until("sketch")
+    session = session_of(federation, 0)
+    fewer = {site: key for site, key in session.juror_keys.items() if site != "site-3"}
+    session.replace(juror_keys=fewer).save(federation.stores["site-0"], "session")
+    with pytest.raises(PeerError, match="seated site-3, and has not relayed its key"):
+        federation.ask(0)
 
 
 def failing(sites=5):
@@ -242,10 +278,11 @@ def test_jurors_open_one_number_in_a_round_and_none_before_the_quorum():
 
 
 def test_what_a_juror_holds_and_answers_is_fresh_noise_to_everyone_else():
-    """Two dealings of one sketch share nothing, and a commitment cannot be tested unsalted."""
+    """Two dealings of one sketch share nothing."""
     federation = jury_of().begin(updates_of(5)).run_until("sketch")
     trial, session = trial_of(federation), session_of(federation, 0)
-    key, binding = SealingKey(session.sealing_key), trial.binding("site-1", "site-0")
+    key = SealingKey.from_seed(session.juror_seed("site-0", "site-1"))
+    session, binding = session_of(federation, 1), trial.binding("site-1", "site-0")
     first, second = (
         key.unseal(
             trial.deal(session, "site-1", np.zeros(sketch.SIZE, int))[1][: trial.sealed_bytes],
@@ -313,66 +350,100 @@ def test_a_share_that_contradicts_its_dealers_proof_convicts_the_dealer(monkeypa
     assert say.Products.unpack(kept.body).shown.keys() == {"site-4"}
 
 
-@pytest.mark.parametrize("genuine", [True, False])
-def test_a_juror_cannot_frame_a_dealer(genuine):
+@pytest.mark.parametrize("genuine", [True, False], ids=["its true key", "another key"])
+def test_a_juror_cannot_frame_a_dealer(denies, genuine):
+    denies(4, 0)
+    federation = jury_of()
+    if not genuine:
+        federation.lie(4, "jury", lambda said: said.replace(shown={"site-0": bytes(32)}))
+    outcome = run(federation)
+    assert (len(outcome.weights), liars(federation)) == (5, set())
+    assert "it accuses site-0" in federation.ledger.state.jury.unheard["site-4"]
+
+
+@pytest.mark.parametrize("accused", ["site-4", "site-9"])
+def test_a_complaint_must_be_of_another_dealer(denies, accused):
+    denies(4, 0)
+    federation = jury_of().lie(4, "jury", lambda said: said.replace(shown={accused: bytes(32)}))
+    assert len(run(federation).weights) == 5
+
+
+@pytest.mark.parametrize("jurors", [(0,), (0, 1, 2, 3)])
+def test_a_share_that_does_not_open_convicts_the_dealer_and_opens_no_other(withholds, jurors):
+    withholds(4, *jurors)
+    federation = jury_of().begin(updates_of(5)).run_until("confirm")
+    key = SealingKey.from_seed(federation.replies("jury")["site-0"].shown["site-4"])
+    given_to = [s for s in range(5) if session_of(federation, s).juror_keys["site-0"] == key.public]
+    assert given_to == [4]
+    dealt = bytes(federation.ledger.dealt("site-4"))
+    assert (tuple(federation.finish().weights), liars(federation)) == (
+        names(0, 1, 2, 3),
+        {"site-4"},
+    )
+    store, place = federation.stores[COORDINATOR], f"evidence/{federation.ledger.scope.run.hex()}-1"
+    half = Evidence.load(store, f"{place}/statements").halves[0]
+    assert say.Half.unpack(half.body).juror_key == key.public
+    assert store.get(f"{place}/shares-site-4") == dealt
+
+
+def test_shares_other_than_those_that_a_dealer_committed_to_cost_only_that_dealer():
     federation = jury_of()
 
-    def accuse(said):
-        trial = trial_of(federation)
-        sealed = bytes(federation.ledger.dealt("site-0")[-trial.sealed_bytes :])
-        key = SealingKey(session_of(federation, 4).sealing_key)
-        share = key.unseal(sealed, trial.binding("site-0", "site-4"))
-        return said.replace(shown={"site-0": share if genuine else share[:-1] + b"\xff"})
+    def spoil(packet):
+        said, bulk = read(say.SketchReport, packet), bytes(len(packet.bulk))
+        digest = derivations.bulk_digest(said.context, said.sender, bulk)
+        return federation.packet("sketch", said.replace(sketch=digest), bulk)
 
-    outcome = run(federation.lie(4, "jury", accuse))
-    assert (len(outcome.weights), liars(federation)) == (5, set())
+    assert tuple(run(federation.tamper(4, "sketch", spoil)).weights) == names(0, 1, 2, 3)
 
 
-def test_a_dealer_whose_shares_do_not_open_is_left_out_with_no_strike():
-    federation = withholding(jury_of(), 4, 0, 1)
-    assert list(run(federation).excluded) == ["site-4"]
-    assert liars(federation) == struck(federation) == set()
+@pytest.mark.parametrize("key", [b"", b"\xff" * 1216], ids=["empty", "not valid"])
+def test_a_juror_whose_key_nobody_can_use_costs_no_update(key):
+    federation = jury_of()
+    federation.lie(4, "roster", spoiled_halves(federation, [0, 1], juror_key=key))
+    assert (len(run(federation).weights), liars(federation)) == (5, set())
 
 
-def test_a_dealer_cannot_withhold_shares_until_its_own_answer_decides(answers):
-    """With the three answers that are left, it would shrink its update times −6 to a sixth."""
-    updates = updates_of(5)
-    federation = withholding(jury_of(), 4, 0, 1)
-
-    def shrunk(values):
-        ledger = federation.ledger
-        words = np.rint(-6 * updates[4] * ledger.terms.factor("site-4")).astype(np.int32)
-        square = sketch.counted_square(ledger.terms.sketch_of(ledger.sketch_seed, words))
-        # Among the points 3, 4 and 5, its answer counts 6 times.
-        values[-2] -= square * 35 // 36 * pow(6, -1, PRIME)
-        return values
-
-    answers(4, "jury", shrunk)
-    outcome = run(federation, [*updates[:4], -6 * updates[4]])
-    assert tuple(outcome.weights) == names(0, 1, 2, 3)
-    assert "did not open" in outcome.excluded["site-4"]
+@pytest.mark.parametrize("how", ["wraps", "is too long", "is reversed"])
+def test_one_of_five_that_withholds_denies_and_is_rejected_costs_only_itself(
+    deals, withholds, denies, how
+):
+    withholds(4, 0)
+    denies(4, 1)
+    deals(4, lambda own: own * {"wraps": 2**63, "is too long": 4, "is reversed": -1}[how])
+    federation = jury_of(rule="auto", min_sites=4)
+    assert (tuple(run(federation).weights), liars(federation)) == (names(0, 1, 2, 3), {"site-4"})
 
 
-def test_dealers_that_each_withhold_from_other_jurors_cannot_leave_the_sum_unchecked():
-    federation = jury_of(6)
-    for dealer, jurors in {4: (0, 1), 5: (2, 3)}.items():
-        withholding(federation, dealer, *jurors)
+@pytest.mark.long
+def test_as_many_as_a_jury_outvotes_cost_no_honest_site_whatever_they_withhold_and_deny(
+    withholds, denies
+):
+    federation, hostile = jury_of(17), (13, 14, 15, 16)
+    for place, site in enumerate(hostile):
+        withholds(site, *range(3 * place, 3 * place + 3))
+        denies(site, *range(place, 13, 4))
     outcome = run(federation)
-    assert outcome.failure is None
-    assert tuple(outcome.excluded) in (names(4), names(5))
+    assert (tuple(outcome.weights), liars(federation)) == (names(*range(13)), set(names(*hostile)))
+
+
+def unseen(own):
+    """Two huge numbers whose squares add up to 1, where no sketch of a one-value model has any."""
+    first, second = np.flatnonzero(own[: 6 * sketch.BUCKETS] == 0)[:2]
+    own[first], own[second] = 3 * pow(5, -1, PRIME), 4 * pow(5, -1, PRIME)
+    return own
 
 
 @pytest.mark.parametrize(
     "wrapping",
-    [lambda own: own * 2**63, lambda own: own * 0 + np.eye(512, dtype=object)[7] * 2**64],
-    ids=["each square halves", "one square is two"],
+    [lambda own: own // 2 * 2**64, lambda own: (own | 1) * pow(2, -1, PRIME), unseen],
+    ids=["each square halves", "odd numbers halved", "no product shows it"],
 )
-def test_numbers_whose_squares_wrap_are_left_out_with_no_strike(deals, wrapping):
-    deals(4, lambda own: wrapping(own // 2 * 2))
-    federation = jury_of()
-    outcome = run(federation)
-    assert outcome.excluded == {"site-4": "no true sketches have its inner products"}
-    assert struck(federation) == set()
+def test_numbers_whose_squares_wrap_convict_their_dealer_alone(deals, wrapping):
+    deals(4, wrapping)
+    federation = jury_of(min_sites=4)
+    outcome = run(federation, [np.array([1.0 + site / 10]) for site in range(5)])
+    assert (tuple(outcome.weights), liars(federation)) == (names(0, 1, 2, 3), {"site-4"})
 
 
 def test_a_sketch_that_is_longer_than_announced_is_rejected(deals):
@@ -380,44 +451,6 @@ def test_a_sketch_that_is_longer_than_announced_is_rejected(deals):
     federation = jury_of()
     assert "longer than the update that it announced" in run(federation).excluded["site-4"]
     assert struck(federation) == {"site-4"}
-
-
-def unseen(count, start=2):
-    """A vector with the given square that no sketch of a one-value model overlaps."""
-
-    def vector(own):
-        first, second = np.flatnonzero(own[: 6 * sketch.BUCKETS] == 0)[:2]
-        for a in range(start, start + 200):  # a² + b² is `count`, for a root b modulo the prime
-            b = pow((count - a * a) % PRIME, (PRIME + 1) // 4, PRIME)
-            if (a * a + b * b - count) % PRIME == 0:
-                extra = own * 0
-                extra[first], extra[second] = a, b
-                return extra
-        raise AssertionError
-
-    return vector
-
-
-def test_a_wrapped_length_that_no_product_shows_fails_the_check_and_is_named(deals):
-    deals(4, lambda own: own + unseen(2**20 + 3)(own))
-    federation = jury_of()
-    outcome = run(federation, [np.array([1.0 + site / 10]) for site in range(5)])
-    assert "does not match" in outcome.failure
-    assert liars(federation) == {"site-4"}
-
-
-def test_a_negative_square_is_left_out(deals):
-    deals(4, unseen(-(2**40)))
-    outcome = run(jury_of(), [np.array([1.0 + site / 10]) for site in range(5)])
-    assert outcome.excluded == {"site-4": "no true sketches have its inner products"}
-
-
-def test_a_broken_product_between_two_sites_alone_leaves_both_out(deals):
-    deals(3, lambda own: own + unseen(1)(own))
-    deals(4, lambda own: own + unseen(1, start=500)(own))
-    federation = jury_of()
-    outcome = run(federation, [np.array([1.0 + site / 10]) for site in range(5)])
-    assert (tuple(outcome.weights), struck(federation)) == (names(0, 1, 2), set())
 
 
 # A juror
@@ -449,39 +482,27 @@ def test_a_juror_that_spoils_the_lock_costs_no_round(lie):
     assert len(run(federation).weights) == 5
 
 
-@pytest.mark.parametrize("withheld", [(), (0,)])
-def test_a_juror_that_denies_every_share_costs_no_honest_site(monkeypatch, withheld):
-    denying(monkeypatch, 4, 0, 1, 2, 3)
-    outcome = run(withholding(jury_of(), 4, *withheld))
-    assert tuple(outcome.weights)[:4] == names(0, 1, 2, 3)
+def test_jurors_cannot_spoil_locks_until_their_own_answers_decide():
+    federation = jury_of(4)
+
+    def without_a_pad(said):
+        pads = {site: pad for site, pad in said.locked.pads.items() if site != "site-0"}
+        return said.replace(locked=said.locked.replace(pads=pads))
+
+    federation.lie(2, "jury", without_a_pad).lie(3, "jury", without_a_pad)
+    assert "do not agree" in run(federation).failure
 
 
-def test_two_that_withhold_from_one_juror_and_give_no_answer_cost_only_their_updates():
-    federation = jury_of(9)
-    for site in (7, 8):
-        withholding(federation, site, 0).lie(
-            site, "jury", lambda said: said.replace(locked=said.locked.replace(shares={}))
-        )
-    assert tuple(run(federation).excluded) == names(7, 8)
-
-
-def test_of_two_that_accuse_each_other_one_is_left_out_and_the_reason_names_the_other(monkeypatch):
-    denying(monkeypatch, 4, 0)
-    ((site, reason),) = run(withholding(jury_of(min_sites=4), 4, 0)).excluded.items()
-    assert {site, reason.split()[-1]} == set(names(0, 4))
-
-
-def test_denials_cannot_leave_out_half_of_the_sites(monkeypatch):
-    denying(monkeypatch, 3, 0, 1)
-    outcome = run(jury_of(4, colluders=0))
-    assert "lack too many shares" in outcome.failure
-
-
-def test_a_juror_that_withholds_and_lies_costs_only_its_own_update(answers):
+def test_a_juror_that_withholds_and_lies_costs_only_its_own_update(answers, withholds):
     answers(4, "jury", lambda values: values + 1)
-    federation = withholding(jury_of(), 4, 0)
-    assert tuple(run(federation).weights) == names(0, 1, 2, 3)
-    assert liars(federation) == {"site-4"}
+    withholds(4, 0)
+    federation = jury_of(min_sites=4)
+    assert (tuple(run(federation).weights), liars(federation)) == (names(0, 1, 2, 3), {"site-4"})
+
+
+def test_products_that_no_sketches_have_reach_no_rule(answers):
+    answers(2, "jury", lambda values: values + np.eye(len(values), dtype=object)[1] * 2**100)
+    assert "no sketches have the inner products" in run(jury_of(3)).failure
 
 
 @pytest.mark.parametrize(("sites", "is_named"), [(4, False), (5, True)])

@@ -3,7 +3,7 @@
 from secagg.crypto.hashing import sha256
 from secagg.protocol.coordinator.enrolment import signed_half, signed_join
 from secagg.protocol.coordinator.ledger import Ledger
-from secagg.protocol.messages import Disclosure
+from secagg.protocol.messages import Disclosure, Products
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Record, Signed, stored
 
@@ -19,7 +19,7 @@ class Evidence(Record):
     verdict: Signed | None
     joins: dict[str, Signed]  # with the tokens that the signatures verify under
     replies: dict[str, dict[str, Signed]]  # by step and sender
-    halves: tuple[Signed, ...]  # of the pair secrets that were opened
+    halves: tuple[Signed, ...]  # of the pair secrets and the jurors' keys that were opened
 
 
 def keep_evidence(ledger: Ledger) -> None:
@@ -28,7 +28,11 @@ def keep_evidence(ledger: Ledger) -> None:
     opened = [
         (site, other) for site, said in ledger.replies(Disclosure).items() for other in said.halves
     ]
+    shown = [(juror, s) for juror, said in ledger.replies(Products).items() for s in said.shown]
+    halves = [*(ends for pair in opened for ends in (pair, pair[::-1])), *shown]
     place = _place(ledger)
+    for site in {dealer for _, dealer in shown}:
+        store.put(f"{place}/shares-{site}", ledger.dealt(site))
     for site in state.liars.keys() & state.uploads.keys():  # a juror need not have one
         store.put(f"{place}/upload-{site}", ledger.hidden(site))
     Evidence(
@@ -38,7 +42,7 @@ def keep_evidence(ledger: Ledger) -> None:
         verdict=state.verdict,
         joins={who: signed_join(store, who) for by_sender in replies.values() for who in by_sender},
         replies=replies,
-        halves=tuple(signed_half(store, *ends) for pair in opened for ends in (pair, pair[::-1])),
+        halves=tuple(signed_half(store, *ends) for ends in halves),
     ).save(store, f"{place}/statements")
 
 

@@ -1,9 +1,7 @@
 """What the coordinator makes of the jurors' answers: the inner products, and who is at fault."""
 
 import math
-import secrets
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +17,6 @@ from secagg.protocol.terms import Terms
 from secagg.tensors import sketch
 
 Integers = NDArray[np.object_]  # Python's, which do not overflow
-_MOST_DOUBTED = 10  # different complaints; each one more doubles the search
 
 
 @dataclass(frozen=True)
@@ -50,41 +47,15 @@ def agreed_products(
     dealers: Sequence[str],
     held: Mapping[str, Sequence[str]],
     answers: Mapping[str, bytes],
-) -> tuple[list[str], Agreement | None]:
-    """Return the dealers that can be judged, and the products of their sketches.
+) -> Agreement | None:
+    """Return the products of the sketches of some dealers, against whom no juror has complained.
 
-    `held` has every juror that replied, and `answers` those whose lock opened. A juror counts only
-    if it holds all those dealers' shares, so that the same jurors can later give their sum.
+    `held` has every juror that replied, and `answers` those whose lock opened.
     """
-    # To count only those with a share would let a dealer withhold until its own answer decides.
-    needed = min(3 * trial.degree + 1, len(held))
-    lacks = {juror: frozenset(dealers).difference(held[juror]) for juror in answers}
-    for left_out in _fewest_first(lacks.values()):
-        # Or hostile sites could be left alone with the model.
-        if 2 * len(left_out) >= len(dealers):
-            break
-        kept = [dealer for dealer in dealers if dealer not in left_out]
-        if len(holders := [juror for juror in answers if lacks[juror] <= left_out]) < needed:
-            continue
-        rows = {juror: field.from_bytes(answers[juror], trial.case.groups, -1) for juror in holders}
-        shares = {juror: _among(kept, held[juror], own) for juror, own in rows.items()}
-        if agreed := agreement(trial, shares, 2 * trial.degree, needed):
-            return kept, agreed
-    return [], None
-
-
-def _fewest_first(lacks: Iterable[frozenset[str]]) -> list[frozenset[str]]:
-    """Return the sets of dealers without which some more of the jurors would lack nothing.
-
-    If a juror lacks a share, it or the dealer is hostile, and nobody else can tell which. One of
-    these sets satisfies just the honest jurors, and has only hostile dealers. So the first that
-    gives agreement is no larger, unless the jurors lack too many different sets to try them all.
-    """
-    distinct = sorted(set(lacks) - {frozenset()}, key=len, reverse=True)
-    options = {frozenset[str]().union(*distinct[_MOST_DOUBTED:])}
-    for lacked in distinct[:_MOST_DOUBTED]:
-        options |= {each | lacked for each in options}
-    return sorted(options, key=lambda each: (len(each), secrets.token_bytes(8)))
+    rows = {juror: field.from_bytes(own, trial.case.groups, -1) for juror, own in answers.items()}
+    shares = {juror: _among(dealers, held[juror], own) for juror, own in rows.items()}
+    # To count only those that opened would let a juror spoil locks until its own answer decides.
+    return agreement(trial, shares, 2 * trial.degree, min(3 * trial.degree + 1, len(held)))
 
 
 def _among(dealers: Sequence[str], held: Sequence[str], answer: Elements) -> Elements:
@@ -93,12 +64,6 @@ def _among(dealers: Sequence[str], held: Sequence[str], answer: Elements) -> Ele
     chosen = np.array([*(dealer in wanted for dealer in held), True])
     rows, columns = entries(len(held))
     return np.concatenate(answer[:, chosen[rows] & chosen[columns]])
-
-
-def _most_involved(pairs: Iterable[Collection[str]]) -> set[str]:
-    counts = Counter(site for pair in pairs for site in set(pair))
-    most = max(counts.values())
-    return {site for site, count in counts.items() if count == most}
 
 
 class Products(Measurements):
@@ -134,22 +99,11 @@ class Products(Measurements):
         """Return what `counted_square` must give for each group of the sum of their sketches."""
         return [int(each[:-1, :-1].sum()) for each in self._part(sites)]
 
-    def impossible(self) -> set[str]:
-        """Return the sites to leave out, so that true vectors could have the others' products.
-
-        Huge numbers can have squares that wrap round to a small length. Their products with other
-        sketches then break Cauchy and Schwarz's inequality. An honest site can be among these.
-        """
-        sites = [site for site in self.sites if not self.is_too_long(site)]
-        exact = self._part(sites)
-        squares = exact.diagonal(axis1=1, axis2=2)
-        broken = (exact * exact > squares[:, :, None] * squares[:, None]).any(axis=0)
-        alone = broken[-1] | (squares < 0).any(axis=0)
-        found = {site for site, wrong in zip(sites, alone, strict=False) if wrong}
-        pairs = [(sites[a], sites[b]) for a, b in np.argwhere(np.triu(broken[:-1, :-1]))]
-        while pairs := [pair for pair in pairs if found.isdisjoint(pair)]:
-            found |= _most_involved(pairs)
-        return found
+    def are_possible(self) -> bool:
+        """Return whether they obey Cauchy and Schwarz, as they do unless jurors skewed them."""
+        squares = self._exact.diagonal(axis1=1, axis2=2)
+        bounds = squares[:, :, None] * squares[:, None]
+        return bool((squares >= 0).all() and (self._exact * self._exact <= bounds).all())
 
     def _part(self, sites: Sequence[str]) -> Integers:
         places = [*(self._places[site] for site in sites), -1]

@@ -8,11 +8,12 @@ import numpy as np
 from secagg.crypto import field
 from secagg.crypto.field import ELEMENT_BYTES
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.sealing import ENCRYPT_OVERHEAD
-from secagg.errors import PeerError, RoundAborted, Stalled, VerificationError, printable
+from secagg.crypto.sealing import ENCRYPT_OVERHEAD, SealingKey
+from secagg.errors import PeerError, RoundAborted, Stalled, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import Directory
+from secagg.protocol.coordinator.enrolment import signed_half
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import scaled_trends
 from secagg.protocol.judges.interface import AddsUp, Judge, decide_here
@@ -62,8 +63,6 @@ class JuryJudge(Judge):
         else:
             yield f"If all answer, the jury outvotes up to {plan.outvoted(size)} that lie."
             yield "More can stall or skew a round, or have an honest site expelled."
-            yield "Fewer can keep honest sites out of a round by withholding shares, and so stall"
-            yield "it if few sites are to spare, or the jury has more than 16."
 
     def wrap(self, round_: SiteRound, what: str, data: bytes) -> bytes:
         return data  # claims, which under a jury are about one number
@@ -74,7 +73,7 @@ class JuryJudge(Judge):
         plan, context = round_.party.plan, round_.terms.context
         if not draw.uploads.keys() <= set(round_.terms.cohort):
             raise PeerError(COORDINATOR, "listed an upload from outside the cohort")
-        trial = Trial.of(round_.terms, draw, digest)
+        trial = Trial.of(round_.terms, round_.session.roster, draw, digest)
         if (size := len(trial.case.jurors)) < plan.fewest_jurors:
             raise PeerError(COORDINATOR, f"seated {size} jurors, and not {plan.fewest_jurors}")
         dealt, sealed = trial.deal(round_.session, round_.site, values)
@@ -128,15 +127,7 @@ class JuryJudge(Judge):
     def check_reply(self, ledger: Ledger, reply: Statement, packet: Packet) -> None:
         match reply:
             case say.SketchReport():
-                trial = _trial(ledger)
-                trial.dealt_in(reply)
-                if len(packet.bulk) != len(trial.case.jurors) * trial.sealed_bytes:
-                    raise VerificationError("it does not deal a share to each juror")
-                if (
-                    derivations.bulk_digest(reply.context, reply.sender, packet.bulk)
-                    != reply.sketch
-                ):
-                    raise VerificationError("its shares are not those that it signed")
+                _check_dealing(_trial(ledger), reply, packet.bulk)
             case say.Products() | say.Coordinate() if reply.request != ledger.state.jury.request:
                 raise VerificationError("it answers another request")
             case say.Products():
@@ -148,7 +139,7 @@ class JuryJudge(Judge):
     def verdict(self, ledger: Ledger) -> Signed:
         trial, said, present = _trial(ledger), ledger.replies(say.Products), ledger.present()
         faulty = {
-            dealer: f"it dealt {juror} a share that contradicts its own proof"
+            dealer: f"it dealt {juror} a share that does not open, or does not fit its proof"
             for juror, own in said.items()
             for dealer in own.shown
         }
@@ -157,24 +148,18 @@ class JuryJudge(Judge):
         _require_enough(ledger, trial, len(said))
         lock = trial.lock(Step.JURY, ledger.state.jury.request)
         answers = lock.open({juror: own.locked for juror, own in said.items()})
-        held = {juror: own.held for juror, own in said.items()}
-        unnamed = [site for site in present if site not in faulty]
-        dealers, agreed = agreed_products(trial, unnamed, held, answers)
-        if agreed is None:
-            raise _stalled(trial, "the jurors' answers do not agree, or they lack too many shares")
+        held = {juror: [s for s in present if s not in own.shown] for juror, own in said.items()}
+        dealers = [site for site in present if site not in faulty]
+        if not dealers or not (agreed := agreed_products(trial, dealers, held, answers)):
+            raise _stalled(trial, "the jurors' answers do not agree")
         seen = Products(ledger.terms, dealers, agreed.values, ledger.state.jury.trends)
-        for site in set(unnamed) - set(dealers):
-            jurors = ", ".join(juror for juror in answers if site not in held[juror])
-            faulty[site] = printable(f"by its fault or theirs, its shares did not open at {jurors}")
-        faulty |= dict.fromkeys(seen.impossible(), "no true sketches have its inner products")
+        if not seen.are_possible():
+            raise _stalled(trial, "no sketches have the inner products that the jurors gave")
         faulty |= _named(ledger, agreed, "inner products")
         faulty = {site: faulty[site] for site in present if site in faulty}
         doubted = {site for site in dealers if not agreed.is_sure and seen.is_too_long(site)}
         sound = set(present) - faulty.keys() - doubted
         if len(sound) < ledger.party.plan.min_sites <= len(present):
-            ledger.exclude(
-                {s: faulty[s] for s in faulty.keys() - ledger.state.liars}, Cause.REJECTED
-            )
             raise _stalled(trial, f"the jurors' answers leave only {len(sound)} sites to judge")
         verdict = decide_here(ledger, Submission(ledger.state.uploads, present, seen, faulty))
         squares = tuple(map(str, seen.squares_of_sum(verdict.accepted)))
@@ -248,7 +233,8 @@ def _able_to_serve(ledger: Ledger) -> tuple[str, ...]:
 
 
 def _trial(ledger: Ledger) -> Trial:
-    return Trial.of(ledger.terms, ledger.draw, ledger.draw.digest)
+    draw = ledger.draw
+    return Trial.of(ledger.terms, ledger.state.setup.train.roster, draw, draw.digest)
 
 
 def _request(ledger: Ledger) -> Statement:
@@ -263,17 +249,31 @@ def _request(ledger: Ledger) -> Statement:
     )
 
 
+def _check_dealing(trial: Trial, said: say.SketchReport, bulk: Bytes) -> None:
+    dealt, jurors, dealer = trial.dealt_in(said), trial.case.jurors, said.sender
+    if len(bulk) != len(jurors) * trial.sealed_bytes:
+        raise VerificationError("it does not deal a share to each juror")
+    places = zip(jurors, spans(len(bulk), trial.sealed_bytes), strict=True)
+    if derivations.bulk_digest(said.context, dealer, bulk) != said.sketch or not all(
+        trial.is_committed(dealer, dealt, juror, bulk[span]) for juror, span in places
+    ):
+        raise VerificationError("its shares are not those that it signed")
+
+
 def _check_products(ledger: Ledger, said: say.Products) -> None:
     trial, present, juror = _trial(ledger), ledger.present(), said.sender
-    if said.held != tuple(site for site in present if site in set(said.held)):
-        raise VerificationError("it holds shares that it was not given")
-    if len(said.locked.answer) != trial.products_bytes(len(said.held)) + ENCRYPT_OVERHEAD:
+    if not said.shown.keys() <= set(present) - {juror}:
+        raise VerificationError("it complains of a share that it was not given")
+    held = len(present) - len(said.shown)
+    if len(said.locked.answer) != trial.products_bytes(held) + ENCRYPT_OVERHEAD:
         raise VerificationError("its products have the wrong size")
-    for dealer, share in said.shown.items():
-        dealt = dealer in present and ledger.reply(say.SketchReport, dealer).dealt
-        if not dealt or not trial.is_committed(dealer, dealt, juror, share):
-            raise VerificationError(f"it shows a share that {dealer} did not deal to it")
-        if trial.fit(juror, [(dealer, dealt, share)]) == [True]:
+    for dealer, seed in said.shown.items():
+        key = SealingKey.from_seed(seed)
+        if key.public != say.Half.unpack(signed_half(ledger.store, juror, dealer).body).juror_key:
+            raise VerificationError(f"it accuses {dealer} with a key that it never gave to it")
+        dealt = trial.dealt_in(ledger.reply(say.SketchReport, dealer))
+        sealed = ledger.dealt(dealer)[trial.seat(juror) * trial.sealed_bytes :]
+        if trial.good_shares(juror, {dealer: (dealt, sealed[: trial.sealed_bytes], key)}):
             raise VerificationError(f"it accuses {dealer} with a share that is right")
 
 

@@ -3,7 +3,6 @@
 A juror need not have trained. It learns of the round from the case that every dealer signed.
 """
 
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +12,7 @@ from secagg.crypto.field import Elements
 from secagg.crypto.hashing import Bytes
 from secagg.crypto.sealing import SealingKey
 from secagg.crypto.shared_vectors import blinded_products
-from secagg.errors import PeerError, VerificationError
+from secagg.errors import PeerError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.judges.jury.trial import Trial
@@ -74,37 +73,36 @@ class Juror(Turn[Seat]):
         sizes = len(request.reports) * trial.sealed_bytes, case.groups * sketch.BYTES
         if (len(bulk), len(request.trend)) != sizes:
             raise PeerError(COORDINATOR, "sent shares or a trend of the wrong size")
-        opened = self._opened(request, bulk)
-        fitting = list(zip(opened, trial.fit(site, opened), strict=True))
-        held = {dealer: share for (dealer, _, share), fits in fitting if fits}
-        false = [(dealer, share) for (dealer, _, share), fits in fitting if not fits]
-        values, blinds = trial.sharing.parts(trial.elements(list(held.values())))
-        self.store.put(SHARES, values.tobytes())
-        self.change(held=tuple(held))
-        products = self._blinded(values, blinds, request.trend) if held else b""
+        # Under another roster an honest dealer's share would not open, and its key would be shown.
+        if case.roster != self.session.roster:
+            raise PeerError(COORDINATOR, "brought a case on another roster")
+        given = self._given(request, bulk)
+        held, products = trial.good_shares(site, given), b""
+        if held:
+            values, blinds = trial.sharing.parts(np.stack(list(held.values())))
+            self.store.put(SHARES, values.tobytes())
+            self.change(held=tuple(held))
+            products = self._blinded(values, blinds, request.trend)
         # With a different vector from a colluder at each juror, the answers would give a sketch.
         locked = trial.lock(Step.JURY, digest).shut(site, self.session.links, products)
-        shown = dict(false[: say.MAX_SHOWN])
-        return self.say(say.Products, request=digest, held=tuple(held), shown=shown, locked=locked)
+        shown = {each: self.session.juror_seed(site, each) for each in given if each not in held}
+        return self.say(say.Products, request=digest, shown=shown, locked=locked)
 
-    def _opened(
+    def _given(
         self, request: say.ProductsRequest, bulk: Bytes
-    ) -> list[tuple[str, say.Dealt, bytes]]:
-        """Return each share that opens and is the one that its dealer signed, in the case's order.
-
-        Nobody else can tell why any other did not, so it convicts nobody.
-        """
-        trial, site, opened = self._trial, self.party.name, {}
-        key = SealingKey(self.session.sealing_key)
+    ) -> dict[str, tuple[say.Dealt, Bytes, SealingKey]]:
+        """Return each dealer's word, its sealed share and the key to that, in the case's order."""
+        trial, site, given = self._trial, self.party.name, {}
         places = spans(len(bulk), trial.sealed_bytes)
         for (dealer, signed), span in zip(request.reports.items(), places, strict=True):
             # Products with a sketch under another map would give that site's update away.
             dealt = trial.dealt_in(self.verify_peer(say.SketchReport, signed, dealer))
-            with suppress(VerificationError):
-                share = key.unseal(bytes(bulk[span]), trial.binding(dealer, site))
-                if trial.is_committed(dealer, dealt, site, share):
-                    opened[dealer] = dealer, dealt, share
-        return [opened[dealer] for dealer in dict.fromkeys(trial.case.dealers) if dealer in opened]
+            # Or the coordinator could spoil a share, and be shown the key to the true one.
+            if not trial.is_committed(dealer, dealt, site, bulk[span]):
+                raise PeerError(COORDINATOR, f"relayed a share that {dealer} did not sign")
+            key = SealingKey.from_seed(self.session.juror_seed(site, dealer))
+            given[dealer] = dealt, bulk[span], key
+        return {dealer: given[dealer] for dealer in trial.case.dealers if dealer in given}
 
     def _blinded(self, values: Elements, blinds: Elements, trend: bytes) -> bytes:
         case, seat = self.state.case, self._trial.seat(self.party.name)

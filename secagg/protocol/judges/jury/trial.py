@@ -1,20 +1,20 @@
 """Who sits on a round's jury, and the form in which each site deals its sketch to the jurors."""
 
-import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from secagg.crypto import field
 from secagg.crypto.field import ELEMENT_BYTES, Elements
-from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes
-from secagg.crypto.sealing import SEAL_OVERHEAD, seal
+from secagg.crypto.hashing import DIGEST_BYTES, Bytes
+from secagg.crypto.sealing import SEAL_OVERHEAD, SealingKey, seal
 from secagg.crypto.shared_vectors import Sharing, entries
-from secagg.errors import VerificationError
+from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.lock import Lock
-from secagg.protocol.plan import Plan
+from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.protocol.session import Session
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms
@@ -37,11 +37,12 @@ class Trial:
     case: say.Case
 
     @classmethod
-    def of(cls, terms: Terms, draw: say.Draw, digest: bytes) -> "Trial":
+    def of(cls, terms: Terms, roster: bytes, draw: say.Draw, digest: bytes) -> "Trial":
         plan, seed = terms.plan, derivations.sketch_seed(terms.context, draw.nonce, draw.uploads)
         case = say.Case(
             context=terms.context,
             draw=digest,
+            roster=roster,
             cohort=terms.cohort,
             dealers=plan.ordered(draw.uploads),
             jurors=seated(plan, seed, {*draw.uploads, *draw.reserves}),
@@ -68,12 +69,8 @@ class Trial:
         return Sharing(self.degree, groups * sketch.SIZE, groups * blinds)
 
     @property
-    def share_bytes(self) -> int:
-        return SEED_BYTES + self.sharing.share_size * ELEMENT_BYTES
-
-    @property
     def sealed_bytes(self) -> int:
-        return self.share_bytes + SEAL_OVERHEAD
+        return self.sharing.share_size * ELEMENT_BYTES + SEAL_OVERHEAD
 
     def products_bytes(self, dealers: int) -> int:
         return self.case.groups * len(entries(dealers)[0]) * ELEMENT_BYTES
@@ -87,21 +84,26 @@ class Trial:
 
     def deal(self, session: Session, dealer: str, values: sketch.Sketch) -> tuple[say.Dealt, bytes]:
         """Return what a dealer signs of its shares, and the shares, each sealed to its juror."""
-        polynomials = self.sharing.polynomials(values.tolist())
-        rows = self.sharing.shares(polynomials, len(self.case.jurors))
-        # Unsalted, a commitment would let t jurors test a guess of the sketch.
-        shares = {
-            juror: secrets.token_bytes(SEED_BYTES) + row.tobytes()
-            for juror, row in zip(self.case.jurors, rows, strict=True)
-        }
-        commitments = b"".join(self.commitment(dealer, *each) for each in shares.items())
-        proof = self.sharing.proof(polynomials, self.challenge(dealer, commitments))
-        sealed = (
-            seal(session.members[juror].sealing_key, share, self.binding(dealer, juror))
-            for juror, share in shares.items()
-        )
-        dealt = say.Dealt(case=self.digest, commitments=commitments, proof=proof.tobytes())
-        return dealt, b"".join(sealed)
+        if unknown := set(self.case.jurors) - session.juror_keys.keys():
+            raise PeerError(COORDINATOR, f"seated {min(unknown)}, and has not relayed its key")
+        while True:
+            polynomials = self.sharing.polynomials(values.tolist())
+            rows = self.sharing.shares(polynomials, len(self.case.jurors))
+            sealed = {
+                juror: self._sealed(session.juror_keys[juror], dealer, juror, row)
+                for juror, row in zip(self.case.jurors, rows, strict=True)
+            }
+            commitments = b"".join(self.commitment(dealer, *each) for each in sealed.items())
+            proof = self.sharing.proof(polynomials, self.challenge(dealer, commitments))
+            if self.sharing.hides(proof):
+                dealt = say.Dealt(case=self.digest, commitments=commitments, proof=proof.tobytes())
+                return dealt, b"".join(sealed.values())
+
+    def _sealed(self, key: bytes, dealer: str, juror: str, share: Elements) -> bytes:
+        try:
+            return seal(key, share.tobytes(), self.binding(dealer, juror))
+        except VerificationError:  # no seed gives such a key, so its juror cannot complain
+            return bytes(self.sealed_bytes)
 
     def dealt_in(self, report: say.SketchReport) -> say.Dealt:
         """Return a report's word on its shares, if they are for this very case."""
@@ -113,25 +115,32 @@ class Trial:
             raise VerificationError("its commitments or its proof have the wrong size")
         return dealt
 
-    def is_committed(self, dealer: str, dealt: say.Dealt, juror: str, share: bytes) -> bool:
+    def is_committed(self, dealer: str, dealt: say.Dealt, juror: str, sealed: Bytes) -> bool:
         signed = dealt.commitments[self.seat(juror) * DIGEST_BYTES :][:DIGEST_BYTES]
-        return len(share) == self.share_bytes and self.commitment(dealer, juror, share) == signed
+        return self.commitment(dealer, juror, sealed) == signed
 
-    def fit(self, juror: str, given: Sequence[tuple[str, say.Dealt, bytes]]) -> list[bool]:
-        """Return whether each dealer's share lies on the polynomials of its proof."""
-        if not given:
-            return []
-        proofs = field.from_bytes(b"".join(dealt.proof for _, dealt, _ in given), len(given), -1)
-        challenges = [self.challenge(dealer, dealt.commitments) for dealer, dealt, _ in given]
-        shares = self.elements([share for *_, share in given])
-        return self.sharing.fit(self.seat(juror), shares, proofs, challenges)
+    def good_shares(
+        self, juror: str, given: Mapping[str, tuple[say.Dealt, Bytes, SealingKey]]
+    ) -> dict[str, Elements]:
+        """Return each dealer's share that opens under its key, and lies on that dealer's proof.
 
-    def elements(self, shares: Sequence[bytes]) -> Elements:
-        unsalted = b"".join(share[SEED_BYTES:] for share in shares)
-        return field.from_bytes(unsalted, len(shares), self.sharing.share_size)
+        A juror and the coordinator both go by this, so a complaint is true for both or for neither.
+        """
+        opened = {}
+        for dealer, (_, sealed, key) in given.items():
+            with suppress(VerificationError):
+                opened[dealer] = key.unseal(bytes(sealed), self.binding(dealer, juror))
+        if not opened:
+            return {}
+        dealt = {dealer: given[dealer][0] for dealer in opened}
+        shares = field.from_bytes(b"".join(opened.values()), len(opened), -1)
+        proofs = field.from_bytes(b"".join(own.proof for own in dealt.values()), len(opened), -1)
+        challenges = [self.challenge(dealer, own.commitments) for dealer, own in dealt.items()]
+        fit = self.sharing.fit(self.seat(juror), shares, proofs, challenges)
+        return {d: share for d, share, fits in zip(opened, shares, fit, strict=True) if fits}
 
-    def commitment(self, dealer: str, juror: str, share: Bytes) -> bytes:
-        return derivations.sketch_share(self.digest, dealer, juror, share)
+    def commitment(self, dealer: str, juror: str, sealed: Bytes) -> bytes:
+        return derivations.sketch_share(self.digest, dealer, juror, sealed)
 
     def challenge(self, dealer: str, commitments: bytes) -> bytes:
         return derivations.dealing_challenge(self.digest, dealer, commitments)
