@@ -1,0 +1,35 @@
+"""The search finds no hole in the protocol, and finds one wherever a check is taken out."""
+
+from collections import Counter
+
+import pytest
+
+from tests.search.machine import SETTINGS, search
+from tests.search.removals import REMOVALS
+from tests.search.tracker import Hole
+
+QUICK_SETTINGS = ("masks", "ring", "coordinator", "referee", "jury", "ckks")
+QUICK_REMOVALS = ("quorum", "fewest-sites", "allowed-shares", "threshold", "fresh-pair-seeds")
+
+
+def long_unless(quick, names):
+    return [pytest.param(name, marks=[pytest.mark.long] * (name not in quick)) for name in names]
+
+
+@pytest.mark.parametrize("name", long_unless(QUICK_SETTINGS, SETTINGS))
+def test_a_hostile_coordinator_opens_only_sums_that_hide_each_site(name):
+    counts = Counter()
+    for seed in range(10):
+        search(SETTINGS[name], seed, counts, examples=7)
+        if counts["sums"] >= 4:
+            break
+    assert counts["sums"] >= 4
+    assert counts["answers"] < counts["requests"]
+
+
+@pytest.mark.parametrize("name", long_unless(QUICK_REMOVALS, REMOVALS))
+def test_the_search_finds_the_hole_that_a_missing_check_leaves(name):
+    removal = REMOVALS[name]
+    with removal.applied(), pytest.raises(Hole):
+        for seed in range(100):
+            search(SETTINGS[removal.setting], seed, Counter())
