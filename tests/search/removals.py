@@ -67,6 +67,9 @@ REMOVALS = {
         "jury", f"{_JUROR}total", "self.require_quorum(quorum, case.cohort, transcript)", ""
     ),
     "whole-total": Removal("jury", f"{_JUROR}_accepted_shares", "not accepted <= set(held)"),
+    "signed-share": Removal(
+        "jury", f"{_JUROR}_given", "not trial.is_committed(dealer, dealt, site, bulk[span])"
+    ),
     "lock-quorum": Removal("jury", "judges.jury.trial:Trial.lock", "self.quorum", "3"),
     "lock-transcript": Removal("jury", "derivations:lock_pad", "step, transcript, ", "step, "),
     "jury-degree": Removal(

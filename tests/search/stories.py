@@ -35,7 +35,7 @@ TRICKS = {
     Step.TRAIN: (LEAVE_OUT, "another model", "a tally"),
     Step.UPLOAD: (LEAVE_OUT, *PERSONAS),
     Step.SKETCH: (LEAVE_OUT, "reserves", "another nonce", "a colluder's other upload"),
-    Step.JURY: (LEAVE_OUT, "another trend"),
+    Step.JURY: (LEAVE_OUT, "another trend", "spoilt shares"),
     Step.JUDGE: (LEAVE_OUT, "another trend"),
     Step.CONFIRM: (LEAVE_OUT, "sites with no upload"),
     Step.UNMASK: ("another verdict",),
@@ -273,13 +273,15 @@ class Coordinator:
         case = say.Case(
             context=context,
             draw=draw.digest,
+            roster=self._asked(story, Step.TRAIN).said.roster,
             cohort=self._cohort(story),
             dealers=self.plan.ordered(draw.uploads),
             jurors=seated(self.plan, seed, {*draw.uploads, *draw.reserves}),
             groups=1,
         )
         heard = self._heard(story, Step.SKETCH, greedy, twist.without)
-        sealed = [np.frombuffer(reply.bulk, np.uint8) for reply in heard.values()]
+        spoilt = twist.trick == "spoilt shares"
+        sealed = [np.frombuffer(reply.bulk, np.uint8) ^ spoilt for reply in heard.values()]
         pieces = [np.array_split(each, len(case.jurors)) for each in sealed]
         return {
             "case": case,

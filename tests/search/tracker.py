@@ -14,7 +14,7 @@ from fractions import Fraction
 import numpy as np
 
 from secagg.crypto import field, shamir
-from secagg.crypto.hashing import SEED_BYTES
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.masks import WORD, Masker
 from secagg.crypto.sealing import SealingKey, decrypt
 from secagg.errors import VerificationError
@@ -59,7 +59,7 @@ class Tracker:
         self._fewest = plan.min_sites - plan.colluders
         self._pair_secrets = defaultdict(set)  # of both kinds, by the two sites
         self._pair_keys = {}  # public, by run and the two sites
-        self._sealing_keys = {}  # the colluders', by run and name
+        self._juror_seeds = {}  # by run, juror and dealer
         self._seeds, self._pads = set(), defaultdict(set)
         self._shares = defaultdict(dict)  # by upload and seed, then by the holder's number
         self._uploads, self._dealings, self._sums = {}, {}, []
@@ -73,7 +73,8 @@ class Tracker:
         federation = self._federation
         for site in federation.colluders:
             session = federation.session(site)
-            self._sealing_keys[session.run, site] = SealingKey(session.sealing_key)
+            for dealer in session.juror_keys:
+                self._juror_seeds[session.run, site, dealer] = session.juror_seed(site, dealer)
             for peer, link in session.links.items():
                 self._pair_secrets[frozenset((site, peer))] |= {link.secret, link.share_secret}
         for site, halves in federation.halves.items():
@@ -95,7 +96,8 @@ class Tracker:
                 if len(said.sketch) == sketch.BYTES:
                     raise Hole(f"{name} sent its sketch in the clear")
             case say.Products():
-                self._cases[name, said.scope] = request.case, said.held
+                self._cases[name, said.scope] = request.case, request.reports.keys() - said.shown
+                self._juror_seeds |= {(said.run, name, d): seed for d, seed in said.shown.items()}
                 self._keep_locked(Step.JURY, said)
             case say.Coordinate():
                 self._keep_locked(Step.REVEAL, said)
@@ -245,7 +247,7 @@ class Tracker:
     def _take_unlocked(self, step, transcript, held, said):
         """A sketch has blinds for one request's products, and may show one of its numbers."""
         dealt = [each for each in self._dealings.values() if each.said.scope == said.scope]
-        dealt = [each for each in dealt if each.said.sender in self._honest & set(held)]
+        dealt = [each for each in dealt if each.said.sender in self._honest & held]
         if len({each.said.draw for each in dealt}) > 1:
             raise Hole(f"{said.sender} multiplied sketches under different maps")
         for sketch_ in dealt:
@@ -275,7 +277,7 @@ class Tracker:
         """Each share is one equation in the coefficients of the honest dealers' polynomials."""
         points = list(self._points[scope])
         for dealing in (each for each in self._dealings.values() if each.said.scope == scope):
-            points += [(point, [dealing]) for point in self._colluders_points(dealing)]
+            points += [(point, [dealing]) for point in self._unsealed_points(dealing)]
         return [
             {
                 (dealing, power) if power else dealing: point**power
@@ -286,17 +288,20 @@ class Tracker:
             for point, added in points
         ]
 
-    def _colluders_points(self, dealing):
-        if dealing not in self._points:
-            said, points = dealing.said, self._points[dealing]
-            seats = len(said.dealt.commitments) // 32
-            sealed = [dealing.bulk[s] for s in spans(len(dealing.bulk), len(dealing.bulk) // seats)]
-            for site, seat in itertools.product(self._federation.colluders, range(seats)):
-                binding = derivations.juror_binding(said.dealt.case, said.sender, site)
-                with suppress(VerificationError):
-                    self._sealing_keys[said.run, site].unseal(sealed[seat], binding)
-                    points.append(seat + 1)
-        return self._points[dealing]
+    def _unsealed_points(self, dealing):
+        """Return the points of the shares that a colluder's key opens, or one that was shown."""
+        said, points = dealing.said, self._points[dealing]
+        size = len(dealing.bulk) * DIGEST_BYTES // len(said.dealt.commitments)
+        for juror in self._federation.plan.sites:
+            seed = self._juror_seeds.get((said.run, juror, said.sender))
+            if seed and self._is_new(dealing, seed):
+                key = SealingKey.from_seed(seed)
+                binding = derivations.juror_binding(said.dealt.case, said.sender, juror)
+                for point, span in enumerate(spans(len(dealing.bulk), size), 1):
+                    with suppress(VerificationError):
+                        key.unseal(dealing.bulk[span], binding)
+                        points.append(point)
+        return points
 
     def _is_new(self, *attempt):
         is_new = attempt not in self._tried
