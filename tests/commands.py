@@ -2,17 +2,19 @@
 
 from pathlib import Path
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
+from typer.main import get_command
 
 from secagg.cli.main import app
 
 SITES = ("north", "east", "west")
+_COMMAND = get_command(app)  # which Typer's own runner would build anew for every call
 
 
 def secagg(line, answer=None, status=0):
     """Gives what it printed. Its errors are raised."""
     words = [str(each) for word in line.split() for each in _expanded(word)]
-    result = CliRunner().invoke(app, words, input=answer, catch_exceptions=False)
+    result = CliRunner().invoke(_COMMAND, words, input=answer, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
 

@@ -4,6 +4,7 @@ import json
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from jwcrypto.common import JWException, base64url_decode
@@ -148,7 +149,7 @@ def verify_token(
     token: str, root: VerifyingKey, subject: Subject, audience: str, now: float
 ) -> Identity:
     """Return the token's holder. `root` is the verifier's own copy of its organisation's key."""
-    claims = Claims.parse(_verified_payload(token, root, subject))
+    claims = Claims.parse(_verified_payload(token, root.raw, subject.organisation))
     if (claims.iss, claims.sub) != (subject.issuer, subject.uri):
         raise VerificationError(f"its token names {printable(claims.sub)}, not {subject.uri}")
     if claims.aud != audience:
@@ -173,8 +174,10 @@ def _envelope(token: str) -> _Envelope:
         ) from None
 
 
-def _verified_payload(token: str, root: VerifyingKey, subject: Subject) -> bytes:
-    envelope = _envelope(token)
+# Sites that share a process all verify the same tokens. A failure is never remembered.
+@lru_cache(maxsize=256)
+def _verified_payload(token: str, root_key: bytes, organisation: str) -> bytes:
+    envelope, root = _envelope(token), VerifyingKey(root_key)
     # jwcrypto is content with any one good signature, so each is checked as a JWS of its own.
     halves = (root.ed25519, root.mldsa)
     for algorithm, half, signature in zip(_ALGORITHMS, halves, envelope.signatures, strict=True):
@@ -185,7 +188,7 @@ def _verified_payload(token: str, root: VerifyingKey, subject: Subject) -> bytes
             single.deserialize(flattened, JWK.from_pyca(half), alg=algorithm)
         except (JWException, ValueError, RecursionError):
             raise VerificationError(
-                f"its token has no valid {algorithm} signature by {subject.organisation}'s root"
+                f"its token has no valid {algorithm} signature by {organisation}'s root"
             ) from None
     return bytes(single.payload)
 
