@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 
 import pytest
 
@@ -79,14 +80,19 @@ def test_strikes_survive_crashes_and_count_once(tmp_path, monkeypatch):
     assert "until round 8" in summary.rounds[2].excluded["site-3"]
 
 
-@pytest.fixture
-def unfinished(tmp_path):
+@pytest.fixture(scope="module")
+def stopped_once(tmp_path_factory):
     def stop(report):
         raise Crash
 
     with pytest.raises(Crash):
-        run_config(config(), tmp_path, stop)
-    return tmp_path
+        run_config(config(), out := tmp_path_factory.mktemp("unfinished"), stop)
+    return out
+
+
+@pytest.fixture
+def unfinished(stopped_once, tmp_path):
+    return shutil.copytree(stopped_once, tmp_path, dirs_exist_ok=True)
 
 
 def test_a_round_whose_sum_was_opened_is_not_trained_again(tmp_path, monkeypatch):

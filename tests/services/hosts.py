@@ -1,11 +1,16 @@
 """Machines for a test: each has a folder and a network namespace of its own."""
 
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from pathlib import Path
+
+from tests.commands import secagg
 
 BIN = Path(sys.executable).parent
 HUB_ADDRESS = "10.9.0.1"
@@ -66,6 +71,20 @@ class Host:
         before = len(self.output())
         assert self.start(script).wait(300) == status, self.output()
         return self.output()[before:]
+
+    def call(self, line):
+        """Run a secagg command in this process, which has already loaded PyTorch."""
+
+        def within():  # a thread has a network namespace of its own
+            with Path(f"/proc/{self._holder.pid}/ns/net").open() as network:
+                assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
+            return secagg(line.removeprefix("secagg "), answer="y\n")
+
+        with chdir(self.folder), ThreadPoolExecutor(1) as thread:
+            printed = thread.submit(within).result()
+        with self.log.open("a") as log:
+            log.write(printed)
+        return printed
 
     def output(self):
         return self.log.read_text() if self.log.exists() else ""

@@ -32,18 +32,23 @@ class Federation:
             self.at[name].wire_to(self.north, number)
         self.commands = Counter()
 
-    def start_next(self, words):
+    def next_block(self, words):
         where, script = self.blocks.pop(0)
         assert words in script
         names = HOSPITALS if where == "each hospital" else [where]
         self.commands.update(list(names) * script.count("secagg "))
+        return names, script
+
+    def start_next(self, words):
+        names, script = self.next_block(words)
         invitation = self.north.folder / "coordinator/invitation.txt"
         known = f"INVITATION={invitation.read_text()}" if invitation.exists() else ""
         return {name: self.at[name].start(known + script) for name in names}
 
     def run_next(self, words):
-        for name, process in self.start_next(words).items():
-            assert process.wait(300) == 0, self.at[name].output()
+        names, line = self.next_block(words)
+        for name in names:
+            self.at[name].call(line)
 
     def runs(self):
         paths = sorted(self.north.folder.glob("results/*/summary.json"), key=os.path.getmtime)
@@ -93,7 +98,7 @@ def test_four_hospitals_join_and_run_two_jobs_through_a_restart(federation):
             assert model in map(Path.read_bytes, host.folder.glob("site/models/*/model.*"))
         roots = " ".join(f"--trust {host.folder}/root/bulletin.json" for host in hosts)
         secagg(f"audit verify {run['folder']} {roots}")
-    assert federation.at["west"].run("secagg job list").count(": done") == 2
+    assert federation.at["west"].call("secagg job list").count(": done") == 2
 
     federation.run_next("secagg remove west")
     assert federation.blocks == []
