@@ -12,15 +12,17 @@ from secagg.cli.comparing import show_comparison
 from secagg.cli.progress import RunDisplay
 from secagg.config.loading import find_config, load_config, read_tables
 from secagg.config.schema import Config
+from secagg.engines.switches import THIS_MACHINE
 from secagg.enrolment.succession import next_plan, take_next
 from secagg.enrolment.trust import held_plan
-from secagg.errors import SecAggError, printable
+from secagg.errors import ConfigError, SecAggError, printable
 from secagg.experiments.runner import exporting, run_config
 from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.runs.checkpoint import STATE, has_begun
 from secagg.runs.lifecycle import logging_to
 from secagg.runs.results import SUMMARY, SWEEP
 from secagg.storage.party_folder import open_role, parse_plan, role_folder
+from secagg.transports.addresses import host_and_port
 
 _OF_A_RUN = (SUMMARY, STATE, SWEEP)
 
@@ -49,17 +51,29 @@ def run(
     ] = None,
     overrides: Overrides = None,
     resume: _Resume = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT|local",
+            help="A Ray cluster for the sites, or for a sweep's runs side by side.",
+        ),
+    ] = None,
 ) -> None:
-    """Train a model on this machine, as a config describes."""
-    path = find_config(config)
-    overrides = [*(overrides or []), *([f"engine={engine}"] if engine else [])]
+    """Train a model with simulated sites, as a config describes."""
+    path, overrides = find_config(config), overrides or []
+    is_sweep = "sweep" in read_tables(path, overrides)
+    if ray is not None:
+        engine = _engine_on(ray, engine, is_sweep)
+    overrides = [*overrides, *([f"engine={engine}"] if engine else [])]
     out = out or _default_out(path.stem, resume)
-    if "sweep" in read_tables(path, overrides):
-        _run_sweep(path, overrides, out, resume)
+    if is_sweep:
+        _run_sweep(path, overrides, out, resume, ray)
         return
     settings = load_config(path, overrides)
     with RunDisplay(path.stem, settings, f"engine {settings.engine}") as display:
-        summary = run_config(settings, out, display.show_round, resume=resume)
+        summary = run_config(
+            settings, out, display.show_round, resume=resume, ray=ray or THIS_MACHINE
+        )
     display.show_end(summary, out)
 
 
@@ -106,7 +120,16 @@ def _run_name(plan: Plan) -> str:
     return f"plan-{plan.federation[:8]}"
 
 
-def _run_sweep(path: Path, overrides: list[str], out: Path, resume: bool) -> None:
+def _engine_on(ray: str, asked: str | None, is_sweep: bool) -> str:
+    if ray != THIS_MACHINE:
+        host_and_port("--ray", ray)
+    engine = "inprocess" if is_sweep else "simulation"
+    if asked not in (None, engine):
+        raise ConfigError(f"--ray runs this on the engine {engine}: leave out --engine {asked}")
+    return engine
+
+
+def _run_sweep(path: Path, overrides: list[str], out: Path, resume: bool, ray: str | None) -> None:
     from secagg.experiments.sweep import RESULTS, Trial, load_sweep, run_sweep
 
     trials = load_sweep(path, overrides)
@@ -117,7 +140,7 @@ def _run_sweep(path: Path, overrides: list[str], out: Path, resume: bool) -> Non
         name = f"{trial.variant}, seed {trial.config.seed}"
         print(printable(f"run {next(numbers)}/{len(trials)}  {name}: {ending}"), flush=True)
 
-    failed = run_sweep(trials, out, show, resume=resume)
+    failed = run_sweep(trials, out, show, resume=resume, ray=ray)
     show_comparison([out])
     print(f"wrote {RESULTS} and report.html to {out}")
     if failed:

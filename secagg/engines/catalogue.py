@@ -1,6 +1,7 @@
 """Which engine a config names. Importing one takes seconds, so only the chosen one is."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,13 +15,15 @@ if TYPE_CHECKING:
 Engine = Callable[[Config, Path, Path, Report], None]
 
 
-def engine_of(config: Config) -> Engine:
+def engine_of(config: Config, ray: str) -> Engine:
     if config.baseline:
         from secagg.engines.baselines import run
     elif config.engine == "inprocess":
         from secagg.engines.inprocess import run
     else:
-        from secagg.engines.supervised import run
+        from secagg.engines import supervised
+
+        return partial(supervised.run, ray=ray)
     return run
 
 

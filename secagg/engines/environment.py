@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from secagg.engines.switches import SWITCHES
+from secagg.engines.switches import RAY_BEYOND_LOOPBACK, SWITCHES, THIS_MACHINE
 from secagg.errors import SecAggError
 from secagg.runs.results import LOG
 from secagg.services.control import SECAGG
@@ -16,7 +16,7 @@ from secagg.services.control import SECAGG
 _WAYS_OUT = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy", "ray_address"}
 
 
-def quiet_environment(home: Path) -> dict[str, str]:
+def quiet_environment(home: Path, ray: str = THIS_MACHINE) -> dict[str, str]:
     home.mkdir(exist_ok=True)
     # Without this file Ray asks the cloud metadata addresses where it is, whatever the switches.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -26,19 +26,29 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "FLWR_HOME": str(home / ".flwr"),
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
     }
-    return {**kept, **SWITCHES, **homes}
+    environment = {**kept, **SWITCHES, **homes}
+    if ray != THIS_MACHINE:
+        del environment[RAY_BEYOND_LOOPBACK]
+        if (token := Path.home() / ".ray/auth_token").exists():
+            environment.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
+    return environment
 
 
 @contextmanager
 def quiet_child(
-    arguments: list[str], scratch: Path, out: Path, *, own_group: bool = False
+    arguments: list[str],
+    scratch: Path,
+    out: Path,
+    *,
+    own_group: bool = False,
+    ray: str = THIS_MACHINE,
 ) -> Iterator["subprocess.Popen[str]"]:
     """Run a module. Its standard input closes when this process ends, even by SIGKILL."""
     with (
         (out / LOG).open("ab") as log,
         subprocess.Popen(
             [sys.executable, "-P", "-m", *arguments],
-            env=quiet_environment(scratch / "home"),
+            env=quiet_environment(scratch / "home", ray),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -4,13 +4,15 @@ import atexit
 import gc
 
 # Without these, Flower and Ray call out.
-SWITCHES = {
+OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray then listens on loopback alone, on Linux too
 }
+RAY_BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, on Linux too
+SWITCHES = OFFLINE | {RAY_BEYOND_LOOPBACK: "0"}
+THIS_MACHINE = "local"  # in place of a cluster's address: a new Ray, never one that is running
 
 
 def spare_the_collector() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from secagg.config.data import SITE
 from secagg.config.schema import Config
 from secagg.engines.catalogue import engine_of
+from secagg.engines.switches import THIS_MACHINE
 from secagg.errors import ConfigError, SecAggError
 from secagg.protocol.plan import COORDINATOR
 from secagg.runs.checkpoint import STATE, federation_in, first_config, has_begun
@@ -18,7 +19,9 @@ from secagg.storage.party_folder import party_folder
 from secagg.training.catalogue import load_trainer, resolved
 
 
-def run_config(config: Config, out: Path, show: Report, *, resume: bool = False) -> Summary:
+def run_config(
+    config: Config, out: Path, show: Report, *, resume: bool = False, ray: str = THIS_MACHINE
+) -> Summary:
     resumes = resume and has_begun(out / STATE)
     config = _runnable(config).to_run(first_config(out / STATE) if resumes else None)
     if resume and config.baseline:
@@ -26,11 +29,20 @@ def run_config(config: Config, out: Path, show: Report, *, resume: bool = False)
 
     def execute(report: Report) -> None:
         with tempfile.TemporaryDirectory(prefix="secagg-") as scratch:
-            engine_of(config)(config, Path(scratch), out, report)
+            engine_of(config, ray)(config, Path(scratch), out, report)
 
     coordinator = party_folder(federation_in(out / STATE), COORDINATOR)
     with exporting(out):
         return keeping_results(config, out, coordinator, execute, show, resume=resume)
+
+
+def failure_of_run(config: Config, out: Path) -> str | None:
+    """Run a config or go on with it, and return why it failed, if it did."""
+    try:
+        run_config(config, out, lambda report: None, resume=True)
+    except Exception as error:  # whatever a run's own code raises, the others of a sweep go on
+        return str(error) if isinstance(error, SecAggError) else repr(error)
+    return None
 
 
 def checked(config: Config) -> Config:

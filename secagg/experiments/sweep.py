@@ -1,9 +1,11 @@
-"""A config's [sweep]: its variants over its seeds, checked whole and then run one by one."""
+"""A config's [sweep]: its variants over its seeds, checked whole and then run."""
 
 import itertools
 import json
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +14,9 @@ from pydantic import Field
 
 from secagg.config.loading import config_from, read_tables
 from secagg.config.schema import Config
+from secagg.engines.supervised import Order, watched
 from secagg.errors import ConfigError, SecAggError
-from secagg.experiments.runner import checked, run_config
+from secagg.experiments.runner import checked, failure_of_run
 from secagg.reports.comparison import StoredRun
 from secagg.reports.pages import write_comparison_report
 from secagg.runs.checkpoint import require_no_results, require_same_settings
@@ -25,6 +28,7 @@ from secagg.validation import StrictModel, as_config_error
 RESULTS = "results.csv"
 
 _MOST_RUNS = 10_000
+_ON_RAY = "secagg.experiments.side_by_side"
 
 
 class Sweep(StrictModel):
@@ -72,23 +76,47 @@ def load_sweep(path: Path, overrides: Sequence[str]) -> list[Trial]:
 
 
 def run_sweep(
-    trials: Sequence[Trial], out: Path, show: Callable[[Trial, str | None], None], *, resume: bool
+    trials: Sequence[Trial],
+    out: Path,
+    show: Callable[[Trial, str | None], None],
+    *,
+    resume: bool,
+    ray: str | None = None,
 ) -> int:
-    """Run each trial, tell `show` of it and of any failure, and return how many failed."""
+    """Run each trial, tell `show` of it and of any failure, and return how many failed.
+
+    They run one by one, unless `ray` says where they run side by side.
+    """
+    if ray and (odd := [each for each in trials if each.config.engine != "inprocess"]):
+        raise ConfigError(f"--ray: each run gets one core, so {odd[0].variant!r} can set no engine")
     _claim(trials, out, resume)
     failures: dict[str, str | None] = {}
+    by_folder = {trial.folder: trial for trial in trials}
     _write_index(trials, failures, out)
-    for trial in trials:
-        failures[trial.folder] = None
-        try:
-            run_config(trial.config, out / trial.folder, lambda report: None, resume=True)
-        except Exception as error:  # whatever a run's own code raises, the others go on
-            failures[trial.folder] = str(error) if isinstance(error, SecAggError) else repr(error)
-        _write_index(trials, failures, out)
-        show(trial, failures[trial.folder])
+    with _endings({trial.folder: trial.config for trial in trials}, out, ray) as endings:
+        for folder, failure in endings:
+            failures[folder] = failure
+            _write_index(trials, failures, out)
+            show(by_folder[folder], failure)
     _write_results(trials, failures, out)
     write_comparison_report([out], out / REPORT)
     return sum(failure is not None for failure in failures.values())
+
+
+@contextmanager
+def _endings(
+    configs: dict[str, Config], out: Path, ray: str | None
+) -> Iterator[Iterator[tuple[str, str | None]]]:
+    """Run the configs, and give each one's folder and any failure as it ends."""
+    if ray is None:
+        yield ((folder, failure_of_run(each, out / folder)) for folder, each in configs.items())
+        return
+    order = Order(configs=configs, out=out.absolute(), ray=ray)
+    with (
+        tempfile.TemporaryDirectory(prefix="secagg-") as scratch,
+        watched(_ON_RAY, order, Path(scratch), "the sweep") as events,
+    ):
+        yield (event.ended for event in events if event.ended)
 
 
 def _variants(sweep: Sweep) -> Iterator[tuple[str, dict[str, Any]]]:
