@@ -20,7 +20,7 @@ from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Progress, Site
-from secagg.protocol.steps import MOVES
+from secagg.protocol.steps import MOVES, RIDES
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet, Signed
 from secagg.tensors.layout import kind_of
@@ -61,6 +61,7 @@ class Simulator:
         self.stores = {who: store(who) for who in self.parties}
         self.aliases = {}  # addresses that are not their site's name
         self.lies = {}
+        self.passengers = True
         self.silent = {}
         self.sent = []  # (site, request)
         self.received = []  # (site, reply)
@@ -106,11 +107,14 @@ class Simulator:
         return self
 
     def run_until(self, step):
-        """Stop just before the requests of `step` go out."""
+        """Stop just before the requests of `step` go out, for which nothing of it may ride."""
+        passengers = self.passengers
+        self.passengers &= step not in RIDES.values()
         while self.machine().step not in (step, None):
             for site, request in self.machine().requests().items():
                 self.machine().receive(site, self._reply(site, request))
             self.machine().advance()
+        self.passengers = passengers
         assert self.machine().step == step
         return self
 
@@ -210,6 +214,10 @@ class Simulator:
             reply = self.ask(self.aliases.get(site, site), request)
         except SecAggError as error:
             return Failure.of(error)
+        # A site that is to lie or vanish in a step lets nothing of that step ride ahead.
+        ahead = RIDES.get(request.step)
+        if not self.passengers or (site, ahead) in self.lies or ahead in self.silent.get(site, ()):
+            reply = reply.alone()
         reply = self.lies.get((site, request.step), lambda same: same)(reply)
         self.received.append((site, reply))
         return reply

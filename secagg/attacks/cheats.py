@@ -44,7 +44,15 @@ class CheatMod:
             return call_next(message, context)
         step = records.read_packet(message.content).step
         folder = site_folder(self.federation, site)
-        return self.cheat(Turn(step, folder, message, lambda: call_next(message, context)))
+        turn = Turn(step, folder, message, lambda: call_next(message, context))
+        return without_passenger(self.cheat(turn))
+
+
+def without_passenger(reply: Message) -> Message:
+    """Return a reply that answers its own step alone, so that the next step is asked for."""
+    if not reply.has_error():
+        reply.content = records.packet_records(records.read_packet(reply.content).alone())
+    return reply
 
 
 def false_sketch(turn: Turn, *, factor: float = -10) -> Message:

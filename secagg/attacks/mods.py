@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +10,12 @@ from flwr.app import Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from secagg.attacks.adversary import Adversary, load_attack, load_cheat
-from secagg.attacks.cheats import CheatMod
+from secagg.attacks.cheats import CheatMod, without_passenger
 from secagg.attacks.coalition import apply_update
 from secagg.config.schema import Config
 from secagg.filters.catalogue import NO_FILTER
 from secagg.protocol.reasons import Cause
-from secagg.protocol.steps import SITE_STEPS, Step
+from secagg.protocol.steps import RIDES, SITE_STEPS, Step
 from secagg.training.site import cached_trainer
 from secagg.transports.flower import records
 from secagg.transports.flower.failures import error_reply
@@ -74,19 +74,22 @@ class FaultMod:
     config: Config
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-        if records.HEADER in message.content and (fault := self._fault(message, context)):
-            return error_reply(message, fault, Cause.ABSENT)
-        return call_next(message, context)
+        if records.HEADER not in message.content or message.metadata.message_type == records.TALLY:
+            return call_next(message, context)
+        packet, site = records.read_packet(message.content), context.node_config["partition-id"]
+        fault = partial(self._fault, int(site), packet.round)
+        if found := fault(packet.step):
+            return error_reply(message, found, Cause.ABSENT)
+        reply = call_next(message, context)
+        return without_passenger(reply) if fault(RIDES.get(packet.step, "")) else reply
 
-    def _fault(self, message: Message, context: Context) -> str | None:
-        packet, faults = records.read_packet(message.content), self.config.faults
-        if packet.step not in SITE_STEPS or message.metadata.message_type == records.TALLY:
+    def _fault(self, site: int, round_: int, step: str) -> str | None:
+        if step not in SITE_STEPS:
             return None
-        site = int(context.node_config["partition-id"])
-        rng = np.random.default_rng([self.config.seed, site, packet.round, 2])
+        faults, rng = self.config.faults, np.random.default_rng([self.config.seed, site, round_, 2])
         draw, vanishes_at = rng.random(), _MAY_VANISH_AT[rng.integers(len(_MAY_VANISH_AT))]
         if draw < faults.stragglers:
             return "late: a simulated straggler"
         silent = SITE_STEPS[SITE_STEPS.index(vanishes_at) :]
-        dropped = draw < faults.stragglers + faults.dropouts and packet.step in silent
+        dropped = draw < faults.stragglers + faults.dropouts and step in silent
         return "vanished: a simulated dropout" if dropped else None

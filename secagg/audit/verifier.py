@@ -16,6 +16,7 @@ from secagg.identity.tokens import Identity
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
+from secagg.protocol.early import obstacle
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.party import Gatekeeper
 from secagg.protocol.plan import COORDINATOR, PLAN_LABEL, REFEREE, Plan, plan_digest
@@ -160,8 +161,7 @@ class Verifier:
         setup = self._setup(record, RoundSetup(train=train, train_digest=digest, announced={}))
         verified = VerifiedRound(record, {}, {}, train.cohort)
         if record.accepted:
-            terms = Terms(self.plan, self.gate.plan_digest, setup)
-            verified = self._completed(record, terms, train.cohort)
+            verified = self._completed(record, setup)
             self._model_may_change |= not train.tally
             self._trained |= not train.tally
         elif record.verdict is not None:
@@ -180,12 +180,15 @@ class Verifier:
             key = self.statement(say.RoundKey, record.key, REFEREE, record.round)[1]
         return setup.replace(announced=announced, key=key)
 
-    def _completed(
-        self, record: records.RoundRecord, terms: Terms, asked: Sequence[str]
-    ) -> VerifiedRound:
+    def _completed(self, record: records.RoundRecord, setup: RoundSetup) -> VerifiedRound:
         verdict, digest = self.statement(
             say.Verdict, record.verdict or b"", self.judge, record.round
         )
+        terms = Terms(self.plan, self.gate.plan_digest, setup)
+        if verdict.context == derivations.settled_context(terms.context):
+            if why := obstacle(terms):
+                raise VerificationError(f"it let the early uploads stand, but {why}")
+            terms = Terms(self.plan, self.gate.plan_digest, setup.replace(early=True))
         if verdict.context != terms.context or verdict.accepted != record.accepted:
             raise VerificationError("its verdict is on another round, or accepts other sites")
         accepted = set(record.accepted)
@@ -197,7 +200,7 @@ class Verifier:
         transcript = derivations.transcript(terms.context, digest)
         SCHEMES[self.plan.scheme].require_proof(terms, transcript, partial(self._logged, record))
         weights = {site: terms.weights[site] for site in self.plan.ordered(accepted)}
-        return VerifiedRound(record, weights, verdict.rejected, asked)
+        return VerifiedRound(record, weights, verdict.rejected, setup.train.cohort)
 
     def _logged(self, record: records.RoundRecord, kind: type[Statement]) -> dict[str, Statement]:
         packed = {

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from math import prod
 
 from secagg.crypto.hashing import SEED_BYTES
 
@@ -25,8 +26,7 @@ def combine(shares: Mapping[int, bytes]) -> bytes:
     """Wrong shares give a wrong seed, not an error: check the result against a commitment."""
     value = 0
     for holder, share in shares.items():
-        term = int.from_bytes(share)
-        for other in shares.keys() - {holder}:
-            term = term * (other + 1) * pow(other - holder, -1, PRIME) % PRIME
-        value += term
+        others = shares.keys() - {holder}
+        above, below = prod(k + 1 for k in others), prod(k - holder for k in others)
+        value += int.from_bytes(share) * above * pow(below, -1, PRIME)
     return (value % PRIME).to_bytes(SHARE_BYTES)[-SEED_BYTES:]

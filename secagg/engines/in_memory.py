@@ -26,7 +26,7 @@ from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
-from secagg.protocol.steps import SITE_STEPS, Step
+from secagg.protocol.steps import RIDES, SITE_STEPS, Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Packet
 from secagg.tensors.conversion import cast_like, named, shaped_like, to_tensors, type_names
@@ -62,11 +62,13 @@ class DirectTransport:
 
     def _reply(self, site: str, request: Packet) -> Reply:
         last = self.silent_from.get(site)
-        if last and request.step in SITE_STEPS[SITE_STEPS.index(last) :]:
+        silent = SITE_STEPS[SITE_STEPS.index(last) :] if last else ()
+        if request.step in silent:
             return Failure("dropped out")
         assignment = self.assignments.get(site)
         reply = calling(partial(self.sites[site].handle, assignment=assignment), request)
         if isinstance(reply, Packet):
+            reply = reply.alone() if RIDES.get(request.step) in silent else reply
             self.sent[site] += reply.size
         return reply
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from secagg.crypto.masks import Words
 from secagg.protocol import restraints
-from secagg.protocol.terms import CANARY_WORDS, Segment, Terms
+from secagg.protocol.scales import Segment, rounding_error
+from secagg.protocol.terms import CANARY_WORDS, Terms
 from secagg.tensors.change import peak
 from secagg.tensors.fixed_point import decode, fit_scale
 from secagg.tensors.layout import Array, Tensors
 
-TENSOR_PRECISION = 1e-6  # with no filter, of each tensor's largest value
-LENGTH_PRECISION = 1e-8  # with a filter, of the longest update's length, for each site
 _FAINT_UNITS = 16
 _OWN_ROUNDING = 2.0**-21  # four steps of a 32-bit float
 
@@ -32,19 +31,18 @@ class Average:
 
 def is_imprecise(terms: Terms, accepted: Collection[str]) -> bool:
     """Whether so much of the range went to sites outside `accepted` that the mean would suffer."""
-    weight = math.fsum(terms.weights[site] for site in accepted)
+    weights = {site: terms.weights[site] for site in accepted}
     for segment in terms.tensors:
         total, scale = segment.total(terms.weights, accepted), terms.scale(segment)
         if not total or fit_scale(total, segment.room) == scale:
             continue
         if terms.plan.filtered and segment.slot.kind != "integer":
-            allowed = len(terms.cohort) * LENGTH_PRECISION * max(segment.bounds.values())
+            allowed = segment.precision * max(segment.bounds.values())
         elif segment.slot.start < terms.sixteen_bit_values:  # it may lose three more bits
-            allowed = 8 * len(accepted) / (weight * fit_scale(total, segment.room))
+            allowed = 8 * rounding_error(weights, fit_scale(total, segment.room))
         else:
-            allowed = TENSOR_PRECISION * max(segment.bounds[site] for site in accepted)
-        # Each site rounds by at most half a unit, and a bound is at most twice what it bounds.
-        if len(accepted) / 2 / (weight * scale) > allowed / 2:
+            allowed = segment.precision * max(segment.bounds[site] for site in accepted)
+        if rounding_error(weights, scale) > allowed:
             return True
     return False
 

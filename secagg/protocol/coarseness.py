@@ -7,9 +7,9 @@ import math
 import statistics
 from collections.abc import Iterable
 
-from secagg.protocol.terms import Segment, Terms
+from secagg.protocol.scales import Segment
+from secagg.protocol.terms import Terms
 
-_FEWEST_STEPS = {32: 64, 16: 4}  # by bits; at 16, rounding is random and so loses less
 _MOST_INFLATION = 16
 
 
@@ -18,9 +18,7 @@ def coarseners(terms: Terms, sites: Iterable[str]) -> dict[str, str]:
     if terms.plan.privacy:  # which fixes every size
         return {}
     floats, found = terms.tensors[: len(terms.layout.floats)], dict[str, str]()
-    # Under a filter a bound is on a whole length, which is spread over the values.
-    spread = math.sqrt(terms.layout.float_size) if terms.plan.filtered else 1
-    least = [_FEWEST_STEPS[terms.plan.bits] * spread / terms.scale(each) for each in floats]
+    least = [each.fewest_steps / terms.scale(each) for each in floats]
     # A site counts as having at least the mean weight, so that a small weight alone is no ground.
     # Colluders could claim any weight, so theirs must not raise that mean.
     most = sorted(terms.weights.values(), reverse=True)[terms.plan.colluders]

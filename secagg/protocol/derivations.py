@@ -53,6 +53,15 @@ def context(plan: bytes, train: bytes, key: bytes, announcements: Mapping[str, b
     return digest("context", plan, train, key, *_flat(announcements))
 
 
+def early_context(plan: bytes, train: bytes) -> bytes:
+    return digest("early context", plan, train)
+
+
+def settled_context(context: bytes) -> bytes:
+    """Return what stands for the context after early uploads, so that no verdict serves both."""
+    return digest("settled context", context)
+
+
 def ring_place(context: bytes, site: str) -> bytes:
     return digest("ring place", context, site)
 

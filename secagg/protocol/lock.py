@@ -30,13 +30,16 @@ class Lock:
     members: Sequence[str]
     quorum: int
 
+    def can_shut(self, links: Mapping[str, Link]) -> bool:
+        return len(links.keys() & self.members) >= self.quorum - 1
+
     def shut(self, site: str, links: Mapping[str, Link], answer: bytes) -> Locked:
         key = secrets.token_bytes(SEED_BYTES)
         shares = shamir.split(key, len(self.members), self.quorum - 1)
         held = {
             peer: each for peer, each in zip(self.members, shares, strict=True) if peer in links
         }
-        if len(held) < self.quorum - 1:
+        if not self.can_shut(links):
             raise Declined(
                 f"it shares a secret with {len(held)} sites, and needs {self.quorum - 1}"
             )

@@ -1,7 +1,7 @@
 """Every statement of the protocol, with the bounds on its fields."""
 
 import math
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -47,6 +47,8 @@ MAX_GROUPS = MAX_RECORDS + 1  # the last is of the running statistics
 Magnitude = Annotated[int, Field(ge=ZERO_MAGNITUDE, le=MAX_MAGNITUDE)]
 ReasonText = Annotated[str, Field(max_length=MAX_REASON), AfterValidator(printable)]
 MetricName = Annotated[str, Field(max_length=MAX_METRIC_NAME)]
+_MetricSize = Annotated[int, Field(ge=0, le=MAX_METRIC_VALUES)] | None  # None for a single number
+_Exponent = Annotated[int, Field(ge=-600, le=600)]
 _Coordinate = Annotated[int, Field(ge=0, lt=MAX_GROUPS * sketch.SIZE)]  # a place in the sketches
 _Revocations = Annotated[bytes, Field(max_length=MAX_LIST_BYTES)]
 _TrendValue = Annotated[float, Field(gt=-(2.0**MAX_MAGNITUDE), lt=2.0**MAX_MAGNITUDE)]
@@ -187,6 +189,18 @@ class RoundKey(Statement):
     key: bytes
 
 
+class Proposal(Record):
+    """The terms that the coordinator expects a round's announcements to allow."""
+
+    scales: Annotated[tuple[_Exponent, ...], Field(max_length=MAX_ITEMS)]  # as powers of two
+    metrics: Annotated[dict[MetricName, _MetricSize], Field(max_length=MAX_METRICS)]
+    weights: BySite[Weight]  # if there are any, the sites may upload with their announcements
+
+    @property
+    def factors(self) -> list[float]:
+        return [2.0**exponent for exponent in self.scales]
+
+
 class Train(Request):
     """The start of a round: who is asked to train, and on which model."""
 
@@ -197,6 +211,7 @@ class Train(Request):
     commitment: Digest  # to the nonce
     tally: bool = False  # a sum of statistics or scores, which no filter judges
     log: Digest  # the head of the audit log, for which the whole cohort thereby signs
+    proposal: Proposal | None = Field(None, exclude_if=is_unset)
 
     @model_validator(mode="after")
     def _is_one_model(self) -> Self:
@@ -206,13 +221,20 @@ class Train(Request):
             raise ValueError(f"the model has more than {MAX_VALUES} values")
         if len({record_of(name) for name, _, _ in self.tensors}) > MAX_RECORDS:
             raise ValueError(f"it has more than {MAX_RECORDS} ArrayRecords")
+        if self.invites and self.invites.weights.keys() != set(self.cohort):
+            raise ValueError("it proposes weights for other sites than those that it asks")
         return self
+
+    @property
+    def invites(self) -> Proposal | None:
+        """The terms under which sites may upload early, if they may."""
+        return self.proposal if self.proposal and self.proposal.weights else None
 
 
 class Metric(Record):
     """The shape and rough size of one of a site's training metrics."""
 
-    size: Annotated[int, Field(ge=0, le=MAX_METRIC_VALUES)] | None  # None for a single number
+    size: _MetricSize
     magnitude: Magnitude
 
     @property
@@ -247,6 +269,7 @@ class Announcements(Request):
 
     announcements: BySite[Signed]
     key: Signed | None = None  # the referee's, under CKKS
+    early: Literal[True] | None = Field(None, exclude_if=is_unset)  # if the early uploads stand
 
 
 class SealedShares(Record):
@@ -284,7 +307,7 @@ class Case(Record):
     context: Digest
     draw: Digest
     roster: Digest
-    cohort: Names
+    cohort: Names  # the sites among which the verdict needs a quorum
     dealers: Names  # the sites with an upload
     jurors: Names
     groups: Annotated[int, Field(ge=1, le=MAX_GROUPS)]
@@ -339,6 +362,7 @@ class VerdictRequest(Request):
     trend: Annotated[
         tuple[_TrendValue, ...], Field(max_length=MAX_RECORDS * sketch.SIZE)
     ]  # by record
+    early: Literal[True] | None = Field(None, exclude_if=is_unset)  # as in `Announcements`
 
     @classmethod
     def label(cls) -> str:
@@ -365,6 +389,12 @@ class Confirmation(Statement):
     """A site's word that this is the only verdict that it will act on."""
 
     transcript: Digest
+
+
+class LockedSeeds(Dealing):
+    """A site's signed `Seeds`, which open once a quorum has confirmed the same verdict."""
+
+    locked: Locked
 
 
 class Quorum(Request):

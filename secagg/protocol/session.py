@@ -13,11 +13,12 @@ from secagg.crypto.signing import VerifyingKey
 from secagg.errors import PeerError, VerificationError
 from secagg.identity.tokens import Identity, require_current
 from secagg.protocol import derivations
+from secagg.protocol.early import obstacle
 from secagg.protocol.messages import Announcement, Hello, Join, Roster, Train
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.revocations import Revocations
-from secagg.protocol.terms import Announced, RoundSetup, require_fitting
+from secagg.protocol.terms import Announced, RoundSetup, Terms, require_fitting
 from secagg.protocol.wire import RUN_BYTES, AnyStatement, CheckedRecord, Record, Scope, Signed
 
 _TIME_BYTES = 8
@@ -136,9 +137,12 @@ class Session(CheckedRecord):
         return kind.verify(signed, key, COORDINATOR, scope, party.site_count)
 
     def settle(
-        self, party: Party, setup: RoundSetup, announcements: Mapping[str, Signed]
+        self, party: Party, setup: RoundSetup, announcements: Mapping[str, Signed], early: bool
     ) -> RoundSetup:
-        """Verify a cohort's announcements, and add them to the setup."""
+        """Verify a cohort's announcements, and add them to the setup.
+
+        `early` is the coordinator's word that the uploads which came with them are to stand.
+        """
         require_minimum(party.plan, len(announcements), "a cohort")
         announced = {}
         for site, signed in announcements.items():
@@ -148,7 +152,10 @@ class Session(CheckedRecord):
             announced[site] = Announced(announcement=said, digest=signed.digest)
         if len({entry.announcement.settings for entry in announced.values()}) > 1:
             raise PeerError(COORDINATOR, "gave the sites of one cohort different run configs")
-        return setup.replace(announced=announced)
+        setup = setup.replace(announced=announced, early=False)
+        if early and (why := obstacle(Terms(party.plan, party.plan_digest, setup))):
+            raise PeerError(COORDINATOR, f"let the early uploads stand, but {why}")
+        return setup.replace(early=early)
 
     def require_cohort(self, party: Party, train: Train, revocations: Revocations) -> None:
         """Raise unless a round's members are on this roster and unrevoked, by the newest lists."""

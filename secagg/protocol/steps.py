@@ -58,12 +58,22 @@ MOVES = {
     Step.LEAVE: Move(say.Leave, say.Acknowledgement),
     Step.KEY: Move(say.KeyRequest, say.RoundKey, (Step.TRAIN,), "under CKKS"),
     Step.TRAIN: Move(say.Train, say.Announcement, (Step.UPLOAD,)),
-    Step.UPLOAD: Move(say.Announcements, say.Upload, (Step.SKETCH, Step.JUDGE)),
+    Step.UPLOAD: Move(
+        say.Announcements,
+        say.Upload,
+        (Step.SKETCH, Step.JUDGE),
+        "no trip, if the early uploads stand",
+    ),
     Step.SKETCH: Move(say.Draw, say.SketchReport, (Step.JURY, Step.JUDGE), "with a filter"),
     Step.JURY: Move(say.ProductsRequest, say.Products, (Step.JUDGE,), "with a jury"),
     Step.JUDGE: Move(say.VerdictRequest, say.Verdict, (Step.CONFIRM, Step.OPEN)),
-    Step.CONFIRM: Move(say.Verdict, say.Confirmation, (Step.UNMASK,), "under masks"),
-    Step.UNMASK: Move(say.Quorum, say.Seeds, (Step.RECOVER, Step.BLAME, Step.CLOSE)),
+    Step.CONFIRM: Move(say.Verdict, say.Confirmation, (Step.UNMASK, Step.CLOSE), "under masks"),
+    Step.UNMASK: Move(
+        say.Quorum,
+        say.Seeds,
+        (Step.RECOVER, Step.BLAME, Step.CLOSE),
+        "a lock stayed shut, or the check failed",
+    ),
     Step.RECOVER: Move(say.Vanished, say.Shares, (Step.BLAME, Step.CLOSE), "a site vanished"),
     Step.OPEN: Move(say.Open, say.Opened, (Step.CLOSE,), "under CKKS"),
     Step.BLAME: Move(say.Blame, say.Claims, (Step.REVEAL, Step.ARBITRATE), "a sketch was false"),
@@ -72,6 +82,8 @@ MOVES = {
     Step.DISPUTE: Move(say.Dispute, say.Disclosure, (Step.CLOSE,), "two claims conflict"),
     Step.CLOSE: Move(say.Close, say.Acknowledgement),
 }
+# A site's reply to the first of these steps may carry its reply to the second.
+RIDES: dict[str, Step] = {Step.TRAIN: Step.UPLOAD, Step.CONFIRM: Step.UNMASK}
 ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR, Step.LEAVE)
 REFEREE_STEPS = (Step.KEY, Step.JUDGE, Step.OPEN, Step.ARBITRATE)
 JUROR_STEPS = (Step.JURY, Step.REVEAL)  # which a site answers whether or not it has trained

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -11,12 +11,12 @@ import numpy as np
 from secagg.crypto.masks import Words
 from secagg.errors import VerificationError
 from secagg.protocol import derivations, graph, privacy
-from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Train, Verdict
+from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Proposal, Train, Verdict
 from secagg.protocol.plan import Plan
+from secagg.protocol.scales import FEWEST_STEPS, LENGTH_PRECISION, Range, Segment
 from secagg.protocol.wire import MAX_SITES, Record
 from secagg.tensors import sixteen_bits, sketch
 from secagg.tensors.change import bound, unpack_sizes
-from secagg.tensors.fixed_point import fit_scale
 from secagg.tensors.layout import Array, Group, Layout, Slot
 from secagg.tensors.running_statistics import RunningStatistics
 from secagg.tensors.sketch import Sketch
@@ -27,6 +27,8 @@ CANARY_WORDS = 4  # zeros at the vector's end, which open as zeros only if the m
 
 _SHARED_ROOM = 2.0**30 / SKETCH_CAP
 _OWN_ROOM = 2.0**31 - MAX_SITES  # each site's rounding may add half a unit
+_SPARE_BITS, _SHARED_SPARE_BITS = 6, 2
+_NO_PROPOSAL = Proposal(scales=(), metrics={}, weights={})
 _statistics = lru_cache(maxsize=2)(RunningStatistics)  # every announcement is checked against it
 
 
@@ -44,19 +46,7 @@ class RoundSetup(Record):
     train_digest: bytes
     announced: dict[str, Announced]
     key: bytes = b""  # under CKKS, the digest of the referee's statement of its public key
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A stretch of the vector with one scale."""
-
-    slot: Slot
-    bounds: Mapping[str, float]  # what each site announced: its values here are below this
-    room: float
-    rounding: float = 0.5  # the most that one site is off by, in units
-
-    def total(self, weights: Mapping[str, float], sites: Collection[str]) -> float:
-        return math.fsum(weights[site] * self.bounds[site] for site in sites)
+    early: bool = False  # whether the uploads that count are those that came with `train`
 
 
 def statistics_of(plan: Plan, train: Train) -> RunningStatistics:
@@ -116,7 +106,9 @@ class Terms:
     """How each site's update becomes integers in one round, and who masks with whom.
 
     Every party works these out for itself from the signed announcements. `context` is the hash of
-    all that they rest on, and goes into each later statement and seed.
+    all that they rest on, and goes into each statement after the upload. Uploads and their seeds
+    go by `upload_context`. That is the same, unless the uploads came early, before there were any
+    announcements: then the terms are the proposed ones, and `early` says if they may be.
     """
 
     def __init__(self, plan: Plan, plan_digest: bytes, setup: RoundSetup) -> None:
@@ -125,11 +117,24 @@ class Terms:
         self.layout = self.statistics.layout
         self.cohort = plan.ordered(setup.announced)
         self.announcements = {site: setup.announced[site].announcement for site in self.cohort}
+        self.proposal, self.is_early = setup.train.proposal or _NO_PROPOSAL, setup.early
+        # A site may have uploaded under both contexts, so the quorums of the two must overlap.
+        self.voters = plan.ordered(set(setup.train.cohort)) if setup.train.invites else self.cohort
         digests = {site: entry.digest for site, entry in setup.announced.items()}
         self.context = derivations.context(plan_digest, setup.train_digest, setup.key, digests)
+        self.upload_context = self.context
+        if self.is_early:
+            self.upload_context = derivations.early_context(plan_digest, setup.train_digest)
+            self.context = derivations.settled_context(self.context)
+
+    @property
+    def quorum(self) -> int:
+        return self.plan.quorum(len(self.voters))
 
     @cached_property
     def weights(self) -> dict[str, float]:
+        if self.is_early:
+            return {site: self.proposal.weights[site] for site in self.cohort}
         claimed = {site: said.weight for site, said in self.announcements.items()}
         if not self.plan.filtered or self.plan.trust_weights or self.plan.privacy:
             return claimed
@@ -148,21 +153,56 @@ class Terms:
         }
 
     @cached_property
+    def ranges(self) -> tuple[Range, ...]:
+        """One for each of the round's scales: the groups', single tensors' and the metrics'."""
+        return (*self._shared, *self._single, *self.metrics)
+
+    @cached_property
     def tensors(self) -> tuple[Segment, ...]:
-        """With a filter the tensors of a group share a scale, so its sketches show true angles."""
-        groups = enumerate(self.layout.groups if self.plan.filtered else ())
-        shared = [(group, self.lengths(index)) for index, group in groups]
-        segments = [
-            Segment(s, bounds, _SHARED_ROOM) for group, bounds in shared for s in group.slots
+        groups = enumerate(zip(self._shared, self.layout.groups, strict=False))
+        shared = [
+            Segment(**vars(own), slot=slot, place=place)
+            for place, (own, group) in groups
+            for slot in group.slots
         ]
+        return (*shared, *self._single)
+
+    @cached_property
+    def _shared(self) -> list[Range]:
+        """With a filter the tensors of a group share a scale, so its sketches show true angles."""
+        return [
+            Range(
+                bounds=self.lengths(group),
+                room=_SHARED_ROOM,
+                spare_bits=min(self._spare_bits, _SHARED_SPARE_BITS),
+                precision=len(self.cohort) * LENGTH_PRECISION,
+                # A bound is on a whole length, which is spread over the values.
+                fewest_steps=FEWEST_STEPS[32] * math.sqrt(self.layout.float_size),
+            )
+            for group in range(len(self.layout.groups) if self.plan.filtered else 0)
+        ]
+
+    @cached_property
+    def _single(self) -> list[Segment]:
+        segments, said = [], self.announcements
         for index, slot in enumerate(own_scale_slots(self.plan, self.layout)):
-            bounds = {site: bound(a.magnitudes[index]) for site, a in self.announcements.items()}
-            narrow = (
-                slot.start < self.sixteen_bit_values
-            )  # each site may then round up by a whole unit
-            room = sixteen_bits.ROOM - len(self.cohort) if narrow else _OWN_ROOM
-            segments.append(Segment(slot, bounds, room, 1.0 if narrow else 0.5))
-        return tuple(segments)
+            bounds = {site: bound(said[site].magnitudes[index]) for site in said}
+            segment = self._segment(slot, bounds, len(self._shared) + index)
+            if slot.start < self.sixteen_bit_values:  # each site may round up by a whole unit
+                room = sixteen_bits.ROOM - len(self.cohort)
+                narrow = {"spare_bits": 0, "fewest_steps": FEWEST_STEPS[16]}
+                segment = replace(segment, room=room, rounding=1.0, **narrow)
+            segments.append(segment)
+        return segments
+
+    def _segment(self, slot: Slot, bounds: dict[str, float], place: int) -> Segment:
+        spare = self._spare_bits
+        return Segment(slot=slot, place=place, bounds=bounds, room=_OWN_ROOM, spare_bits=spare)
+
+    @property
+    def _spare_bits(self) -> int:
+        """Under privacy the plan fixes the scales, since coarse rounding could undo the noise."""
+        return 0 if self.plan.privacy else _SPARE_BITS
 
     @property
     def sixteen_bit_values(self) -> int:
@@ -170,16 +210,26 @@ class Terms:
         return self.layout.float_size if self.plan.bits == 16 else 0
 
     @cached_property
-    def metrics(self) -> tuple[Segment, ...]:
+    def metric_sizes(self) -> dict[str, int | None]:
         """Only a metric that every site reports is summed: over fewer, it could expose one."""
-        reports = {site: said.metrics for site, said in self.announcements.items()}
+        if self.is_early:
+            return self.proposal.metrics
+        first, *others = (said.metrics for said in self.announcements.values())
+        return {
+            name: metric.size
+            for name, metric in first.items()
+            if all(name in each and each[name].size == metric.size for each in others)
+        }
+
+    @cached_property
+    def metrics(self) -> tuple[Segment, ...]:
         segments: list[Segment] = []
-        for name, first in sorted(reports[self.cohort[0]].items()):
-            if all(name in each and each[name].size == first.size for each in reports.values()):
-                start = segments[-1].slot.stop if segments else self.layout.size
-                slot = Slot(name, () if first.size is None else (first.size,), "float64", start)
-                bounds = {site: bound(each[name].magnitude) for site, each in reports.items()}
-                segments.append(Segment(slot, bounds, _OWN_ROOM))
+        said, first = self.announcements, len(self._shared) + len(self._single)
+        for place, (name, size) in enumerate(sorted(self.metric_sizes.items()), first):
+            start = segments[-1].slot.stop if segments else self.layout.size
+            slot = Slot(name, () if size is None else (size,), "float64", start)
+            bounds = {site: bound(said[site].metrics[name].magnitude) for site in said}
+            segments.append(self._segment(slot, bounds, place))
         return tuple(segments)
 
     @property
@@ -189,7 +239,22 @@ class Terms:
         return values - self.sixteen_bit_values // 2 + CANARY_WORDS
 
     def scale(self, segment: Segment) -> float:
-        return fit_scale(segment.total(self.weights, self.cohort), segment.room)
+        return self._scales[segment.place]
+
+    @cached_property
+    def _scales(self) -> list[float]:
+        """The proposed ones if they suit, however the uploads came, so the mean is the same."""
+        if self.is_early or self.proposal_suits:
+            return self.proposal.factors
+        return [each.finest(self.weights) for each in self.ranges]
+
+    @cached_property
+    def proposal_suits(self) -> bool:
+        scales = self.proposal.factors
+        if (self.proposal.metrics, len(scales)) != (self.metric_sizes, len(self.ranges)):
+            return False
+        pairs = zip(self.ranges, scales, strict=True)
+        return all(each.suits(self.weights, scale) for each, scale in pairs)
 
     def lengths(self, group: int) -> dict[str, float]:
         """Return the bound that each site announced on the length of its change to a group."""
@@ -201,13 +266,7 @@ class Terms:
 
     def factor(self, site: str, group: int = 0) -> float:
         """Return what the site multiplied its change to a group by, under a filter."""
-        return self.weights[site] * self._group_scales[group]
-
-    @cached_property
-    def _group_scales(self) -> list[float]:
-        lengths = map(self.lengths, range(len(self.layout.groups)))
-        totals = (math.fsum(self.weights[site] * each[site] for site in each) for each in lengths)
-        return [fit_scale(total, _SHARED_ROOM) for total in totals]
+        return self.weights[site] * self._scales[group]
 
     @property
     def sketch_bytes(self) -> int:
@@ -230,15 +289,17 @@ class Terms:
     @cached_property
     def ring(self) -> Mapping[str, Collection[str]] | None:
         """Each site's neighbours in a large cohort. In a small one, every two sites are."""
-        places = graph.reach(len(self.cohort), self.plan.colluders)
+        places = graph.reach(len(self._places), self.plan.colluders)
         if places and self.plan.traits.pair_secrets:
-            return graph.harary(self.context, self.cohort, places)
+            return graph.harary(self.upload_context, list(self._places), places)
         return None
 
     def neighbours(self, site: str) -> tuple[str, ...]:
         """Return the sites with which this one shares a mask."""
         said = self.announcements
-        near = sorted(self.ring[site], key=self._places.__getitem__) if self.ring else self.cohort
+        near = sorted(self.ring[site], key=self._places.__getitem__) if self.ring else self._places
+        if self.is_early:
+            return tuple(other for other in near if other != site)
         own = {site, *said[site].unpaired}
         return tuple(
             other for other in near if other not in own and site not in said[other].unpaired
@@ -246,7 +307,8 @@ class Terms:
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {site: place for place, site in enumerate(self.cohort)}
+        """The sites that mask with each other. Early, none knows who else will answer."""
+        return {site: at for at, site in enumerate(self.voters if self.is_early else self.cohort)}
 
     def seeds_of(self, site: str) -> tuple[str, ...]:
         """Return the names of a site's seeds: its own for the self seed, then its neighbours'."""

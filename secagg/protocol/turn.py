@@ -21,6 +21,7 @@ class Answer(Record):
 
     request: bytes
     reply: bytes
+    passenger: bytes = b""
 
     def repeat(self, request: bytes, step: Step) -> bytes:
         if request != self.request:
@@ -49,11 +50,11 @@ class Turn(Generic[_State]):
     def verify_peer(self, kind: type[AnyStatement], signed: Signed, sender: str) -> AnyStatement:
         return self.session.verify_peer(self.party, kind, signed, sender, self.scope)
 
-    def require_quorum(self, quorum: Quorum, cohort: Collection[str], transcript: bytes) -> None:
+    def require_quorum(self, quorum: Quorum, voters: Collection[str], transcript: bytes) -> None:
         for site, signed in quorum.confirmations.items():
             said = self.verify_peer(Confirmation, signed, site)
-            if site not in cohort or said.transcript != transcript:
+            if site not in voters or said.transcript != transcript:
                 raise PeerError(COORDINATOR, f"counted {site}, who did not confirm this verdict")
-        given, needed = len(quorum.confirmations), self.party.plan.quorum(len(cohort))
+        given, needed = len(quorum.confirmations), self.party.plan.quorum(len(voters))
         if given < needed:
             raise PeerError(COORDINATOR, f"asked to unmask with {given} of {needed} confirmations")

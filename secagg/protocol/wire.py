@@ -1,6 +1,6 @@
 """Records as bytes, and the one gate through which a stranger's bytes become a statement."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgpack
@@ -12,6 +12,7 @@ from secagg.errors import Damaged, SecAggError, VerificationError, describe
 from secagg.protocol.store import Store
 from secagg.validation import StrictModel
 
+PROTOCOL = 2  # in version 1, nothing rides along and no terms are proposed
 MAX_SITES = 1024
 MAX_ITEMS = 16_384  # in any one list or map
 MAX_MEMORY = 2**24  # entries in a filter's memory, which only its own judge ever reads
@@ -197,16 +198,29 @@ def _require_size(data: Bytes, limit: int) -> None:
 
 @dataclass(frozen=True)
 class Packet:
-    """What travels. `step` and `round` are unsigned hints that say how to verify `message`."""
+    """What travels. `step` and `round` are unsigned hints that say how to verify `message`.
+
+    A `passenger` is a signed statement of a neighbouring step, which saves that step's trip.
+    """
 
     step: str
     round: int
     message: bytes = field(repr=False)
     bulk: Bytes = field(default=b"", repr=False)
+    passenger: bytes = field(default=b"", repr=False)
+    protocol: int = PROTOCOL  # its sender's version; unsigned, as it decides only the trips
 
     @property
     def size(self) -> int:
-        return len(self.message) + len(self.bulk)
+        return len(self.message) + len(self.bulk) + len(self.passenger)
+
+    def alone(self) -> "Packet":
+        """Return a reply as it would be with no passenger."""
+        return replace(self, passenger=b"", bulk=b"") if self.passenger else self
+
+    def riding(self, step: str) -> "Packet":
+        """Return its passenger, as the packet of that step."""
+        return Packet(step, self.round, self.passenger, self.bulk)
 
     def signed(self, kind: type[Statement], sites: int) -> Signed:
         _require_size(self.message, kind.max_packet_bytes(sites))

@@ -1,27 +1,24 @@
 """What the coordinator decides when each step of a round ends."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from secagg.crypto.masks import Words
 from secagg.errors import RoundAborted, Stalled
 from secagg.protocol import messages as say
-from secagg.protocol.admission import objection, odd_settings, prune
+from secagg.protocol.admission import objection
 from secagg.protocol.average import is_imprecise, unfiltered_fault
-from secagg.protocol.coarseness import coarseners
+from secagg.protocol.coordinator.cohort import choose_way, settle_cohort
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.evidence import keep_evidence
-from secagg.protocol.coordinator.ledger import Ledger, Reputation
+from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import update_trend
 from secagg.protocol.judges.catalogue import JUDGES
-from secagg.protocol.judges.verdict import outsized
-from secagg.protocol.party import Party
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.restraints import held_to_sizes
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.schemes.interface import CheckFailed
 from secagg.protocol.steps import Step, following
-from secagg.protocol.terms import Announced
 from secagg.protocol.wire import Signed
 from secagg.tensors import sixteen_bits
 
@@ -76,7 +73,7 @@ class Decisions:
             case Step.TRAIN:
                 return ledger.state.setup.train.cohort
             case Step.UPLOAD:
-                return ledger.terms.cohort
+                return () if ledger.terms.is_early else ledger.terms.cohort
             case Step.SKETCH:
                 return ledger.answered(Step.UPLOAD) if self._plan.filtered else None
             case Step.JURY | Step.REVEAL:
@@ -92,9 +89,15 @@ class Decisions:
         match step:
             case None:
                 ledger.require_minimum(ledger.state.setup.train.cohort, "can take part")
+                if ledger.state.setup.train.invites:
+                    ledger.remember(uploads=ledger.state.reputation.uploads + 1)
             case Step.TRAIN:
                 settle_cohort(ledger)
-                ledger.remember(uploads=ledger.state.reputation.uploads + 1)
+                self._scheme.require_enough(step)
+                if ledger.state.setup.train.invites:
+                    choose_way(ledger)
+                else:
+                    ledger.remember(uploads=ledger.state.reputation.uploads + 1)
             case Step.UPLOAD:
                 self._scheme.require_enough(step)
                 uploads = ledger.replies(say.Upload)
@@ -106,6 +109,9 @@ class Decisions:
                 pass  # the judge takes the answers up in the next step
             case Step.JUDGE:
                 self._follow(self._judge.verdict(ledger))
+            case Step.CONFIRM:
+                self._scheme.require_enough(step)
+                self._open_unlocked()
             case _:
                 try:
                     if (total := self._scheme.end(step)) is not None:
@@ -114,6 +120,20 @@ class Decisions:
                     if not self._scheme.can_blame:
                         raise
                     self._note_failure(error)  # and the round goes on, to the steps of blame
+
+    def _open_unlocked(self) -> None:
+        """Open the sum with the seeds that came with the confirmations, or else discard those."""
+        ledger, before = self._ledger, self._ledger.state
+        heard = ledger.answered(Step.UNMASK)
+        if self._judge.can_check(ledger) and (total := self._scheme.end(Step.UNMASK)) is not None:
+            try:
+                return self._check(total)
+            except RoundAborted:
+                if not self._scheme.can_blame:
+                    raise
+        # Recovery and blame go on only with sites that have seen the quorum's signatures.
+        ledger.state = before
+        ledger.forget(Step.UNMASK, heard)
 
     def _account_for(self, step: Step | None, lost: Mapping[str, Reason]) -> None:
         ledger = self._ledger
@@ -176,6 +196,7 @@ class Decisions:
         elif fault := unfiltered_fault(terms, ledger.accepted, total):
             raise CheckFailed(fault)
         ledger.keep_sum(total)
+        ledger.change(reputation=ledger.state.reputation.after_sum(ledger.state.setup))
         if not self._tally:
             ledger.remember(search=ledger.state.reputation.search.after_success(ledger.accepted))
 
@@ -193,7 +214,7 @@ class Decisions:
             )
 
     def _close(self) -> list[str]:
-        """Return who must be told to erase. A site that confirmed has done so already."""
+        """Return who must be told to erase. Most sites did so with their last answer."""
         ledger = self._ledger
         if ledger.state.liars:
             keep_evidence(ledger)
@@ -202,61 +223,11 @@ class Decisions:
         ledger.remember(
             search=ledger.state.reputation.search.after_round(absent, len(self._plan.sites))
         )
-        unconfirmed = set(trained) - set(ledger.answered(Step.CONFIRM))
+        holding = set(trained) - set(self._scheme.have_erased())
+        if old := Directory.read(ledger.store).outdated((*trained, REFEREE)):
+            ledger.warn(f"rounds take more trips until {', '.join(old)} run the newer secagg")
         untold = ledger.notices().keys() & ledger.state.excluded.keys()
         # The referee erases its key and sketches. One that has just failed is not waited for again.
         heard = any(ledger.has_answered(step, REFEREE) for step in (Step.KEY, Step.JUDGE))
         referee = [REFEREE] if heard and REFEREE not in ledger.state.lost else []
-        return [*self._plan.ordered(unconfirmed | untold), *referee]
-
-
-def kept_out(
-    party: Party, directory: Directory, reputation: Reputation, round_: int, wanted: Collection[str]
-) -> dict[str, Reason]:
-    """Return the wanted sites that are not asked to train in this round, with the reasons."""
-    reasons = {}
-    for site in wanted:
-        if (penalties := reputation.penalties.get(site)) and penalties.is_out(round_):
-            reasons[site] = penalties.notice
-        elif not directory.sites[site].member.lasts(party.clock()):
-            reasons[site] = Reason("its token is about to expire", Cause.ABSENT)
-    available = set(wanted) - reasons.keys()
-    benched = available - reputation.search.choose(available, party.plan.min_sites)
-    searching = Reason("left out, to find the site that spoiled a round", Cause.BENCHED)
-    return reasons | dict.fromkeys(benched, searching)
-
-
-def settle_cohort(ledger: Ledger) -> None:
-    """Fix the round's terms, on the announcements of the sites that may go on to upload."""
-    plan = ledger.party.plan
-    announced = {
-        site: Announced(announcement=said, digest=ledger.signed(Step.TRAIN, site).digest)
-        for site, said in ledger.replies(say.Announcement).items()
-    }
-    # Leaving a site out moves the medians and shares, so look again until nobody else goes.
-    while True:
-        ledger.require_minimum(announced, "can take part")
-        ledger.change(setup=ledger.state.setup.replace(announced=announced))
-        terms = ledger.terms
-        too_large = outsized(terms) if plan.filtered else {}
-        left_out = odd_settings(terms) | too_large or prune(terms, announced)
-        if not (left_out := left_out or coarseners(terms, announced)):
-            break
-        ledger.strike(too_large)
-        ledger.exclude(left_out, Cause.REJECTED)
-        announced = {site: entry for site, entry in announced.items() if site not in left_out}
-    for site, weight in terms.weights.items():
-        if weight != (claimed := terms.announcements[site].weight):
-            why = "as the plan declares" if plan.sites[site].weight else "the cap on a claim"
-            remedy = (
-                f"have its organisation run `secagg org enrol ROOT {site}.request.json "
-                f"--weight {claimed:.15g}`, then propose a new plan"
-                if plan.experiment
-                else "pass the sites' weights as `weights=` to `provision`, with a new folder"
-            )
-            ledger.warn(
-                f"{site} claimed a weight of {claimed:g} and counts as {weight:g}, {why}; "
-                f"if the claim is true, {remedy}"
-            )
-    if plan.filtered:
-        ledger.warn(*JUDGES[plan.judge].warnings(terms))
+        return [*self._plan.ordered(holding | untold), *referee]

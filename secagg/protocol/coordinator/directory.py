@@ -1,13 +1,13 @@
 """What the coordinator has stored of its run: its id, and who is behind each address."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import ClassVar, Self
 
 from secagg.protocol.party import Party
 from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.session import Member, new_run
 from secagg.protocol.store import Store
-from secagg.protocol.wire import Record
+from secagg.protocol.wire import PROTOCOL, Record
 
 RUN = "run"
 _DIRECTORY = f"{RUN}/directory"
@@ -21,6 +21,7 @@ class Enrolled(Record):
     greeting: bytes  # the coordinator's credentials that it has seen
     dealt: int = 0  # the last roster for which it dealt halves
     paired: int = 0  # the last state of the halves that it acknowledged
+    protocol: int = 1  # the version that it spoke when it last answered
 
 
 class Directory(Record):
@@ -84,6 +85,16 @@ class Directory(Record):
         if (site := self.site_at(address)) is None:
             return self
         return self.replace(sites={**self.sites, site: self.sites[site].replace(greeting=b"")})
+
+    def speaking(self, address: str, protocol: int) -> Self:
+        if (site := self.site_at(address)) is None:
+            return self
+        return self.replace(sites={**self.sites, site: self.sites[site].replace(protocol=protocol)})
+
+    def outdated(self, members: Container[str]) -> list[str]:
+        """Return those of them that are here, and speak an earlier version of the protocol."""
+        here = (site for site in self.ready.values() if site in members)
+        return [site for site in here if self.sites[site].protocol < PROTOCOL]
 
     def site_at(self, address: str) -> str | None:
         return next((site for site, entry in self.sites.items() if entry.address == address), None)

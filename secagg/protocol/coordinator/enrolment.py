@@ -106,6 +106,7 @@ class Enrolment:
         else:
             try:
                 self._accept(step, address, reply.signed(MOVES[step].reply, self._party.site_count))
+                self.directory = self.directory.speaking(address, reply.protocol)
             except VerificationError as error:
                 refused[address] = bad_reply(step, error)
         self._save(refused=refused, waiting=tuple(set(self.directory.waiting) - {address}))

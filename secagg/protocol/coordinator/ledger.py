@@ -13,8 +13,9 @@ from secagg.errors import RoundAborted, SecAggError
 from secagg.protocol import derivations
 from secagg.protocol.coordinator.bisection import Bisection
 from secagg.protocol.coordinator.directory import RUN
+from secagg.protocol.coordinator.forecast import Forecast
 from secagg.protocol.coordinator.penalties import Penalties
-from secagg.protocol.messages import Draw
+from secagg.protocol.messages import Draw, LockedSeeds
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.reasons import Cause, Reason
@@ -40,6 +41,16 @@ class Reputation(Record):
     trend: str = ""  # the key under which it is stored
     rounds: int = 0  # of training: quarantine is counted in these, and not in tallies
     uploads: int = 0  # the rounds in which any site was asked for one
+    training: Forecast = Forecast()
+    tallies: Forecast = Forecast()
+
+    def forecast(self, tally: bool) -> Forecast:
+        return self.tallies if tally else self.training
+
+    def after_sum(self, setup: RoundSetup) -> "Reputation":
+        """Only a sum that opened counts, so that a round that is tried again has the same terms."""
+        forecast = self.forecast(setup.train.tally).after(setup)
+        return self.replace(**{"tallies" if setup.train.tally else "training": forecast})
 
 
 class JuryState(Record):
@@ -81,6 +92,7 @@ class RoundState(Record):
     repeat_with: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     jury: JuryState = JuryState()
+    all_current: bool = False  # whether every member speaks this version of the protocol
 
 
 class Ledger:
@@ -200,6 +212,20 @@ class Ledger:
         elif step is Step.SKETCH and len(bulk):
             self.store.put(f"{_ROUND}/dealt/{site}", bulk)
         signed.save(self.store, f"{_ROUND}/{step}/{site}")
+
+    def forget(self, step: Step, sites: Iterable[str]) -> None:
+        """Drop replies that rode ahead of their step, and turned out not to serve."""
+        for site in sites:
+            self.store.erase(f"{_ROUND}/{step}/{site}")
+            if step is Step.UPLOAD:
+                self.store.erase(f"{_ROUND}/hidden/{site}")
+
+    def keep_locked(self, site: str, signed: Signed) -> None:
+        signed.save(self.store, f"{_ROUND}/locked/{site}")
+
+    def locked_seeds(self) -> dict[str, LockedSeeds]:
+        sent = {site: self.store.get(f"{_ROUND}/locked/{site}") for site in self.state.asked}
+        return {s: LockedSeeds.unpack(Signed.unpack(own).body) for s, own in sent.items() if own}
 
     def has_answered(self, step: Step, site: str) -> bool:
         return self.store.get(f"{_ROUND}/{step}/{site}") is not None

@@ -2,8 +2,10 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
@@ -12,19 +14,20 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.average import Average, average
-from secagg.protocol.coordinator.decisions import Decisions, kept_out
+from secagg.protocol.coordinator.cohort import kept_out
+from secagg.protocol.coordinator.conversation import Conversation
+from secagg.protocol.coordinator.decisions import Decisions
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
+from secagg.protocol.coordinator.forecast import carried_over
 from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
-from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.verdict import Scores
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.reasons import Cause, Reason
-from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
-from secagg.protocol.terms import RoundSetup, require_fitting
+from secagg.protocol.terms import RoundSetup
 from secagg.protocol.wire import Packet, Scope, Signed, Statement
 from secagg.tensors.layout import Tensors
 
@@ -108,7 +111,14 @@ class Round:
             log=log,
             tally=tally,
         )
+        all_current = not directory.outdated(party.plan.members)
+        if all_current:
+            proposal = reputation.forecast(tally).proposal(party, train)
+            if repeats and last:
+                proposal = carried_over(last.setup.train.proposal)
+            train = train.replace(proposal=proposal)
         state = RoundState(
+            all_current=all_current,
             nonce=nonce,
             setup=RoundSetup(train=train, train_digest=train.digest, announced={}),
             reputation=reputation,
@@ -148,12 +158,12 @@ class Round:
                 Directory.read(ledger.store).to_greet_again(address).write(ledger.store)
             self._lose(site, reply.at(step))
             return
-        kind, sites = MOVES[step].reply, len(self._plan.sites)
+        if reply.protocol != self._members[site].protocol:
+            Directory.read(ledger.store).speaking(address, reply.protocol).write(ledger.store)
         try:
-            signed = reply.signed(kind, sites)
-            key = VerifyingKey(self._members[site].member.key)
-            said = kind.verify(signed, key, site, ledger.scope, sites)
-            Conversation(ledger).check_reply(said, reply)
+            signed = self._verified(MOVES[step].reply, site, reply, ledger)
+            if reply.passenger:
+                self._keep_passenger(step, site, reply)
         except VerificationError as error:
             self._lose(site, bad_reply(step, error))
         else:
@@ -163,6 +173,8 @@ class Round:
         if step := self.step:
             late = [site for site in self.ledger.state.asked if self._awaits(site)]
             lost = dict.fromkeys(late, NO_ANSWER.at(step)) | self.ledger.state.lost
+            if step is Step.CONFIRM:
+                self._keep_unlocked()
             Decisions(self.ledger).after(step, lost)
 
     def outcome(self, model: Tensors | None = None) -> Outcome:
@@ -190,6 +202,36 @@ class Round:
             short_handed=state.short_handed,
         )
 
+    def _verified(self, kind: type[Statement], site: str, reply: Packet, ledger: Ledger) -> Signed:
+        sites, key = len(self._plan.sites), VerifyingKey(self._members[site].member.key)
+        signed = reply.signed(kind, sites)
+        Conversation(ledger).check_reply(kind.verify(signed, key, site, ledger.scope, sites), reply)
+        return signed
+
+    def _keep_passenger(self, step: Step, site: str, reply: Packet) -> None:
+        ledger = self.ledger
+        if step is Step.CONFIRM:
+            riding = reply.riding(Step.UNMASK)
+            ledger.keep_locked(site, self._verified(say.LockedSeeds, site, riding, ledger))
+        elif step is Step.TRAIN and ledger.state.setup.train.invites:
+            upload = self._verified(say.Upload, site, reply.riding(Step.UPLOAD), self._if_early)
+            ledger.keep(Step.UPLOAD, site, upload, reply.bulk)
+        else:
+            raise VerificationError("it carries a statement that nobody asked for")
+
+    @cached_property
+    def _if_early(self) -> Ledger:
+        """The round as it would be with the proposed terms."""
+        state = self.ledger.state
+        early = state.replace(setup=state.setup.replace(early=True))
+        return Ledger(self.ledger.party, self.ledger.store, early)
+
+    def _keep_unlocked(self) -> None:
+        ledger = self.ledger
+        for site, reply in Conversation(ledger).unlocked().items() if self._members else ():
+            with suppress(VerificationError):  # it is asked again, and then judged
+                ledger.keep(Step.UNMASK, site, self._verified(say.Seeds, site, reply, ledger), b"")
+
     def _awaits(self, site: str) -> bool:
         state, step = self.ledger.state, self.step
         if step is None or site not in state.asked or site in state.lost:
@@ -199,71 +241,3 @@ class Round:
     def _lose(self, site: str, reason: Reason) -> None:
         self.ledger.change(lost={**self.ledger.state.lost, site: reason})
         self.ledger.save()
-
-
-_BOUND_TO_THE_TERMS = (say.Upload, say.SketchReport, say.Verdict)
-
-
-class Conversation:
-    """Writes the requests and checks the replies of the common steps, and hands on the rest."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._scheme = SCHEMES[ledger.party.plan.scheme].coordinator(ledger)
-        self._judge = JUDGES[ledger.party.plan.judge]
-
-    def requests(self, step: Step, parties: Sequence[str]) -> dict[str, Packet]:
-        ledger, said = self._ledger, self._statements(step, parties)
-        packets: dict[int, Packet] = {}
-        for each in said.values():
-            if id(each) not in packets:  # one that goes to many is signed once
-                signed = each if isinstance(each, Signed) else each.sign(ledger.party.key)
-                bulk = self._scheme.bulk(step)
-                packets[id(each)] = Packet(step, ledger.scope.round, signed.pack(), bulk)
-        requests = {party: packets[id(each)] for party, each in said.items()}
-        for party, bulk in self._judge.bulks(ledger, step).items():
-            if party in requests:
-                requests[party] = replace(requests[party], bulk=bulk)
-        return requests
-
-    def check_reply(self, reply: Statement, packet: Packet) -> None:
-        """Raise for a bad reply. Others would refuse any request that enclosed it."""
-        ledger = self._ledger
-        if isinstance(reply, _BOUND_TO_THE_TERMS) and reply.context != ledger.terms.context:
-            raise VerificationError("it was made for another model or other scales")
-        self._scheme.check_reply(reply, packet)
-        match reply:
-            case say.Announcement():
-                require_fitting(ledger.party.plan, ledger.state.setup, reply)
-            case say.Upload():
-                if (
-                    derivations.bulk_digest(reply.context, reply.sender, packet.bulk)
-                    != reply.hidden
-                ):
-                    raise VerificationError("its hidden update is not the one that it signed")
-            case say.SketchReport():
-                if reply.draw != ledger.draw.digest:
-                    raise VerificationError("it answers another draw")
-            case say.Verdict():
-                judged = sorted([*reply.accepted, *reply.rejected])
-                if reply.uploads != ledger.state.uploads or judged != sorted(ledger.present()):
-                    raise VerificationError("it is not a verdict on the sites that it was given")
-        self._judge.check_reply(ledger, reply, packet)
-
-    def _statements(self, step: Step, parties: Sequence[str]) -> Mapping[str, Statement | Signed]:
-        ledger = self._ledger
-        match step:
-            case Step.TRAIN:
-                return dict.fromkeys(parties, ledger.state.train)
-            case Step.UPLOAD:
-                announcements = ledger.all_signed(Step.TRAIN, ledger.terms.cohort)
-                key = ledger.signed(Step.KEY, REFEREE) if ledger.state.setup.key else None
-                request = ledger.say(say.Announcements, announcements=announcements, key=key)
-                return dict.fromkeys(parties, request)
-            case Step.SKETCH:
-                return dict.fromkeys(parties, ledger.draw)
-            case Step.JURY | Step.JUDGE | Step.REVEAL:
-                return self._judge.requests(ledger, self._scheme.uploads_for_the_judge())
-            case Step.CLOSE:
-                return dict.fromkeys(parties, ledger.say(say.Close, notices=ledger.notices()))
-        return self._scheme.requests(step, parties)

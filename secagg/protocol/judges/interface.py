@@ -73,6 +73,10 @@ class Judge(ABC):
     def verdict(self, ledger: Ledger) -> Signed:
         """Return the round's verdict, once `judge` has ended."""
 
+    def can_check(self, ledger: Ledger) -> bool:
+        """Return whether the replies to `unmask` so far are all that the check of the sum needs."""
+        return True
+
     def is_sum_of_accepted(self, ledger: Ledger, opened: sketch.Sketch) -> bool:
         """Return whether the sketch of the opened sum is the sum of the accepted sketches."""
         judged = say.Verdict.unpack(ledger.signed_verdict().body).sketch_sum

@@ -46,6 +46,7 @@ class RefereeJudge(Judge):
             statements=uploads,
             reports=ledger.all_signed(Step.SKETCH, ledger.answered(Step.SKETCH)),
             trend=trend_sketch(ledger),
+            early=ledger.terms.is_early or None,
         )
         return {REFEREE: request}
 

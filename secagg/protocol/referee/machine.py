@@ -81,7 +81,7 @@ def _judge(round_: RefereeRound, scheme: RefereePart, request: say.VerdictReques
     train = session.verify_coordinator(party, say.Train, request.train, request.scope)
     session.require_cohort(party, train, Revocations(party, round_.store))
     setup = RoundSetup(train=train, train_digest=request.train.digest, announced={}, key=state.key)
-    setup = session.settle(party, setup, request.announcements)
+    setup = session.settle(party, setup, request.announcements, bool(request.early))
     terms = Terms(party.plan, party.plan_digest, setup)
     candidates = request.reports.keys() if terms.plan.filtered else request.uploads.keys()
     if not candidates <= request.uploads.keys() <= set(terms.cohort):

@@ -68,7 +68,17 @@ class _AtSite(SitePart):
         return hidden, {"checksums": sealed}
 
     def hidden_again(self) -> Bytes:
+        if Step.SKETCH in self.round.state.answers:
+            raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
         return stored(self.round.store, _CIPHERTEXTS)
+
+    def after_answer(self, request: Statement) -> None:
+        """Erase the update after its last use, so that the site need not be sent `close`."""
+        round_ = self.round
+        if isinstance(request, say.Draw):
+            round_.store.erase(contribution.KEY)
+        elif isinstance(request, say.Announcements) and not round_.party.plan.filtered:
+            contribution.erase_plain(round_.store)
 
 
 class _AtCoordinator(CoordinatorPart):
@@ -112,6 +122,9 @@ class _AtCoordinator(CoordinatorPart):
                 digest = derivations.bulk_digest(terms.context, REFEREE, packet.bulk)
                 if len(packet.bulk) != terms.size * WORD.itemsize or digest != reply.sum:
                     raise VerificationError("its sum is not the one that it signed")
+
+    def have_erased(self) -> Sequence[str]:
+        return self.ledger.present() if self.ledger.state.all_current else ()
 
     def require_enough(self, step: Step) -> None:
         self.ledger.require_minimum(self.ledger.answered(step), f"answered {step}")

@@ -49,6 +49,10 @@ class SitePart(ABC):
         """Return the reply to a verified request in one of the scheme's own steps."""
         raise _no_such_step(step, self.round.party.plan)
 
+    def locked_seeds(self, total: bytes) -> Statement | None:
+        """Return what may ride with its confirmation. `total` is its answer as a juror."""
+        return None
+
     def after_answer(self, request: Statement) -> None:  # noqa: B027
         """Act on an answer that is stored, before it leaves. A repeat calls this again."""
 
@@ -82,6 +86,14 @@ class CoordinatorPart(ABC):
     @abstractmethod
     def require_enough(self, step: Step) -> None:
         """End the round if too few sites answered `step` for a sum to be opened."""
+
+    @abstractmethod
+    def have_erased(self) -> Sequence[str]:
+        """Return the sites that erased their update when they answered, and need no `close`."""
+
+    def unlocked(self) -> Mapping[str, Packet]:
+        """Return the replies to `unmask` that rode with the confirmations. None is verified yet."""
+        return {}
 
     @abstractmethod
     def end(self, step: Step) -> Words | None:

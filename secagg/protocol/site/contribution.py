@@ -167,6 +167,11 @@ def encoded(store: Store, terms: Terms, site: str, group: Group | None = None) -
     )
 
 
+def erase_plain(store: Store) -> None:
+    store.erase(CHANGE)
+    store.erase(_EXTRAS)
+
+
 def _with_factors(terms: Terms, site: str, pieces: list[Array]) -> list[tuple[Array, float]]:
     segments = (*terms.tensors, *terms.metrics)
     factors = [terms.weights[site] * terms.scale(segment) for segment in segments]

@@ -1,24 +1,18 @@
 """The site as a state machine: it verifies a request, stores its answer, and only then replies."""
 
-import secrets
 from functools import partial
 
-from secagg.crypto.hashing import SEED_BYTES, Bytes, sha256
+from secagg.crypto.hashing import Bytes, sha256
 from secagg.errors import PeerError
-from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.admission import objection
-from secagg.protocol.coarseness import coarseners
-from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.jury.juror import SHARES, Juror, Seat
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import charged
 from secagg.protocol.responder import Responder
-from secagg.protocol.schemes.catalogue import SCHEMES
-from secagg.protocol.schemes.interface import SitePart
 from secagg.protocol.session import SESSION, Session
-from secagg.protocol.site import contribution, repeats
+from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import Assignment
+from secagg.protocol.site.replies import Replier
 from secagg.protocol.site.round import SiteRound, SiteRoundState
 from secagg.protocol.steps import JUROR_STEPS, SITE_STEPS, Step, require_turn
 from secagg.protocol.store import Store
@@ -28,7 +22,6 @@ from secagg.protocol.wire import CheckedRecord, Packet, Statement
 OF_A_RUN = "training"  # below this key, a site's training may keep things until the run ends
 PROGRESS = "progress"
 _NOTICE = "notice"
-_DEALT = f"{contribution.KEY}/dealt"  # the shares of its sketch, which cannot be made again
 
 
 class Progress(CheckedRecord):
@@ -70,7 +63,7 @@ class Site(Responder):
     def handle(self, packet: Packet, assignment: Assignment | None = None) -> Packet:
         if packet.step not in (Step.CLOSE, Step.LEAVE):  # which only erase
             self._party.policy.require_allows(self._party.plan, self._party.name)
-        reply = self._respond(packet, partial(self._act, assignment, packet.bulk))
+        reply = self._respond(packet, partial(self._act, assignment, packet))
         if packet.step == Step.LEAVE:
             self._store.erase(OF_A_RUN)
         return reply
@@ -114,7 +107,7 @@ class Site(Responder):
     def _act(
         self,
         assignment: Assignment | None,
-        bulk: Bytes,
+        packet: Packet,
         step: Step,
         session: Session,
         request: Statement,
@@ -135,45 +128,36 @@ class Site(Responder):
         state = progress.state
         confirmed = state is not None and Step.CONFIRM in state.answers
         if step in JUROR_STEPS or (step is Step.UNMASK and progress.seat and not confirmed):
-            return self._serve(session, progress, step, request, digest, bulk)
+            return self._serve(session, progress, step, request, digest, packet.bulk)
         if state is None or request.round != progress.round:
             raise _not_open(step, request)
         party = self._party.in_round(state.setup.train)
         round_ = SiteRound(party, self._store, session, request.scope, state)
-        scheme, hidden = SCHEMES[party.plan.scheme].site(round_), None
+        replier = Replier(round_, assignment, progress.seat)
         if step not in state.answers:
-            require_turn(step, state.answers)
-            if step in (Step.TRAIN, Step.UPLOAD):  # it is checked early, and paid with the upload
-                spent = charged(party.plan, party.policy, progress.spent)
-                progress = progress.replace(spent=spent) if step is Step.UPLOAD else progress
-            said: Statement
-            match request:
-                case say.Train():
-                    said = _announce(round_, digest, assignment, progress.uploaded)
-                case say.Announcements():
-                    said, hidden = _upload(round_, scheme, request)
-                    progress = progress.replace(uploaded=progress.uploaded + state.subject)
-                case say.Draw():
-                    reserves = state.setup.train.replace(cohort=request.reserves)
-                    session.require_current_cohort(party, reserves, self._revocations())
-                    said = _report_sketch(round_, request, digest)
-                case say.Quorum() if progress.seat:
-                    juror = Juror(self._party, self._store, session, request.scope, progress.seat)
-                    said = scheme.answer(step, request, digest).replace(total=juror.total(request))
-                    progress = progress.replace(seat=juror.state)
-                case _:
-                    said = scheme.answer(step, request, digest)
-            answer = Answer(request=digest, reply=said.sign(party.key).pack())
-            round_.change(answers={**state.answers, step.value: answer})
-            progress = progress.replace(state=round_.state, answers=progress.answers + 1)
-            progress.save(self._store, PROGRESS)
-        reply = round_.state.answers[step].repeat(digest, step)
-        scheme.after_answer(request)
-        if step is Step.UPLOAD and hidden is None:
-            hidden = scheme.hidden_again()
-        elif step is Step.SKETCH:
-            hidden = self._store.get(_DEALT)
-        return Packet(step, request.round, reply, hidden or b"")
+            if packet.passenger and Step.UPLOAD not in state.answers:
+                signed = packet.riding(Step.UPLOAD).signed(say.Announcements, party.site_count)
+                cohort = self._verify(Step.UPLOAD, session, signed, request.round)
+                replier.take_passenger(cohort, signed.digest)
+            self._answer(replier, progress, step, request, digest)
+        return replier.packet(step, request, digest)
+
+    def _answer(
+        self, replier: Replier, progress: Progress, step: Step, request: Statement, digest: bytes
+    ) -> None:
+        """Make and store the first answer to a step."""
+        round_, had_uploaded = replier.round, bool(replier.round.state.upload)
+        party, spent = round_.party, progress.spent
+        require_turn(step, round_.state.answers)
+        # An update is paid for once, when it is first uploaded. The budget is checked before that.
+        if step in (Step.TRAIN, Step.UPLOAD) and not had_uploaded:
+            spent = charged(party.plan, party.policy, spent)
+        replier.answer(step, request, digest, progress.uploaded)
+        if round_.state.upload and not had_uploaded:
+            uploaded = progress.uploaded + round_.state.subject
+            progress = progress.replace(spent=spent, uploaded=uploaded)
+        changes = {"state": round_.state, "seat": replier.seat, "answers": progress.answers + 1}
+        progress.replace(**changes).save(self._store, PROGRESS)
 
     def _serve(
         self,
@@ -222,59 +206,3 @@ def _not_open(step: Step, request: Statement) -> PeerError:
 def _require_signed_file(leave: say.Leave, packet: Packet) -> None:
     if sha256(packet.bulk) != leave.file:
         raise PeerError(COORDINATOR, "sent a last model other than the one that it signed")
-
-
-def _announce(
-    round_: SiteRound, digest: bytes, assignment: Assignment | None, uploaded: bytes
-) -> say.Announcement:
-    """Train, store the update, and return what the site says of its weight and size."""
-    party, train = round_.party, round_.state.setup.train
-    if digest != round_.state.setup.train_digest:
-        raise PeerError(COORDINATOR, "sent a second, different train request in one round")
-    if assignment is None or assignment.digest != train.model:
-        raise PeerError(COORDINATOR, "sent a model other than the one that it signed")
-    if assignment.tally != train.tally:
-        raise PeerError(COORDINATOR, "called an update a tally, or a tally an update")
-    unpaired = sorted(party.plan.partners(party.name, train.cohort) - round_.session.links.keys())
-    said = contribution.announce(party, round_.store, train, digest, assignment, unpaired)
-    round_.change(announcement=said.digest, subject=repeats.noticed(round_, assignment, uploaded))
-    return said
-
-
-def _upload(
-    round_: SiteRound, scheme: SitePart, request: say.Announcements
-) -> tuple[say.Upload, Bytes]:
-    """Verify the cohort's announcements. Return the upload statement and the hidden update."""
-    own = request.announcements.get(round_.site)
-    if own is None or own.digest != round_.state.announcement:
-        raise PeerError(COORDINATOR, "left this site's announcement out of the cohort")
-    setup = round_.session.settle(round_.party, round_.state.setup, request.announcements)
-    round_.change(setup=setup, self_seed=secrets.token_bytes(SEED_BYTES))
-    scheme.take_key(request.key)
-    # The limits are checked again on the accepted set, but the sketch leaves before that.
-    if found := objection(round_.terms, round_.terms.cohort):
-        raise PeerError(COORDINATOR, f"put {found[0]} in the cohort, but {found[1]}")
-    for giant, why in coarseners(round_.terms, [round_.site]).items():
-        raise PeerError(COORDINATOR, f"put {giant} in the cohort, which {why}")
-    hidden, fields = scheme.hide()
-    round_.change(upload=hidden.digest)
-    said = round_.say(say.Upload, context=round_.terms.context, hidden=hidden.digest, **fields)
-    return said, hidden.value
-
-
-def _report_sketch(round_: SiteRound, draw: say.Draw, digest: bytes) -> say.SketchReport:
-    """Return the sketch of the update, under the map that the nonce and all uploads fix."""
-    plan, context = round_.party.plan, round_.terms.context
-    if not plan.filtered:
-        raise PeerError(COORDINATOR, "asked for a sketch, but the plan has no filter")
-    commitment = derivations.nonce_commitment(round_.scope, draw.nonce)
-    if commitment != round_.state.setup.train.commitment:
-        raise PeerError(COORDINATOR, "sent a nonce other than the one that it committed to")
-    round_.require_own_upload(draw.uploads)
-    seed = derivations.sketch_seed(context, draw.nonce, draw.uploads)
-    values = round_.terms.sketch_groups(seed, round_.encoded)
-    round_.change(drawn_uploads=draw.uploads, sketch_seed=seed)
-    said, dealt = JUDGES[plan.judge].report(round_, draw, digest, values)
-    if dealt:
-        round_.store.put(_DEALT, dealt)
-    return said

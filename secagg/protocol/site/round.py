@@ -51,7 +51,7 @@ class SiteRound(Turn[SiteRoundState]):
 
     @cached_property
     def terms(self) -> Terms:
-        """Known from `upload` on, once the announcements and any key are in the state."""
+        """Known from the upload on, once its own announcement and any key are in the state."""
         return Terms(self.party.plan, self.party.plan_digest, self.state.setup)
 
     def encoded(self, group: Group | None = None) -> Iterator[Words]:
@@ -71,7 +71,7 @@ class HiddenUpdate(Buffer):
 
     def __init__(self, round_: SiteRound, size: int) -> None:
         super().__init__(size)
-        self._hasher = derivations.bulk_hasher(round_.terms.context, round_.site)
+        self._hasher = derivations.bulk_hasher(round_.terms.upload_context, round_.site)
 
     def write(self, piece: Bytes) -> None:
         self._hasher.update(piece)

@@ -34,6 +34,9 @@ def category(message: Message) -> str:
 
 def packet_records(packet: Packet) -> RecordDict:
     header = ConfigRecord({"step": str(packet.step), "round": packet.round})
+    header["protocol"] = packet.protocol
+    if packet.passenger:
+        header["passenger"] = packet.passenger
     if packet.size <= _INLINE_BYTES and not len(packet.bulk):
         header["message"] = packet.message
         return RecordDict({HEADER: header})
@@ -87,8 +90,9 @@ def read_packet(content: RecordDict) -> Packet:
             raise VerificationError("it is not a secagg message") from None
         step, number = header.get("step"), header.get("round")
         message = bytes(parts["message"]) if "message" in parts else header.get("message")
-        if isinstance(step, str) and isinstance(number, int) and isinstance(message, bytes):
-            return Packet(step, number, message, parts.get("bulk", b""))
+        match step, number, message, header.get("passenger", b""), header.get("protocol", 1):
+            case str(step), int(number), bytes(message), bytes(passenger), int(protocol):
+                return Packet(step, number, message, parts.get("bulk", b""), passenger, protocol)
     raise VerificationError("it is not a secagg message")
 
 

@@ -23,7 +23,7 @@ _FRAME_BYTES = 1 << 20
 
 
 def to_frames(packet: Packet) -> Iterator[Frame]:
-    yield Frame(step=packet.step, round=packet.round)
+    yield Frame(step=packet.step, round=packet.round, protocol=packet.protocol)
     for span in spans(len(packet.message), _FRAME_BYTES):
         yield Frame(message=packet.message[span])
     for span in spans(len(packet.bulk), _FRAME_BYTES):
@@ -42,7 +42,7 @@ def from_frames(
         bulk += frame.bulk
         if len(message) > message_limit(first.step) or len(bulk) > bulk_limit:
             raise VerificationError("it is larger than this step allows")
-    return Packet(first.step, first.round, bytes(message), bulk)
+    return Packet(first.step, first.round, bytes(message), bulk, protocol=first.protocol or 1)
 
 
 @dataclass(frozen=True)

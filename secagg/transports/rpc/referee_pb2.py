@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#secagg/transports/rpc/referee.proto\x12\tsecagg.v1\"C\n\x05\x46rame\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0f\n\x07message\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62ulk\x18\x04 \x01(\x0c\x32=\n\x07Referee\x12\x32\n\x08\x45xchange\x12\x10.secagg.v1.Frame\x1a\x10.secagg.v1.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#secagg/transports/rpc/referee.proto\x12\tsecagg.v1\"U\n\x05\x46rame\x12\x0c\n\x04step\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\x04\x12\x0f\n\x07message\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62ulk\x18\x04 \x01(\x0c\x12\x10\n\x08protocol\x18\x05 \x01(\r2=\n\x07Referee\x12\x32\n\x08\x45xchange\x12\x10.secagg.v1.Frame\x1a\x10.secagg.v1.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,7 +32,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'secagg.transports.rpc.refer
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FRAME']._serialized_start=50
-  _globals['_FRAME']._serialized_end=117
-  _globals['_REFEREE']._serialized_start=119
-  _globals['_REFEREE']._serialized_end=180
+  _globals['_FRAME']._serialized_end=135
+  _globals['_REFEREE']._serialized_start=137
+  _globals['_REFEREE']._serialized_end=198
 # @@protoc_insertion_point(module_scope)

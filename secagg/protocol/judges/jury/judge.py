@@ -166,6 +166,10 @@ class JuryJudge(Judge):
         ledger.note_of_jury(panel=agreed.jurors, is_sure=agreed.is_sure, squares=squares)
         return verdict.sign(ledger.party.key)
 
+    def can_check(self, ledger: Ledger) -> bool:
+        heard = set(ledger.state.jury.panel) & set(ledger.answered(Step.UNMASK))
+        return len(heard) > 2 * _trial(ledger).degree
+
     def is_sum_of_accepted(self, ledger: Ledger, opened: sketch.Sketch) -> bool:
         trial, jury = _trial(ledger), ledger.state.jury
         shares = {

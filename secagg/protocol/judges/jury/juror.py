@@ -3,6 +3,7 @@
 A juror need not have trained. It learns of the round from the case that every dealer signed.
 """
 
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
@@ -62,7 +63,15 @@ class Juror(Turn[Seat]):
         transcript = derivations.transcript(case.context, quorum.verdict.digest)
         self.require_quorum(quorum, case.cohort, transcript)
         self.change(accepted=verdict.accepted)
-        if (shares := self._accepted_shares()) is None:
+        return self._total(verdict.accepted)
+
+    def locked_total(self, verdict: say.Verdict) -> bytes:
+        """Return the same, to go under the lock that a quorum on this verdict opens."""
+        # That quorum fixes the accepted set of its own context, and not of another case's.
+        return self._total(verdict.accepted) if verdict.context == self.state.case.context else b""
+
+    def _total(self, accepted: Collection[str]) -> bytes:
+        if (shares := self._shares_of(accepted)) is None:
             return b""
         return field.combination(*((1, share) for share in shares)).tobytes()
 
@@ -122,17 +131,17 @@ class Juror(Turn[Seat]):
             raise PeerError(COORDINATOR, "sent reveal before unmask")
         if request.coordinate >= self._trial.sharing.values:
             raise PeerError(COORDINATOR, "asked for a number that the sketches do not have")
-        shares = self._accepted_shares()
+        shares = self._shares_of(self.state.accepted)
         answer = b"" if shares is None else shares[:, request.coordinate].tobytes()
         # Each t + 1 jurors could otherwise be made to open another number.
         lock = self._trial.lock(Step.REVEAL, digest)
         locked = lock.shut(self.party.name, self.session.links, answer)
         return self.say(say.Coordinate, request=digest, locked=locked)
 
-    def _accepted_shares(self) -> Elements | None:
+    def _shares_of(self, accepted: Collection[str]) -> Elements | None:
         """A sum over only some of the accepted sites could be subtracted from the whole one."""
-        held, accepted = self.state.held, set(self.state.accepted)
-        if not accepted <= set(held):
+        held = self.state.held
+        if not set(accepted) <= set(held):
             return None
         shares = field.from_bytes(stored(self.store, SHARES), len(held), -1)
         return shares[[dealer in accepted for dealer in held]]

@@ -43,7 +43,7 @@ class Trial:
             context=terms.context,
             draw=digest,
             roster=roster,
-            cohort=terms.cohort,
+            cohort=terms.voters,
             dealers=plan.ordered(draw.uploads),
             jurors=seated(plan, seed, {*draw.uploads, *draw.reserves}),
             groups=len(terms.layout.groups),

@@ -125,7 +125,7 @@ class Investigation:
             for other, (own, theirs) in disclosure.halves.items():
                 keys = say.Half.unpack(signed_half(ledger.store, site, other).body).keys
                 secret = derivations.pair_secret(keys, {site: own, other: theirs})
-                seed = derivations.pair_seed(secret, ledger.terms.context)
+                seed = derivations.pair_seed(secret, ledger.terms.upload_context)
                 claim = claims.mask_claim(ledger.terms, ledger.sketch_seed, seed, self._coordinate)
                 for one, partner in ((site, other), (other, site)):
                     if said[one].hashes[partner] != derivations.claim_hash(

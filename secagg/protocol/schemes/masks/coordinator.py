@@ -20,10 +20,6 @@ class MasksAtCoordinator(CoordinatorPart):
     def can_blame(self) -> bool:
         return self.ledger.party.plan.filtered
 
-    @property
-    def _quorum(self) -> int:
-        return self.ledger.party.plan.quorum(len(self.ledger.terms.cohort))
-
     def whom_to_ask(self, step: Step) -> Sequence[str] | None:
         ledger = self.ledger
         match step:
@@ -31,7 +27,7 @@ class MasksAtCoordinator(CoordinatorPart):
                 lost = ledger.state.jury.unheard
                 gone = {site for site, why in lost.items() if why.cause is Cause.ABSENT}
                 return [site for site in ledger.present() if site not in gone]
-            case Step.UNMASK:
+            case Step.UNMASK if not ledger.answered(Step.UNMASK):
                 # A juror with no sketch of its own gives its share of the others' sum.
                 jurors = set(ledger.answered(Step.JURY)) - set(ledger.present())
                 return (*ledger.answered(Step.CONFIRM), *ledger.party.plan.ordered(jurors))
@@ -46,7 +42,7 @@ class MasksAtCoordinator(CoordinatorPart):
             case Step.CONFIRM:
                 return dict.fromkeys(parties, ledger.signed_verdict())
             case Step.UNMASK:
-                enough = ledger.all_signed(Step.CONFIRM, ledger.state.asked[: self._quorum])
+                enough = ledger.all_signed(Step.CONFIRM, ledger.state.asked[: ledger.terms.quorum])
                 verdict = ledger.signed_verdict() if ledger.state.jury.panel else None
                 request = ledger.say(say.Quorum, confirmations=enough, verdict=verdict)
                 return dict.fromkeys(parties, request)
@@ -77,18 +73,26 @@ class MasksAtCoordinator(CoordinatorPart):
                 Investigation(ledger).check_disclosure(reply)
 
     def require_enough(self, step: Step) -> None:
-        answered, cohort = len(self.ledger.answered(step)), len(self.ledger.terms.cohort)
-        if answered < self._quorum:
-            raise RoundAborted(
-                f"too few sites are left: {answered} of {cohort} answered {step}, "
-                f"and it takes {self._quorum} to confirm a verdict"
-            )
+        ledger, terms = self.ledger, self.ledger.terms
+        answered = len(set(ledger.answered(step)) & set(terms.cohort))
+        if answered >= terms.quorum:
+            return
+        if answered >= terms.plan.quorum(len(terms.cohort)):  # had no others been asked
+            ledger.change(repeat_with=terms.cohort)
+        raise RoundAborted(
+            f"too few sites are left: {answered} of {len(terms.voters)} answered {step}, "
+            f"and it takes {terms.quorum} to confirm a verdict"
+        )
+
+    def have_erased(self) -> Sequence[str]:
+        return self.ledger.answered(Step.CONFIRM)
+
+    def unlocked(self) -> Mapping[str, Packet]:
+        return unmasking.unlocked(self.ledger)
 
     def end(self, step: Step) -> Words | None:
         ledger = self.ledger
-        if step is Step.CONFIRM:
-            self.require_enough(step)
-        elif step in BLAME_STEPS:
+        if step in BLAME_STEPS:
             Investigation(ledger).end(step)
         elif step is Step.RECOVER or not unmasking.vanished_uploads(ledger):
             uploads = map(ledger.hidden, ledger.accepted)

@@ -61,8 +61,8 @@ class Masks(Scheme):
     def require_proof(self, terms: Terms, transcript: bytes, logged: Logged) -> None:
         confirmations = logged(say.Confirmation)
         for site, said in confirmations.items():
-            if site not in terms.cohort or said.transcript != transcript:
+            if site not in terms.voters or said.transcript != transcript:
                 raise VerificationError(f"{site} did not confirm its verdict")
-        given, needed = len(confirmations), terms.plan.quorum(len(terms.cohort))
+        given, needed = len(confirmations), terms.quorum
         if given < needed:
             raise VerificationError(f"it has {given} of the {needed} confirmations that it needs")

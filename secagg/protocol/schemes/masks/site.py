@@ -17,6 +17,7 @@ from secagg.protocol.messages import SealedShares
 from secagg.protocol.plan import COORDINATOR, SITES
 from secagg.protocol.schemes.interface import SitePart
 from secagg.protocol.schemes.masks import claims
+from secagg.protocol.schemes.masks.unmasking import seeds_lock
 from secagg.protocol.session import SESSION, Link, require_minimum
 from secagg.protocol.site import contribution
 from secagg.protocol.site.round import HiddenUpdate
@@ -39,14 +40,14 @@ class Masking:
     def seed(self, other: str) -> bytes:
         if other == self.site:
             return self.self_seed
-        return derivations.pair_seed(self.links[other].secret, self.terms.context)
+        return derivations.pair_seed(self.links[other].secret, self.terms.upload_context)
 
     def masker(self) -> Masker:
         others = self.terms.seeds_of(self.site)
         return Masker(Mask(self.seed(other), subtract=other < self.site) for other in others)
 
     def commitments(self) -> dict[str, bytes]:
-        context = self.terms.context
+        context = self.terms.upload_context
         return {
             other: derivations.seed_commitment(context, self.site, other, self.seed(other))
             for other in self.terms.seeds_of(self.site)
@@ -102,10 +103,10 @@ class Masking:
 
     def _shares_key(self, dealer: str, holder: str) -> bytes:
         secret = self.links[holder if dealer == self.site else dealer].share_secret
-        return derivations.shares_key(secret, self.terms.context, dealer, holder)
+        return derivations.shares_key(secret, self.terms.upload_context, dealer, holder)
 
     def _hashes(self, dealer: str, holder: str, shares: Iterable[bytes]) -> list[bytes]:
-        return derivations.share_hashes(self.terms.context, dealer, holder, shares)
+        return derivations.share_hashes(self.terms.upload_context, dealer, holder, shares)
 
 
 class MasksAtSite(SitePart):
@@ -147,6 +148,15 @@ class MasksAtSite(SitePart):
                 return self._disclose(request)
         return super().answer(step, request, digest)
 
+    def locked_seeds(self, total: bytes) -> Statement | None:
+        round_ = self.round
+        lock = seeds_lock(round_.terms, round_.state.transcript)
+        if lock is None or not lock.can_shut(round_.session.links):
+            return None
+        seeds = self._seeds().replace(total=total).sign(round_.party.key).pack()
+        locked = lock.shut(round_.site, round_.session.links, seeds)
+        return round_.say(say.LockedSeeds, locked=locked)
+
     def after_answer(self, request: Statement) -> None:
         round_ = self.round
         if isinstance(request, say.Dispute):
@@ -182,8 +192,12 @@ class MasksAtSite(SitePart):
 
     def _unmask(self, quorum: say.Quorum) -> say.Seeds:
         round_ = self.round
-        round_.require_quorum(quorum, round_.terms.cohort, round_.state.transcript)
-        return round_.say(say.Seeds, seeds=self._masking.release_seeds(round_.state.accepted))
+        round_.require_quorum(quorum, round_.terms.voters, round_.state.transcript)
+        return self._seeds()
+
+    def _seeds(self) -> say.Seeds:
+        seeds = self._masking.release_seeds(self.round.state.accepted)
+        return self.round.say(say.Seeds, seeds=seeds)
 
     def _claim(self, coordinate: int | None) -> say.Claims:
         round_, terms, state = self.round, self.round.terms, self.round.state

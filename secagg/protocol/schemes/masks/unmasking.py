@@ -12,12 +12,15 @@ from secagg.crypto.sealing import ENCRYPT_OVERHEAD
 from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.lock import Lock
 from secagg.protocol.messages import Seeds, Shares, Upload
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms
+from secagg.protocol.wire import Packet
 from secagg.tensors.parallel import in_parts
 
 SeedsBySite = Mapping[str, Mapping[str, bytes]]
+_MOST_LOCKED = 64  # to open all locks takes time in the cube of the sites
 
 
 def check_upload(terms: Terms, upload: Upload, hidden: Bytes) -> None:
@@ -49,7 +52,7 @@ def check_shares(
         if dealer not in vanished or holder not in vanished[dealer].shares:
             raise VerificationError(f"it holds shares of {dealer}, which were not asked for")
         seeds, wanted = terms.seeds_of(dealer), terms.releasable(dealer, accepted)
-        hashed = derivations.share_hashes(terms.context, dealer, holder, entries)
+        hashed = derivations.share_hashes(terms.upload_context, dealer, holder, entries)
         hashes = [
             share_hash if other in wanted else entry
             for other, entry, share_hash in zip(seeds, entries, hashed, strict=False)
@@ -58,6 +61,20 @@ def check_shares(
         whole = len(entries) == len(seeds) and all(len(each) == DIGEST_BYTES for each in hashes)
         if not whole or derivations.shares_digest(hashes) != signed:
             raise VerificationError(f"it altered the shares of {dealer}")
+
+
+def seeds_lock(terms: Terms, transcript: bytes) -> Lock | None:
+    """Return the lock on seeds that leave with a confirmation, if so few vote that it pays."""
+    if len(terms.voters) > _MOST_LOCKED:
+        return None
+    return Lock(Step.UNMASK, transcript, terms.voters, terms.quorum)
+
+
+def unlocked(ledger: Ledger) -> dict[str, Packet]:
+    """Return the replies to `unmask` that came with the confirmations, as far as they open."""
+    lock, sent = seeds_lock(ledger.terms, ledger.transcript), ledger.locked_seeds()
+    opened = lock.open({site: said.locked for site, said in sent.items()}) if lock else {}
+    return {site: Packet(Step.UNMASK, ledger.scope.round, own) for site, own in opened.items()}
 
 
 def vanished_uploads(ledger: Ledger) -> dict[str, Upload]:
@@ -128,7 +145,7 @@ def _add(total: Words, hidden: Words, part: slice) -> None:
 
 def _as_committed(terms: Terms, upload: Upload, seeds: Mapping[str, bytes]) -> bool:
     return all(
-        derivations.seed_commitment(terms.context, upload.sender, other, seed)
+        derivations.seed_commitment(terms.upload_context, upload.sender, other, seed)
         == upload.commitments[other]
         for other, seed in seeds.items()
     )

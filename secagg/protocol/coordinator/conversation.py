@@ -1,0 +1,95 @@
+"""What the coordinator asks in each step of a round, and what it requires of the replies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from secagg.errors import VerificationError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.plan import REFEREE
+from secagg.protocol.schemes.catalogue import SCHEMES
+from secagg.protocol.steps import Step
+from secagg.protocol.terms import require_fitting
+from secagg.protocol.wire import Packet, Signed, Statement
+
+
+class Conversation:
+    """Writes the requests and checks the replies of the common steps, and hands on the rest."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._scheme = SCHEMES[ledger.party.plan.scheme].coordinator(ledger)
+        self._judge = JUDGES[ledger.party.plan.judge]
+
+    def requests(self, step: Step, parties: Sequence[str]) -> dict[str, Packet]:
+        ledger, said = self._ledger, self._statements(step, parties)
+        packets: dict[int, Packet] = {}
+        first = Step.SKETCH if ledger.party.plan.filtered else Step.CONFIRM
+        rides = step is first and ledger.state.setup.early
+        passenger = self._announcements().sign(ledger.party.key).pack() if rides else b""
+        for each in said.values():
+            if id(each) not in packets:  # one that goes to many is signed once
+                signed = each if isinstance(each, Signed) else each.sign(ledger.party.key)
+                bulk = self._scheme.bulk(step)
+                packets[id(each)] = Packet(step, ledger.scope.round, signed.pack(), bulk, passenger)
+        requests = {party: packets[id(each)] for party, each in said.items()}
+        for party, bulk in self._judge.bulks(ledger, step).items():
+            if party in requests:
+                requests[party] = replace(requests[party], bulk=bulk)
+        return requests
+
+    def check_reply(self, reply: Statement, packet: Packet) -> None:
+        """Raise for a bad reply. Others would refuse any request that enclosed it."""
+        ledger = self._ledger
+        if isinstance(reply, say.Upload | say.SketchReport | say.Verdict):
+            terms = ledger.terms
+            expected = terms.upload_context if isinstance(reply, say.Upload) else terms.context
+            if reply.context != expected:
+                raise VerificationError("it was made for another model or other scales")
+        self._scheme.check_reply(reply, packet)
+        match reply:
+            case say.Announcement():
+                require_fitting(ledger.party.plan, ledger.state.setup, reply)
+            case say.Upload():
+                if (
+                    derivations.bulk_digest(reply.context, reply.sender, packet.bulk)
+                    != reply.hidden
+                ):
+                    raise VerificationError("its hidden update is not the one that it signed")
+            case say.SketchReport():
+                if reply.draw != ledger.draw.digest:
+                    raise VerificationError("it answers another draw")
+            case say.Verdict():
+                judged = sorted([*reply.accepted, *reply.rejected])
+                if reply.uploads != ledger.state.uploads or judged != sorted(ledger.present()):
+                    raise VerificationError("it is not a verdict on the sites that it was given")
+        self._judge.check_reply(ledger, reply, packet)
+
+    def _statements(self, step: Step, parties: Sequence[str]) -> Mapping[str, Statement | Signed]:
+        ledger = self._ledger
+        match step:
+            case Step.TRAIN:
+                return dict.fromkeys(parties, ledger.state.train)
+            case Step.UPLOAD:
+                return dict.fromkeys(parties, self._announcements())
+            case Step.SKETCH:
+                return dict.fromkeys(parties, ledger.draw)
+            case Step.JURY | Step.JUDGE | Step.REVEAL:
+                return self._judge.requests(ledger, self._scheme.uploads_for_the_judge())
+            case Step.CLOSE:
+                return dict.fromkeys(parties, ledger.say(say.Close, notices=ledger.notices()))
+        return self._scheme.requests(step, parties)
+
+    def unlocked(self) -> Mapping[str, Packet]:
+        return self._scheme.unlocked()
+
+    def _announcements(self) -> say.Announcements:
+        ledger, setup = self._ledger, self._ledger.state.setup
+        return ledger.say(
+            say.Announcements,
+            announcements=ledger.all_signed(Step.TRAIN, ledger.terms.cohort),
+            key=ledger.signed(Step.KEY, REFEREE) if setup.key else None,
+            early=setup.early or None,
+        )

@@ -1,0 +1,165 @@
+"""What a site says in each step of a round in which it trains, and what it checks before that."""
+
+import secrets
+
+from secagg.crypto.hashing import SEED_BYTES, Bytes
+from secagg.errors import PeerError
+from secagg.protocol import derivations
+from secagg.protocol import messages as say
+from secagg.protocol.admission import objection
+from secagg.protocol.coarseness import coarseners
+from secagg.protocol.early import may_upload
+from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.judges.jury.juror import Juror, Seat
+from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.revocations import Revocations
+from secagg.protocol.schemes.catalogue import SCHEMES
+from secagg.protocol.site import contribution, repeats
+from secagg.protocol.site.contribution import Assignment
+from secagg.protocol.site.round import SiteRound
+from secagg.protocol.steps import Step, require_turn
+from secagg.protocol.terms import Announced
+from secagg.protocol.turn import Answer
+from secagg.protocol.wire import Packet, Statement
+
+_DEALT = f"{contribution.KEY}/dealt"  # the shares of its sketch, which cannot be made again
+
+
+class Replier:
+    """Adds answers to a round's state. The site stores that before it asks for their packets."""
+
+    def __init__(self, round_: SiteRound, assignment: Assignment | None, seat: Seat | None) -> None:
+        self.round, self.seat = round_, seat
+        self._assignment = assignment
+        self._scheme = SCHEMES[round_.party.plan.scheme].site(round_)
+        self._hidden: Bytes | None = None  # the upload, if it has just been made
+
+    def answer(self, step: Step, request: Statement, digest: bytes, uploaded: bytes = b"") -> None:
+        """`uploaded` holds the subjects of the site's earlier uploads."""
+        said: Statement
+        passenger: Statement | None = None
+        match request:
+            case say.Train():
+                said = self._announce(digest, uploaded)
+                passenger = self._upload_early(said)
+            case say.Announcements(early=True):
+                self._settle(request)
+                early = self.round.state.answers[Step.TRAIN].passenger
+                self._note(step, Answer(request=digest, reply=early))
+                return
+            case say.Announcements():
+                self._settle(request)
+                said = self._upload()
+            case say.Draw():
+                said = self._report_sketch(request, digest)
+            case say.Verdict():
+                said = self._scheme.answer(step, request, digest)
+                total = self._juror(self.seat).locked_total(request) if self.seat else b""
+                passenger = self._scheme.locked_seeds(total)
+            case say.Quorum() if self.seat:
+                juror = self._juror(self.seat)
+                said = self._scheme.answer(step, request, digest)
+                said, self.seat = said.replace(total=juror.total(request)), juror.state
+            case _:
+                said = self._scheme.answer(step, request, digest)
+        key = self.round.party.key
+        riding = passenger.sign(key).pack() if passenger else b""
+        self._note(step, Answer(request=digest, reply=said.sign(key).pack(), passenger=riding))
+
+    def take_passenger(self, request: Statement, digest: bytes) -> None:
+        """Act on the `upload` request that came with a later one, since its answer has left."""
+        require_turn(Step.UPLOAD, self.round.state.answers)
+        if not (isinstance(request, say.Announcements) and request.early):
+            raise PeerError(COORDINATOR, "skipped the upload, and let no early ones stand")
+        self.answer(Step.UPLOAD, request, digest)
+
+    def packet(self, step: Step, request: Statement, digest: bytes) -> Packet:
+        """Return the stored answer to this request, with all that travels beside it."""
+        state = self.round.state
+        reply, passenger = state.answers[step].repeat(digest, step), state.answers[step].passenger
+        self._scheme.after_answer(request)
+        if step is Step.TRAIN and Step.UPLOAD in state.answers:
+            passenger = b""  # it has either served or been replaced
+        bulk: Bytes | None = None
+        if step is Step.UPLOAD or (step is Step.TRAIN and passenger):
+            bulk = self._hidden or self._scheme.hidden_again()
+        elif step is Step.SKETCH:
+            bulk = self.round.store.get(_DEALT)
+        return Packet(step, request.round, reply, bulk or b"", passenger)
+
+    def _note(self, step: Step, answer: Answer) -> None:
+        self.round.change(answers={**self.round.state.answers, step.value: answer})
+
+    def _juror(self, seat: Seat) -> Juror:
+        round_ = self.round
+        return Juror(round_.party, round_.store, round_.session, round_.scope, seat)
+
+    def _announce(self, digest: bytes, uploaded: bytes) -> say.Announcement:
+        """Train, store the update, and return what the site says of its weight and size."""
+        round_, assignment = self.round, self._assignment
+        party, train = round_.party, round_.state.setup.train
+        if digest != round_.state.setup.train_digest:
+            raise PeerError(COORDINATOR, "sent a second, different train request in one round")
+        if assignment is None or assignment.digest != train.model:
+            raise PeerError(COORDINATOR, "sent a model other than the one that it signed")
+        if assignment.tally != train.tally:
+            raise PeerError(COORDINATOR, "called an update a tally, or a tally an update")
+        partners = party.plan.partners(party.name, train.cohort)
+        unpaired = sorted(partners - round_.session.links.keys())
+        said = contribution.announce(party, round_.store, train, digest, assignment, unpaired)
+        subject = repeats.noticed(round_, assignment, uploaded)
+        round_.change(announcement=said.digest, subject=subject)
+        return said
+
+    def _upload_early(self, said: say.Announcement) -> say.Upload | None:
+        round_, setup = self.round, self.round.state.setup
+        if not (setup.train.invites and round_.party.plan.traits.pair_secrets):
+            return None
+        own = Announced(announcement=said, digest=round_.state.announcement)
+        round_.change(setup=setup.replace(announced={round_.site: own}, early=True))
+        if may_upload(round_.terms, round_.site):
+            return self._upload()
+        round_.change(setup=setup)
+        return None
+
+    def _settle(self, request: say.Announcements) -> None:
+        """Verify the cohort's announcements, and take the terms that they make."""
+        round_, cohort, early = self.round, request.announcements, bool(request.early)
+        own = cohort.get(round_.site)
+        if own is None or own.digest != round_.state.announcement:
+            raise PeerError(COORDINATOR, "left this site's announcement out of the cohort")
+        if early and not round_.state.setup.early:
+            raise PeerError(COORDINATOR, "let the early uploads stand, and this site made none")
+        round_.change(setup=round_.session.settle(round_.party, round_.state.setup, cohort, early))
+        self._scheme.take_key(request.key)
+        # The limits are checked again on the accepted set, but the sketch leaves before that.
+        if found := objection(round_.terms, round_.terms.cohort):
+            raise PeerError(COORDINATOR, f"put {found[0]} in the cohort, but {found[1]}")
+        for giant, why in coarseners(round_.terms, [round_.site]).items():
+            raise PeerError(COORDINATOR, f"put {giant} in the cohort, which {why}")
+
+    def _upload(self) -> say.Upload:
+        round_ = self.round
+        round_.change(self_seed=secrets.token_bytes(SEED_BYTES))
+        hidden, fields = self._scheme.hide()
+        round_.change(upload=hidden.digest)
+        self._hidden, context = hidden.value, round_.terms.upload_context
+        return round_.say(say.Upload, context=context, hidden=hidden.digest, **fields)
+
+    def _report_sketch(self, draw: say.Draw, digest: bytes) -> say.SketchReport:
+        """Return the sketch of the update, under the map that the nonce and all uploads fix."""
+        round_, party, train = self.round, self.round.party, self.round.state.setup.train
+        reserves = train.replace(cohort=draw.reserves)
+        round_.session.require_current_cohort(party, reserves, Revocations(party, round_.store))
+        if not party.plan.filtered:
+            raise PeerError(COORDINATOR, "asked for a sketch, but the plan has no filter")
+        if derivations.nonce_commitment(round_.scope, draw.nonce) != train.commitment:
+            raise PeerError(COORDINATOR, "sent a nonce other than the one that it committed to")
+        round_.require_own_upload(draw.uploads)
+        seed = derivations.sketch_seed(round_.terms.context, draw.nonce, draw.uploads)
+        values = round_.terms.sketch_groups(seed, round_.encoded)
+        round_.change(drawn_uploads=draw.uploads, sketch_seed=seed)
+        said, dealt = JUDGES[party.plan.judge].report(round_, draw, digest, values)
+        if dealt:
+            round_.store.put(_DEALT, dealt)
+        return said
