@@ -149,9 +149,15 @@ class Evaluation(StrictModel):
     best: str | None = Field(None, min_length=1, exclude_if=is_unset)
     goal: Literal["min", "max"] | None = Field(None, exclude_if=is_unset)
     patience: _Positive | None = Field(None, exclude_if=is_unset)
+    with_training: bool = Field(False, exclude_if=lambda rides: not rides)
 
     @model_validator(mode="after")
     def _knows_which_way_is_better(self) -> Self:
+        if self.with_training and (self.metric or self.every > 1):
+            raise ValueError(
+                "with_training gives every round's scores, one round late, and so does not go "
+                "with best, patience or every"
+            )
         if self.goal and not self.best:
             raise ValueError("goal needs best, the name of a score")
         if self.best and not self.goal and self.best not in (*_LOWER_IS_BETTER, *_HIGHER_IS_BETTER):

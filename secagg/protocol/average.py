@@ -64,8 +64,8 @@ def average(
     weight = math.fsum(terms.weights[site] for site in accepted)
 
     def mean(segment: Segment) -> Array:
-        slot = segment.slot
-        values = decode(total[slot.start : slot.stop], weight * terms.scale(segment), slot.dtype)
+        slot, divisor = segment.slot, terms.scale(segment) * (1 if segment.is_count else weight)
+        values = decode(total[slot.start : slot.stop], divisor, slot.dtype)
         return values.reshape(slot.shape)
 
     change: dict[str, Array] = {}

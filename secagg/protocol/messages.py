@@ -39,8 +39,9 @@ from secagg.tensors.layout import MAX_RECORDS, Kind, record_of
 MAX_VALUES = 2**32
 MAX_ENCRYPTED_VALUES = 2**28
 MAX_METRICS = 128
-MAX_METRIC_VALUES = 4096
+MAX_METRIC_VALUES = MAX_ITEMS
 MAX_METRIC_NAME = 64
+COUNT = "»"  # a metric whose name begins so is added up with no weights, as in a tally
 MAX_CHECKSUM_BYTES = 520 * KIB  # enough for MAX_ENCRYPTED_VALUES
 MAX_GROUPS = MAX_RECORDS + 1  # the last is of the running statistics
 
@@ -389,12 +390,6 @@ class Confirmation(Statement):
     """A site's word that this is the only verdict that it will act on."""
 
     transcript: Digest
-
-
-class LockedSeeds(Dealing):
-    """A site's signed `Seeds`, which open once a quorum has confirmed the same verdict."""
-
-    locked: Locked
 
 
 class Quorum(Request):

@@ -24,16 +24,23 @@ class Range:
     precision: float = TENSOR_PRECISION
     fewest_steps: float = FEWEST_STEPS[32]  # across a site's bound, or its values are rounded away
     rounding: float = 0.5  # the most that one site is off by, in units
+    # Under unequal weights, a sum of small counts would have one solution: each site's own.
+    is_count: bool = False
+
+    def weight(self, weights: Weights, site: str) -> float:
+        return 1.0 if self.is_count else weights[site]
 
     def total(self, weights: Weights, sites: Collection[str]) -> float:
-        return math.fsum(weights[site] * self.bounds[site] for site in sites)
+        return math.fsum(self.weight(weights, site) * self.bounds[site] for site in sites)
 
     def finest(self, weights: Weights) -> float:
         return fit_scale(self.total(weights, self.bounds), self.room)
 
     def holds(self, weights: Weights, scale: float) -> bool:
         """Return whether, under that scale, the sum fits and no site's values are rounded away."""
-        steps = [weights[site] * bound * scale for site, bound in self.bounds.items() if bound]
+        steps = [
+            self.total(weights, [site]) * scale for site, bound in self.bounds.items() if bound
+        ]
         return math.fsum(steps) < self.room and min(steps, default=math.inf) >= self.fewest_steps
 
     def suits(self, weights: Weights, scale: float) -> bool:
@@ -45,7 +52,7 @@ class Range:
         # A site of no weight could announce a huge bound, so precision alone would allow any scale.
         if scale < finest / 2**self.spare_bits:
             return False
-        error = rounding_error({site: weights[site] for site in self.bounds}, scale)
+        error = rounding_error({site: self.weight(weights, site) for site in self.bounds}, scale)
         return error <= self.precision * max(self.bounds.values())
 
     def with_headroom(self, weights: Weights) -> float:

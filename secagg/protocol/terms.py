@@ -11,7 +11,14 @@ import numpy as np
 from secagg.crypto.masks import Words
 from secagg.errors import VerificationError
 from secagg.protocol import derivations, graph, privacy
-from secagg.protocol.messages import MAX_METRIC_VALUES, Announcement, Proposal, Train, Verdict
+from secagg.protocol.messages import (
+    COUNT,
+    MAX_METRIC_VALUES,
+    Announcement,
+    Proposal,
+    Train,
+    Verdict,
+)
 from secagg.protocol.plan import Plan
 from secagg.protocol.scales import FEWEST_STEPS, LENGTH_PRECISION, Range, Segment
 from secagg.protocol.wire import MAX_SITES, Record
@@ -229,7 +236,8 @@ class Terms:
             start = segments[-1].slot.stop if segments else self.layout.size
             slot = Slot(name, () if size is None else (size,), "float64", start)
             bounds = {site: bound(said[site].metrics[name].magnitude) for site in said}
-            segments.append(self._segment(slot, bounds, place))
+            segment = self._segment(slot, bounds, place)
+            segments.append(replace(segment, is_count=name.startswith(COUNT)))
         return tuple(segments)
 
     @property

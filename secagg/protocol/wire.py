@@ -169,14 +169,14 @@ class Statement(Record):
     @classmethod
     def peek(cls, signed: Signed, sites: int) -> Self:
         """Parse without verifying, for statements that carry the token that verifies them."""
-        _require_size(signed.body, cls.max_bytes(sites))
+        require_size(signed.body, cls.max_bytes(sites))
         return cls.unpack(signed.body)
 
     @classmethod
     def verify(
         cls, signed: Signed, key: VerifyingKey, sender: str, scope: Scope, sites: int
     ) -> Self:
-        _require_size(signed.body, cls.max_bytes(sites))
+        require_size(signed.body, cls.max_bytes(sites))
         key.verify(signed.signature, cls.label(), signed.body)
         statement = cls.unpack(signed.body)
         if statement.sender != sender:
@@ -191,7 +191,7 @@ class Statement(Record):
 AnyStatement = TypeVar("AnyStatement", bound=Statement)
 
 
-def _require_size(data: Bytes, limit: int) -> None:
+def require_size(data: Bytes, limit: int) -> None:
     if len(data) > limit:
         raise VerificationError(f"it has {len(data)} bytes, above the limit of {limit}")
 
@@ -200,7 +200,8 @@ def _require_size(data: Bytes, limit: int) -> None:
 class Packet:
     """What travels. `step` and `round` are unsigned hints that say how to verify `message`.
 
-    A `passenger` is a signed statement of a neighbouring step, which saves that step's trip.
+    A `passenger` saves a neighbouring step's trip. It is that step's signed statement, which for
+    `unmask` is under a lock.
     """
 
     step: str
@@ -223,5 +224,5 @@ class Packet:
         return Packet(step, self.round, self.passenger, self.bulk)
 
     def signed(self, kind: type[Statement], sites: int) -> Signed:
-        _require_size(self.message, kind.max_packet_bytes(sites))
+        require_size(self.message, kind.max_packet_bytes(sites))
         return Signed.unpack(self.message)

@@ -29,7 +29,7 @@ from secagg.storage.model_file import model_bytes, sha256, write_model
 from secagg.storage.party_folder import open_role
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, specs_of
-from secagg.training import scores
+from secagg.training import riding_scores, scores
 from secagg.training.trainer import Trainer
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.records import TALLY, array_record
@@ -102,6 +102,10 @@ class _Loop:
         self._since = time.monotonic()
         self._trainer.statistics = done.statistics
         self._file = self._model_file()
+        sites_score = not (job.config.has_test_set or job.config.privacy.epsilon)
+        self._scores_ride = sites_score and job.config.evaluation.with_training
+        if self._scores_ride:
+            riding_scores.require_room(self._trainer.blank_scores())
 
     def run(self) -> None:
         if self._done.rounds and not self._done.unscored:
@@ -110,7 +114,11 @@ class _Loop:
             self._job.report(report)
         self._take_census()
         while not is_over(self._config, self._done.rounds):
-            self._score(self._done.unscored or self._train(len(self._done.rounds) + 1))
+            report = self._done.unscored or self._train(len(self._done.rounds) + 1)[0]
+            if self._scores_ride and report.round < self._config.rounds:
+                self._score_in_next_round(report)
+            else:
+                self._score(report)
         self._coordinator.finish(self._done.model, self._file)
 
     def _take_census(self) -> None:
@@ -129,10 +137,10 @@ class _Loop:
                 self._keep(statistics=self._done.statistics.model_copy(update={"passes": 0}))
                 raise SecAggError(f"the {what} could not be summed: {outcome.why}")
 
-    def _train(self, number: int) -> RoundReport:
+    def _train(self, number: int, **settings: str) -> tuple[RoundReport, Outcome]:
         self._await_sites()  # first, since a strategy looks at who is connected
         coordinator, model = self._coordinator, self._done.model
-        request = self._server.request(number, model, self._settings(), coordinator.grid)
+        request = self._server.request(number, model, self._settings(**settings), coordinator.grid)
         tensors, label, sample = specs_of(model), f"training {number}", self._sampler(number)
         outcome = self._unstalled(
             partial(
@@ -157,7 +165,7 @@ class _Loop:
         if privacy := coordinator.plan.privacy:
             spent = epsilon_of(outcome.uploads * privacy.noise**-2, privacy.delta)
             report.epsilon = min(spent, privacy.epsilon)  # beyond which every site declines
-        return report
+        return report, outcome
 
     def _score(self, report: RoundReport) -> None:
         number, config, found = report.round, self._config, {}
@@ -167,27 +175,52 @@ class _Loop:
             number % config.evaluation.every == 0 or number == config.rounds
         ):
             self._keep(unscored=report)
-            found = self._scores_of_sites(report)
+            blank = self._trainer.blank_scores()
+            found = self._scores(report, *self._tally(scores.SCORES, f"scores {number}", blank))
+        self._publish(report, found, self._links_of(number), self._file)
+
+    def _score_in_next_round(self, report: RoundReport) -> None:
+        """Have the sites score a round's model as they train it, which saves a tally's trips."""
+        if self._done.unscored is None:
+            self._keep(unscored=report)
+        links, file = self._links_of(report.round), self._file
+        following, outcome = self._train(report.round + 1, **{riding_scores.ASKED: "yes"})
+        metrics = outcome.average.metrics if outcome.average else {}
+        total = riding_scores.total_in(metrics, self._trainer.blank_scores())
+        self._publish(report, self._scores(report, total, outcome), links, file, following)
+
+    def _links_of(self, number: int) -> LinkReport:
+        links = self._watch.report(number, self._coordinator.take_trips())
+        links.seconds, self._since = time.monotonic() - self._since, time.monotonic()
+        return links
+
+    def _publish(
+        self,
+        report: RoundReport,
+        found: dict[str, float],
+        links: LinkReport,
+        file: bytes,
+        unscored: RoundReport | None = None,
+    ) -> None:
         report.metrics = finite(found) | report.metrics
         report.warnings, self._warnings = [*self._warnings, *report.warnings], []
-        links = self._watch.report(number, self._coordinator.take_trips())
         report.warnings += [f"{site}: {links.flags[site]}" for site in self._watch.newly_flagged]
-        links.seconds, self._since = time.monotonic() - self._since, time.monotonic()
         line = f"{links.model_dump_json()}\n".encode()
         length = append(self._job.out / LINKS, line, self._done.links_bytes)
         rounds = [*self._done.rounds, report]
-        keep_if_best(config, rounds, self._job.out, self._file)  # first, or a crash could lose it
-        self._keep(rounds=rounds, unscored=None, links_bytes=length)
-        write_model(self._job.out, self._file)
+        keep_if_best(self._config, rounds, self._job.out, file)  # first, or a crash could lose it
+        self._keep(rounds=rounds, unscored=unscored, links_bytes=length)
+        write_model(self._job.out, file)
         self._job.watch(report, links)
         self._job.report(report)
 
-    def _scores_of_sites(self, report: RoundReport) -> dict[str, float]:
+    def _scores(
+        self, report: RoundReport, total: Tensors | None, outcome: Outcome
+    ) -> dict[str, float]:
         """Return the scores on the sites' held-out rows, or warn in the report why it has none."""
-        blank = self._trainer.blank_scores()
-        total, outcome = self._tally(scores.SCORES, f"scores {report.round}", blank)
         if not total:
-            report.warnings.append(f"round {report.round} has no scores: {outcome.why}")
+            why = outcome.why if outcome.failure else "not every site gave them with its training"
+            report.warnings.append(f"round {report.round} has no scores: {why}")
             return {}
         note_scorers(self._config, self._done.rounds, report, outcome.weights)
         report.calibration = scores.calibration(total)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -13,10 +14,12 @@ from secagg.errors import Declined, PeerError
 from secagg.protocol.plan import COORDINATOR, WEIGHT_KEY
 from secagg.storage.party_folder import is_experiment, open_party, site_folder
 from secagg.tensors.layout import Tensors
+from secagg.training import riding_scores
 from secagg.training.catalogue import load_trainer
 from secagg.training.control_variates import COUNTED, Control, train_with_control
 from secagg.training.local_tensors import LocalTensors
-from secagg.training.trainer import Trained, Trainer
+from secagg.training.scores import SCORES
+from secagg.training.trainer import Trainer
 
 Settings = Mapping[str, object]  # what the coordinator sends beside the model
 
@@ -32,12 +35,16 @@ class SiteTraining:
 
     def train(
         self, site: int, model: Tensors, settings: Settings, control: Control | None = None
-    ) -> Trained:
+    ) -> tuple[Tensors, dict[str, float | list[float]]]:
         """Return the site's new model, and metrics that include its weight."""
         trainer, round_ = self._trainer_for(model, settings), int(str(settings["server-round"]))
         trainer.seed = self._seed(site)
         local = LocalTensors.of_site(self.config, self.federation, site, trainer.initial_local)
         before = local.before(round_)
+        sums: Tensors = {}
+        if self.config.evaluation.with_training and riding_scores.ASKED in settings:
+            with suppress(Declined):  # in which case nobody's are summed
+                sums = trainer.tally(SCORES, {**model, **before}, site)
         if self.config.strategy.name != SCAFFOLD:
             trained, metrics = trainer.train({**model, **before}, site, round_)
         elif control is None:
@@ -53,7 +60,11 @@ class SiteTraining:
             )
         local.keep(round_, before, {name: trained[name] for name in before})
         shared = {name: values for name, values in trained.items() if name not in before}
-        return shared, {**metrics, WEIGHT_KEY: trainer.weight(site)}
+        return shared, {
+            **metrics,
+            **riding_scores.as_metrics(sums),
+            WEIGHT_KEY: trainer.weight(site),
+        }
 
     def tally(self, site: int, model: Tensors, settings: Settings) -> Tensors:
         """Return the site's part of the secure sum of statistics or scores that is asked for."""

@@ -50,6 +50,8 @@ FUNCTIONS = {
     "model": derivations.model_digest,
     "instructions": derivations.instructions,
     "context": derivations.context,
+    "early context": derivations.early_context,
+    "settled context": derivations.settled_context,
     "ring place": derivations.ring_place,
     "pair seed": derivations.pair_seed,
     "seed commitment": derivations.seed_commitment,

@@ -224,8 +224,8 @@ class Decisions:
             search=ledger.state.reputation.search.after_round(absent, len(self._plan.sites))
         )
         holding = set(trained) - set(self._scheme.have_erased())
-        if old := Directory.read(ledger.store).outdated((*trained, REFEREE)):
-            ledger.warn(f"rounds take more trips until {', '.join(old)} run the newer secagg")
+        for old in Directory.read(ledger.store).outdated((*trained, REFEREE)):
+            ledger.warn(f"{old} runs an earlier release of secagg, so rounds take more trips")
         untold = ledger.notices().keys() & ledger.state.excluded.keys()
         # The referee erases its key and sketches. One that has just failed is not waited for again.
         heard = any(ledger.has_answered(step, REFEREE) for step in (Step.KEY, Step.JUDGE))

@@ -3,7 +3,7 @@
 import math
 from typing import Self
 
-from secagg.crypto.hashing import digest
+from secagg.crypto.hashing import sha256
 from secagg.protocol.messages import Proposal, Train
 from secagg.protocol.party import Party
 from secagg.protocol.terms import Announced, RoundSetup, Terms
@@ -46,4 +46,4 @@ def carried_over(proposal: Proposal | None) -> Proposal | None:
 
 
 def _subject(train: Train) -> bytes:
-    return digest("summed tensors", repr(train.tensors))
+    return sha256(repr(train.tensors).encode())

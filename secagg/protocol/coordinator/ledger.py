@@ -15,7 +15,7 @@ from secagg.protocol.coordinator.bisection import Bisection
 from secagg.protocol.coordinator.directory import RUN
 from secagg.protocol.coordinator.forecast import Forecast
 from secagg.protocol.coordinator.penalties import Penalties
-from secagg.protocol.messages import Draw, LockedSeeds
+from secagg.protocol.messages import Draw, Locked
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.reasons import Cause, Reason
@@ -220,12 +220,13 @@ class Ledger:
             if step is Step.UPLOAD:
                 self.store.erase(f"{_ROUND}/hidden/{site}")
 
-    def keep_locked(self, site: str, signed: Signed) -> None:
-        signed.save(self.store, f"{_ROUND}/locked/{site}")
+    def keep_locked(self, site: str, locked: Locked) -> None:
+        locked.save(self.store, f"{_ROUND}/locked/{site}")
 
-    def locked_seeds(self) -> dict[str, LockedSeeds]:
-        sent = {site: self.store.get(f"{_ROUND}/locked/{site}") for site in self.state.asked}
-        return {s: LockedSeeds.unpack(Signed.unpack(own).body) for s, own in sent.items() if own}
+    def locked_seeds(self) -> dict[str, Locked]:
+        """Return what rode with the confirmations. Only what is inside is signed."""
+        sent = {s: Locked.find(self.store, f"{_ROUND}/locked/{s}") for s in self.state.asked}
+        return {site: own for site, own in sent.items() if own}
 
     def has_answered(self, step: Step, site: str) -> bool:
         return self.store.get(f"{_ROUND}/{step}/{site}") is not None

@@ -28,7 +28,7 @@ from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.steps import MOVES, Step
 from secagg.protocol.store import Store
 from secagg.protocol.terms import RoundSetup
-from secagg.protocol.wire import Packet, Scope, Signed, Statement
+from secagg.protocol.wire import Packet, Scope, Signed, Statement, require_size
 from secagg.tensors.layout import Tensors
 
 ATTEMPTS = 3  # at a round that stalls; each may cost the sites a round of their budgets
@@ -211,8 +211,8 @@ class Round:
     def _keep_passenger(self, step: Step, site: str, reply: Packet) -> None:
         ledger = self.ledger
         if step is Step.CONFIRM:
-            riding = reply.riding(Step.UNMASK)
-            ledger.keep_locked(site, self._verified(say.LockedSeeds, site, riding, ledger))
+            require_size(reply.passenger, say.Dealing.max_bytes(len(self._plan.sites)))
+            ledger.keep_locked(site, say.Locked.unpack(reply.passenger))
         elif step is Step.TRAIN and ledger.state.setup.train.invites:
             upload = self._verified(say.Upload, site, reply.riding(Step.UPLOAD), self._if_early)
             ledger.keep(Step.UPLOAD, site, upload, reply.bulk)

@@ -49,9 +49,9 @@ class SitePart(ABC):
         """Return the reply to a verified request in one of the scheme's own steps."""
         raise _no_such_step(step, self.round.party.plan)
 
-    def locked_seeds(self, total: bytes) -> Statement | None:
+    def locked_seeds(self, total: bytes) -> bytes:
         """Return what may ride with its confirmation. `total` is its answer as a juror."""
-        return None
+        return b""
 
     def after_answer(self, request: Statement) -> None:  # noqa: B027
         """Act on an answer that is stored, before it leaves. A repeat calls this again."""

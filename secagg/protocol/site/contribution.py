@@ -174,7 +174,7 @@ def erase_plain(store: Store) -> None:
 
 def _with_factors(terms: Terms, site: str, pieces: list[Array]) -> list[tuple[Array, float]]:
     segments = (*terms.tensors, *terms.metrics)
-    factors = [terms.weights[site] * terms.scale(segment) for segment in segments]
+    factors = [each.weight(terms.weights, site) * terms.scale(each) for each in segments]
     return list(zip(pieces, factors, strict=True))
 
 

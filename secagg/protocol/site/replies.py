@@ -37,11 +37,12 @@ class Replier:
     def answer(self, step: Step, request: Statement, digest: bytes, uploaded: bytes = b"") -> None:
         """`uploaded` holds the subjects of the site's earlier uploads."""
         said: Statement
-        passenger: Statement | None = None
+        key, passenger = self.round.party.key, b""
         match request:
             case say.Train():
                 said = self._announce(digest, uploaded)
-                passenger = self._upload_early(said)
+                if upload := self._upload_early(said):
+                    passenger = upload.sign(key).pack()
             case say.Announcements(early=True):
                 self._settle(request)
                 early = self.round.state.answers[Step.TRAIN].passenger
@@ -62,9 +63,7 @@ class Replier:
                 said, self.seat = said.replace(total=juror.total(request)), juror.state
             case _:
                 said = self._scheme.answer(step, request, digest)
-        key = self.round.party.key
-        riding = passenger.sign(key).pack() if passenger else b""
-        self._note(step, Answer(request=digest, reply=said.sign(key).pack(), passenger=riding))
+        self._note(step, Answer(request=digest, reply=said.sign(key).pack(), passenger=passenger))
 
     def take_passenger(self, request: Statement, digest: bytes) -> None:
         """Act on the `upload` request that came with a later one, since its answer has left."""

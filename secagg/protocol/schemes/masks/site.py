@@ -148,14 +148,13 @@ class MasksAtSite(SitePart):
                 return self._disclose(request)
         return super().answer(step, request, digest)
 
-    def locked_seeds(self, total: bytes) -> Statement | None:
+    def locked_seeds(self, total: bytes) -> bytes:
         round_ = self.round
         lock = seeds_lock(round_.terms, round_.state.transcript)
         if lock is None or not lock.can_shut(round_.session.links):
-            return None
+            return b""
         seeds = self._seeds().replace(total=total).sign(round_.party.key).pack()
-        locked = lock.shut(round_.site, round_.session.links, seeds)
-        return round_.say(say.LockedSeeds, locked=locked)
+        return lock.shut(round_.site, round_.session.links, seeds).pack()
 
     def after_answer(self, request: Statement) -> None:
         round_ = self.round

@@ -72,8 +72,8 @@ def seeds_lock(terms: Terms, transcript: bytes) -> Lock | None:
 
 def unlocked(ledger: Ledger) -> dict[str, Packet]:
     """Return the replies to `unmask` that came with the confirmations, as far as they open."""
-    lock, sent = seeds_lock(ledger.terms, ledger.transcript), ledger.locked_seeds()
-    opened = lock.open({site: said.locked for site, said in sent.items()}) if lock else {}
+    lock = seeds_lock(ledger.terms, ledger.transcript)
+    opened = lock.open(ledger.locked_seeds()) if lock else {}
     return {site: Packet(Step.UNMASK, ledger.scope.round, own) for site, own in opened.items()}
 
 
