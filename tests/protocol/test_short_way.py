@@ -310,9 +310,9 @@ def garble_lock(reply):
 
 
 def test_a_lock_that_does_not_open_costs_a_trip_and_no_more():
-    federation = Simulator(4).tamper(3, "confirm", garble_lock)
+    federation = steady().tamper(3, "confirm", garble_lock)
     assert len(federation.begin().finish().weights) == 4
-    assert steps(federation) == [*LONG, "unmask"]
+    assert steps(federation) == ["train", "confirm", "unmask"]
 
 
 @pytest.mark.parametrize(
