@@ -204,7 +204,8 @@ class Simulator:
 
     def replies(self, step):
         kind = MOVES[step].reply
-        return {site: read(kind, reply) for site, reply in self.received if reply.step == step}
+        sent = {site: read(kind, reply) for site, reply in self.received if reply.step == step}
+        return sent or self.ledger.replies(kind)  # which rode with those of an earlier step
 
     def _reply(self, site, request):
         if request.step in self.silent.get(site, ()):

@@ -325,7 +325,7 @@ def after_a_round(federation, step, kind, site=0, **fields):
 
 def test_a_site_opens_no_pair_secret_without_its_neighbours_signed_conflict():
     federation = federation_of()
-    federation.begin([*UPDATES[:4], 10 * UPDATES[4]]).finish()
+    federation.begin([*UPDATES[:4], 10 * UPDATES[4]]).run_until("unmask").finish()
     signed = {
         site: Signed.unpack(after_a_round(federation, "blame", say.Blame, site).message)
         for site in (0, 1)
@@ -354,7 +354,8 @@ def test_only_an_accepted_site_that_saw_the_quorum_and_has_a_sketch_answers_blam
     with pytest.raises(PeerError, match="blame before unmask"):
         after_a_round(federation, "blame", say.Blame)
     unfiltered = Simulator()
-    federation.finish(), run(unfiltered)
+    unfiltered.passengers = False
+    federation.run_until("unmask").finish(), run(unfiltered)
     for each, site in [(federation, 4), (unfiltered, 0)]:
         with pytest.raises(PeerError, match="no accepted sketch"):
             after_a_round(each, "blame", say.Blame, site)

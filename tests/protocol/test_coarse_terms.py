@@ -5,7 +5,7 @@ import pytest
 
 from secagg import InMemoryFederation
 from secagg.errors import PeerError
-from secagg.protocol.coordinator import decisions
+from secagg.protocol.coordinator import cohort
 from tests.simulator import Simulator
 
 NOISE = np.random.default_rng(0).normal(size=(4, 3, 100))
@@ -22,8 +22,8 @@ def updates(giant):
     ("plan", "giant"), [({}, 2.0**31), ({"bits": 16}, 2.0**15), ({"rule": "norm"}, 2.0**27)]
 )
 def test_a_site_refuses_terms_that_would_round_its_update_away(monkeypatch, plan, giant):
-    monkeypatch.setattr(decisions, "coarseners", lambda *_: {})
-    monkeypatch.setattr(decisions, "outsized", lambda _: {})
+    monkeypatch.setattr(cohort, "coarseners", lambda *_: {})
+    monkeypatch.setattr(cohort, "outsized", lambda _: {})
     simulator = Simulator(4, **plan).begin(updates(giant)).run_until("upload")
     with pytest.raises(PeerError, match=r"put site-3 in the cohort.*site-0 would be rounded away"):
         simulator.ask(0)

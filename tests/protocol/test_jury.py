@@ -85,9 +85,7 @@ def test_the_coordinator_is_sent_no_sketch():
     seen = b"".join(reply.message + bytes(reply.bulk) for _, reply in federation.received)
     assert any(own) and own not in seen
     steps = [request.step for _, request in federation.sent if request.round]
-    assert " ".join(k for k, _ in itertools.groupby(steps)) == (
-        "train upload sketch jury confirm unmask"
-    )
+    assert " ".join(k for k, _ in itertools.groupby(steps)) == "train upload sketch jury confirm"
 
 
 @pytest.mark.parametrize("step", ["train", "upload", "sketch", "jury", "confirm", "unmask"])

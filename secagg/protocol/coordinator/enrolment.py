@@ -228,6 +228,9 @@ class Enrolment:
             expected = derivations.pair_keys(self._scope.run, public_keys)
             if (half.recipient, half.keys) != (peer, expected):
                 raise VerificationError(f"its half for {peer} is meant for another key")
+            # A peer on the first release would refuse all its halves for one unknown field.
+            if bool(self._party.plan.jury) != (half.juror_key is not None):
+                raise VerificationError(f"its half for {peer} is not made for this plan's judge")
             # The first half is the one that the secret rests on, until any of the keys changes.
             if keys.get(peer) != expected:
                 halves[peer], keys[peer] = signed, expected
