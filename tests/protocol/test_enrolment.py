@@ -218,6 +218,12 @@ def test_a_site_that_withholds_halves_is_refused():
     assert "one half for each peer" in federation.enrol().refused["site-4"]
 
 
+def test_a_site_whose_halves_are_for_another_judge_is_refused():
+    federation = Simulator(5, "norm", judge="sites")
+    federation.lie(4, "roster", spoiled_halves(federation, [0], juror_key=None))
+    assert "not made for this plan's judge" in federation.enrol().refused["site-4"]
+
+
 def test_enrolment_happens_once_and_a_latecomer_joins_between_rounds():
     federation = Simulator()
     assert len(federation.enrol(names(0, 1, 2, 3)).ready) == 4

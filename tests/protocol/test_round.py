@@ -189,7 +189,7 @@ def test_metrics_are_averaged_and_one_that_not_every_site_has_is_left_out():
     assert "'odd' is left out" in average.warnings[0]
 
 
-@pytest.mark.parametrize("metrics", [{"m": [0.0] * 5000}, {"m" * 65: 1.0}])
+@pytest.mark.parametrize("metrics", [{"m": [0.0] * 20_000}, {"m" * 65: 1.0}])
 def test_a_site_with_outsized_metrics_says_so(metrics):
     outcome = Simulator().begin(metrics=[{}] * 4 + [metrics]).finish()
     assert "training metric" in outcome.excluded["site-4"]

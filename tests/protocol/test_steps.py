@@ -37,9 +37,9 @@ def test_a_site_answers_a_step_only_in_its_turn(step):
 @pytest.mark.parametrize(
     ("settings", "mishap", "path"),
     [
-        ({}, None, "train upload confirm unmask"),
-        ({"rule": "norm"}, None, "train upload sketch confirm unmask"),
-        ({"referee": True}, None, "train upload judge confirm unmask close"),
+        ({}, None, "train upload confirm"),
+        ({"rule": "norm"}, None, "train upload sketch confirm"),
+        ({"referee": True}, None, "train upload judge confirm close"),
         ({"scheme": "ckks", "rule": "norm"}, None, "key train upload sketch judge open close"),
         ({}, "vanishes", "train upload confirm unmask recover"),
         ({"rule": "norm"}, "lies", "train upload sketch confirm unmask blame close"),

@@ -29,7 +29,7 @@ def trips(monkeypatch):
 
 
 def rounds(out):
-    return json.loads((out / "results.json").read_text())["rounds"]
+    return json.loads((out / "summary.json").read_text())["rounds"]
 
 
 def test_after_the_first_round_no_upload_takes_a_trip_and_the_log_proves_the_terms(

@@ -7,7 +7,7 @@ from secagg.crypto.hashing import sha256
 from secagg.protocol.messages import Proposal, Train
 from secagg.protocol.party import Party
 from secagg.protocol.terms import Announced, RoundSetup, Terms
-from secagg.protocol.wire import Record
+from secagg.protocol.wire import MAX_ITEMS, Record
 
 
 class Forecast(Record):
@@ -31,6 +31,8 @@ class Forecast(Record):
         announced = {site: self.announced[site] for site in train.cohort}
         setup = RoundSetup(train=train, train_digest=b"", announced=announced)
         terms = Terms(party.plan, party.plan_digest, setup)
+        if len(terms.ranges) > MAX_ITEMS:
+            return None
         unpaired = {peer for said in terms.announcements.values() for peer in said.unpaired}
         early = plan.traits.pair_secrets and unpaired.isdisjoint(train.cohort)
         return Proposal(
