@@ -313,6 +313,13 @@ class Config(StrictModel):
             )
         if self.privacy.epsilon and self.evaluation.metric and not self.has_test_set:
             raise ValueError("evaluation: under privacy the sites give no scores to go by")
+        if self.evaluation.with_training and (
+            self.filter.rule != NO_FILTER or self.strategy.fraction < 1
+        ):
+            raise ValueError(
+                "evaluation.with_training: where a filter or strategy.fraction leaves a site out "
+                "of a sum, the difference between two rounds' scores would show its labels"
+            )
         if self.baseline:
             self._require_plain()
         if self.strategy.name == SCAFFOLD:

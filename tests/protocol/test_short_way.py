@@ -9,6 +9,7 @@ from secagg import InMemoryFederation
 from secagg.errors import PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.derivations import seed_commitment
+from secagg.protocol.policy import Policy
 from secagg.protocol.schemes.masks.unmasking import seeds_lock
 from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site.machine import Progress
@@ -277,6 +278,20 @@ def test_counts_are_added_with_no_weights_and_only_if_every_site_has_them():
     del metrics[3]["»rows"]
     mean = Simulator(4).begin(weights=[3, 50, 700, 9000], metrics=metrics).finish().average
     assert mean.metrics == {"»hits": [4, 6]}
+
+
+def test_counts_that_ride_are_known_as_a_repeat_of_the_same_tally():
+    federation = Simulator(4)
+    federation.change(0, policy=Policy(max_repeats=0))
+
+    def round_on(model, **given):
+        federation.begin(**given)
+        federation.assignments["site-0"] = replace(federation.assignments["site-0"], model=model)
+        return federation.finish()
+
+    assert not round_on(b"one", updates=[np.array([3.0, 4.0])] * 4, tally=True).excluded
+    outcome = round_on(b"another", metrics=[{"»x": [3.0, 4.0]}] * 4)
+    assert "the same tally before" in outcome.excluded["site-0"]
 
 
 def test_locked_seeds_open_only_for_a_quorum_on_one_verdict():

@@ -71,3 +71,9 @@ def test_scores_that_ride_are_those_of_a_tally_even_after_a_crash(tmp_path, trip
 def test_scores_that_come_late_cannot_choose_the_best_model():
     with pytest.raises(ConfigError, match="does not go with best, patience or every"):
         config("evaluation.with_training=true", "evaluation.patience=2")
+
+
+@pytest.mark.parametrize("settings", [(), ("filter.rule=none", "strategy.fraction=0.8")])
+def test_scores_do_not_ride_in_sums_that_leave_sites_out(settings):
+    with pytest.raises(ConfigError, match="would show its labels"):
+        config("evaluation.with_training=true", *settings)

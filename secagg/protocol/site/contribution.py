@@ -14,6 +14,7 @@ from secagg.crypto.masks import Words
 from secagg.errors import Declined, PeerError, SiteFault, UpdateError
 from secagg.protocol import privacy
 from secagg.protocol.messages import (
+    COUNT,
     MAX_METRIC_NAME,
     MAX_METRIC_VALUES,
     MAX_METRICS,
@@ -165,6 +166,12 @@ def encoded(store: Store, terms: Terms, site: str, group: Group | None = None) -
     return itertools.chain(
         sixteen_bits.packed(scaled[:floats], extras.dither), encode(scaled[floats:])
     )
+
+
+def counts(store: Store) -> bytes:
+    """Return the counts among its metrics, in the form in which a tally of them is stored."""
+    metrics = _Extras.load(store, _EXTRAS).metrics
+    return b"".join(np.array(metrics[name]).tobytes() for name in metrics if name.startswith(COUNT))
 
 
 def erase_plain(store: Store) -> None:
