@@ -10,6 +10,7 @@ from secagg.errors import PeerError
 from secagg.protocol import messages as say
 from secagg.protocol.derivations import seed_commitment
 from secagg.protocol.policy import Policy
+from secagg.protocol.scales import Range
 from secagg.protocol.schemes.masks.unmasking import seeds_lock
 from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site.machine import Progress
@@ -261,6 +262,33 @@ def test_sites_refuse_scales_under_which_the_sum_could_wrap():
     federation = steady(begin={"updates": flat(1, 1, 1, 1)}).begin(flat(1, 1, 1, 1))
     with pytest.raises(PeerError, match="need other scales"):
         insist(propose(federation, scales=(29,))).ask(0)
+
+
+def test_a_proposed_scale_must_keep_the_promised_error():
+    """Among 100 sites, that allows fewer bits than the headroom would."""
+    weights = dict.fromkeys(map(name, range(100)), 1.0)
+    values = Range(bounds=weights, room=2.0**31, spare_bits=6)
+    finest = values.finest(weights)
+    assert [values.suits(weights, finest / 2**bits) for bits in (4, 5)] == [True, False]
+
+
+def test_sites_refuse_early_uploads_that_leave_out_a_metric_that_all_have():
+    federation = steady(begin={"metrics": [{"loss": 1.0}] * 4})
+    federation.begin(metrics=[{"loss": 1.0, "recall": 1.0}] * 4)
+    with pytest.raises(PeerError, match="other scales or metrics"):
+        insist(federation).ask(0)
+
+
+def test_sites_refuse_a_metric_that_one_of_them_lacks():
+    """Its sum would be over fewer sites than the plan's minimum."""
+    federation = steady(begin={"metrics": [{"loss": 1.0}] * 4})
+    federation.begin(metrics=[{"loss": 1.0, "b": 1.0}] * 3 + [{"b": 1.0}])
+    announcements = {s: Signed.unpack(federation.ask(s).message) for s in federation.names}
+    cohort = federation.ledger.say(say.Announcements, announcements=announcements, early=True)
+    with pytest.raises(PeerError, match="other scales or metrics"):
+        federation.ask(0, federation.packet("upload", cohort))
+    with pytest.raises(PeerError, match="this site made none"):
+        federation.ask(3, federation.packet("upload", cohort))
 
 
 def test_under_privacy_only_the_plans_own_scales_are_taken():
