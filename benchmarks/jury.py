@@ -1,16 +1,20 @@
 """What a jury costs a site, and whether its verdict and mean are those of the coordinator.
 
-    .venv/bin/python benchmarks/jury.py [beside | SITESxPARAMETERS ...]
+    .venv/bin/python benchmarks/jury.py [beside | twice SCRIPT ... | SITESxPARAMETERS ...]
 
 A tenth of the sites send their updates times −10. The second round is measured, since it has a
 trend. Beside the jury, the coordinator's own judging is run on the sketches that were dealt.
-`beside` compares the CPU time of whole rounds of 10 sites under each judge.
+`beside` compares the CPU time of whole rounds of 10 sites under each judge. `twice` runs another
+benchmark with a jury, and counts the verdicts that the coordinator would have given too.
 """
 
+import runpy
 import statistics
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -19,6 +23,7 @@ from secagg import InMemoryFederation
 from secagg.crypto.signing import verify_once
 from secagg.protocol.coordinator.trend import trend_sketch
 from secagg.protocol.judges.interface import decide_here
+from secagg.protocol.judges.jury import judge as jury
 from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.judges.verdict import Sketches, Submission, decide
 from secagg.protocol.site.machine import Site
@@ -38,15 +43,43 @@ HEADER = (
 )
 
 
-class Meter:
-    """Stands between the parts of a round, to time them and to judge a second time."""
+class SecondJudge(ExitStack):
+    """Notes whether each verdict of a jury is the coordinator's on the sketches that were dealt."""
 
     def __init__(self):
-        self.seconds, self.for_jury, self.received = Counter(), Counter(), Counter()
-        self.sketches, self.jurors, self.same, self.aside = {}, set(), [], 0.0
+        super().__init__()
+        self.sketches, self.same, self.aside = {}, [], 0.0
 
     def __enter__(self):
-        handle, deal = Site.handle, Trial.deal
+        deal = Trial.deal
+
+        def dealing(trial, session, dealer, values):
+            self.sketches[dealer] = values
+            return deal(trial, session, dealer, values)
+
+        self.enter_context(patch.object(Trial, "deal", dealing))
+        self.enter_context(patch.object(jury, "decide_here", self._judged_twice))
+        return self
+
+    def _judged_twice(self, ledger, given):
+        started, memory = time.process_time(), ledger.state.reputation.memory
+        sketches = {site: self.sketches[site] for site in given.candidates}
+        seen = Sketches(ledger.terms, sketches, trend_sketch(ledger))
+        clear = Submission(given.uploads, given.candidates, seen)
+        sighted = decide(ledger.terms, ledger.scope, "coordinator", clear, memory).verdict
+        self.aside += time.process_time() - started
+        blind = decide_here(ledger, given)
+        self.same.append(blind == sighted.replace(sketch_sum=None))
+        return blind
+
+
+class Meter(SecondJudge):
+    """Also times each site's work, and counts what it is sent."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.seconds, self.for_jury, self.received = Counter(), Counter(), Counter()
+        self.jurors, handle, deal = set(), Site.handle, Trial.deal
 
         def handling(site, packet, assignment=None):
             verify_once.cache_clear()  # real sites do not share a process
@@ -60,33 +93,14 @@ class Meter:
             return reply
 
         def dealing(trial, session, dealer, values):
-            self.sketches[dealer], started = values, time.process_time()
+            started = time.process_time()
             dealt = deal(trial, session, dealer, values)
             self.for_jury[dealer] += time.process_time() - started
             return dealt
 
-        self._patches = [
-            patch.object(Site, "handle", handling),
-            patch.object(Trial, "deal", dealing),
-            patch("secagg.protocol.judges.jury.judge.decide_here", self._judged_twice),
-        ]
-        for each in self._patches:
-            each.start()
+        self.enter_context(patch.object(Site, "handle", handling))
+        self.enter_context(patch.object(Trial, "deal", dealing))
         return self
-
-    def __exit__(self, *_):
-        for each in self._patches:
-            each.stop()
-
-    def _judged_twice(self, ledger, given):
-        started, memory = time.process_time(), ledger.state.reputation.memory
-        seen = Sketches(ledger.terms, self.sketches, trend_sketch(ledger))
-        clear = Submission(given.uploads, given.candidates, seen)
-        sighted = decide(ledger.terms, ledger.scope, "coordinator", clear, memory).verdict
-        self.aside += time.process_time() - started
-        blind = decide_here(ledger, given)
-        self.same.append(blind == sighted.replace(sketch_sum=None))
-        return blind
 
 
 def row(sites, parameters):
@@ -138,7 +152,17 @@ def _seconds(federation, updates):
         return time.process_time() - started - meter.aside
 
 
+def twice(script, *arguments):
+    sys.argv = [script, *arguments]
+    with_jury = partial(InMemoryFederation, judge="sites")
+    with SecondJudge() as second, patch("secagg.InMemoryFederation", with_jury):
+        runpy.run_path(script, run_name="__main__")
+    print(f"{sum(second.same)} of the jury's {len(second.same)} verdicts were the coordinator's")
+
+
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["twice"]:
+        sys.exit(twice(*sys.argv[2:]))
     if sys.argv[1:] == ["beside"]:
         sys.exit(beside())
     print("|", " | ".join(HEADER), "|\n" + "|---" * len(HEADER) + "|")
