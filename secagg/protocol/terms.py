@@ -196,9 +196,8 @@ class Terms:
             bounds = {site: bound(said[site].magnitudes[index]) for site in said}
             segment = self._segment(slot, bounds, len(self._shared) + index)
             if slot.start < self.sixteen_bit_values:  # each site may round up by a whole unit
-                room = sixteen_bits.ROOM - len(self.cohort)
-                narrow = {"spare_bits": 0, "fewest_steps": FEWEST_STEPS[16]}
-                segment = replace(segment, room=room, rounding=1.0, **narrow)
+                room, steps = sixteen_bits.ROOM - len(self.cohort), FEWEST_STEPS[16]
+                segment = replace(segment, room=room, rounding=1, spare_bits=0, fewest_steps=steps)
             segments.append(segment)
         return segments
 
