@@ -145,7 +145,9 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
         if (half.recipient, half.keys) != (party.name, keys):
             raise PeerError(COORDINATOR, f"relayed a half that {peer} meant for another key")
         if party.plan.jury:
-            juror_keys[peer] = half.juror_key or b""
+            if half.juror_key is None:
+                raise PeerError(COORDINATOR, f"relayed a half from {peer} with no juror's key")
+            juror_keys[peer] = half.juror_key
         # Nobody else can tell whether a half opens. One that does not costs only this pair's mask.
         with suppress(VerificationError):
             binding = derivations.half_binding(keys, peer, party.name)

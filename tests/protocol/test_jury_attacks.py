@@ -142,6 +142,12 @@ def test_answers_open_only_if_a_quorum_was_asked_one_question():
     assert opens(federation, "jury", asked) == set(names(0, 1, 2, 3, 4))
 
 
+def test_as_many_colluders_as_the_shares_withstand_cannot_have_two_questions_answered():
+    """Two colluders among ten would make six with each half of the honest jurors."""
+    federation = jury_of(10).begin(updates_of(10)).run_until("jury")
+    assert opens(federation, "jury", {site: federation.request(site) for site in range(6)}) == set()
+
+
 def test_a_colluder_cannot_deal_each_juror_another_vector():
     federation = jury_of().begin(updates_of(5)).run_until("jury")
     trial, request, asked = trial_of(federation), federation.statement(), {}
@@ -233,6 +239,18 @@ def test_a_juror_that_was_shown_other_keys_of_a_dealer_shows_no_key():
     misled.save(federation.stores["site-0"], "session")
     with pytest.raises(PeerError, match="on another roster"):
         federation.ask(0)
+
+
+def test_a_site_refuses_a_half_with_no_jurors_key():
+    federation = jury_of()
+    federation.enrol()
+    pair = next(sent for site, sent in federation.sent if (site, sent.step) == ("site-0", "pair"))
+    said = read(say.Pair, pair)
+    half = say.Half.unpack(said.halves["site-4"].body).replace(juror_key=None)
+    halves = {**said.halves, "site-4": half.sign(federation.parties["site-4"].key)}
+    signed = said.replace(halves=halves).sign(federation.parties[COORDINATOR].key)
+    with pytest.raises(PeerError, match="from site-4 with no juror's key"):
+        federation.ask(0, replace(pair, message=signed.pack()))
 
 
 def test_a_dealer_needs_the_key_of_every_juror():
@@ -490,7 +508,9 @@ def test_jurors_cannot_spoil_locks_until_their_own_answers_decide():
         return said.replace(locked=said.locked.replace(pads=pads))
 
     federation.lie(2, "jury", without_a_pad).lie(3, "jury", without_a_pad)
-    assert "do not agree" in run(federation).failure
+    outcome = run(federation)
+    assert "do not agree" in outcome.failure
+    assert "the locked answers of these jurors did not open: site-0" in outcome.warnings
 
 
 def test_a_juror_that_withholds_and_lies_costs_only_its_own_update(answers, withholds):

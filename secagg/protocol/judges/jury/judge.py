@@ -148,6 +148,8 @@ class JuryJudge(Judge):
         _require_enough(ledger, trial, len(said))
         lock = trial.lock(Step.JURY, ledger.state.jury.request)
         answers = lock.open({juror: own.locked for juror, own in said.items()})
+        if shut := [juror for juror in said if juror not in answers]:
+            ledger.warn(f"the locked answers of these jurors did not open: {', '.join(shut)}")
         held = {juror: [s for s in present if s not in own.shown] for juror, own in said.items()}
         dealers = [site for site in present if site not in faulty]
         if not dealers or not (agreed := agreed_products(trial, dealers, held, answers)):

@@ -60,7 +60,8 @@ class Trial:
 
     @property
     def quorum(self) -> int:
-        return self.plan.quorum(len(self.case.jurors))
+        """Two quorums share more than t jurors, so t cannot have two questions answered."""
+        return (len(self.case.jurors) + self.degree) // 2 + 1
 
     @cached_property
     def sharing(self) -> Sharing:
