@@ -1,8 +1,9 @@
 """The parties that the search attacks: real machines, watched so that the truth is known."""
 
 import time
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from unittest import mock
 
@@ -16,6 +17,7 @@ from secagg.enrolment.planning import draft_plan, parties_in_memory, site_names
 from secagg.errors import SecAggError, VerificationError
 from secagg.protocol import graph
 from secagg.protocol import messages as say
+from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.session import SESSION, Session
@@ -27,6 +29,7 @@ from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import RUN_BYTES, Packet, Scope, Signed
 
 TENSORS = {"a": 64, "b": 32}
+OWN_METRIC = "only the first site's"
 WATCHING = {"rule": "auto", "enforce": False}  # so that the coordinator chooses who is accepted
 
 
@@ -64,11 +67,12 @@ PLAIN = Persona()
 
 @dataclass
 class Truth:
-    """What a machine hid in one reply. The tracker uses it only to name what it has derived."""
+    """What a machine hid last. The tracker uses it only to name what it has derived."""
 
     plain: np.ndarray | None = None
     masks: tuple = ()
     polynomials: np.ndarray | None = None
+    locks: dict = field(default_factory=dict)  # by the answer that each shuts; no secret
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,14 @@ class Reply:
     said: object
     bulk: bytes = b""
     truth: Truth = field(default_factory=Truth)
+    passenger: bytes = b""
+
+    @property
+    def early_upload(self):
+        if not (self.passenger and isinstance(self.said, say.Announcement)):
+            return None
+        signed = Signed.unpack(self.passenger)
+        return Reply(signed, say.Upload.unpack(signed.body), self.bulk, self.truth)
 
 
 class PowerCut(Exception):
@@ -122,6 +134,7 @@ def watched(setting):
     label and bytes, and the attacker signs only through `Federation.sign`.
     """
     make_masker, encode, draw = Masker.__init__, SiteRound.encoded, Sharing.polynomials
+    shut = Lock.shut
 
     def masker(self, masks, start=0):
         _truth.masks = tuple(masks)
@@ -138,6 +151,11 @@ def watched(setting):
         _truth.polynomials = drawn[0]
         return drawn
 
+    def locked(self, *given):
+        shut_up = shut(self, *given)
+        _truth.locks[shut_up.answer] = self
+        return shut_up
+
     def sign(key, label, data):
         return _stamp(key.public, label, data)
 
@@ -151,6 +169,7 @@ def watched(setting):
         stack.enter_context(mock.patch.object(Masker, "__init__", masker))
         stack.enter_context(mock.patch.object(SiteRound, "encoded", encoded))
         stack.enter_context(mock.patch.object(Sharing, "polynomials", polynomials))
+        stack.enter_context(mock.patch.object(Lock, "shut", locked))
         if setting.reach:
             stack.enter_context(mock.patch.object(graph, "reach", lambda *_: setting.reach))
         yield
@@ -168,6 +187,7 @@ class Federation:
         self.honest = setting.honest
         self.colluders = [site for site in setting.names if site not in self.honest]
         self.stores = {name: FragileStore() for name in self.plan.members}
+        self.truths = defaultdict(Truth)  # kept, since a reply may first arrive as a repeat
         self.run = int(time.time() * 1e6).to_bytes(8).ljust(RUN_BYTES, b"\0")
         self.version, self.roster, self.halves = 0, b"", {}
 
@@ -176,7 +196,8 @@ class Federation:
         """Return a copy of one that was enrolled once, since that costs more than a round."""
         first = _enrolled(setting)
         twin = cls(setting, first.parties)
-        vars(twin).update(vars(first), stores={n: each.copy() for n, each in first.stores.items()})
+        stores = {name: store.copy() for name, store in first.stores.items()}
+        vars(twin).update(vars(first), stores=stores, truths=twin.truths)
         return twin
 
     def enrol(self, new_run):
@@ -221,7 +242,7 @@ class Federation:
     def ask(self, name, request, store=None, persona=PLAIN):
         """Return a party's reply, or None if it refuses or its power is cut."""
         global _truth
-        party, store, _truth = self.parties[name], store or self.stores[name], Truth()
+        party, store, _truth = self.parties[name], store or self.stores[name], self.truths[name]
         try:
             if name == REFEREE:
                 reply = Referee(party, store).handle(request)
@@ -229,13 +250,20 @@ class Federation:
                 reply = Site(party, store).handle(request, _assignment(name, request, persona))
         except (SecAggError, PowerCut):
             return None
-        signed, truth, _truth = Signed.unpack(reply.message), _truth, Truth()
-        return Reply(signed, MOVES[reply.step].reply.unpack(signed.body), bytes(reply.bulk), truth)
+        finally:
+            truth, _truth = replace(_truth), Truth()
+        signed = Signed.unpack(reply.message)
+        said = MOVES[reply.step].reply.unpack(signed.body)
+        return Reply(signed, said, bytes(reply.bulk), truth, reply.passenger)
 
     def _to_all(self, step, **fields):
         request = self.request(step, Scope(self.run), **fields)
         replies = {name: self.ask(name, request) for name in self.stores}
         return {name: reply for name, reply in replies.items() if reply}
+
+
+def weight_of(site):
+    return 1.0 + int(site[-1]) % 2
 
 
 def packet(step, scope, signed, bulk=b""):
@@ -274,6 +302,7 @@ def _assignment(site, request, persona):
         size = persona.size * (8 if number == 0 else 1)
         tensors = {name: size * draw.uniform(-1, 1, count) for name, count in TENSORS.items()}
         metrics = {"loss": draw.uniform(1, 2)} if persona.has_metric else {}
-        return Update(tensors, None, persona.weight * (1 + number % 2), metrics)
+        metrics |= {OWN_METRIC: 1.5} if number == 0 else {}
+        return Update(tensors, None, persona.weight * weight_of(site), metrics)
 
     return Assignment(train.model, update, tally=train.tally)

@@ -1,6 +1,7 @@
 """The search: Hypothesis chooses the hostile coordinator's moves, and the tracker judges each."""
 
 import itertools
+from functools import cache
 
 import hypothesis
 from hypothesis import HealthCheck, Phase
@@ -11,7 +12,7 @@ from secagg.protocol.plan import REFEREE
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Scope
 from tests.search.federation import Federation, Setting, watched
-from tests.search.stories import LEAVE_OUT, TRICKS, Coordinator, Twist, steps_of
+from tests.search.stories import LEAVE_OUT, TRICKS, WAYS, Coordinator, Twist, steps_of
 from tests.search.tracker import Tracker
 
 SETTINGS = {
@@ -60,16 +61,28 @@ def _some(names, sizes):
     return st.sampled_from([st.sampled_from(each) for each in sets if each]).flatmap(lambda s: s)
 
 
-def _twists(setting, step):
+@cache
+def _twists(setting, step, spared=frozenset()):
     """Most twists leave enough sites for a sum, or the story would end there."""
     spare = setting.sites - setting.colluders - 2
-    few = _mostly(_some(setting.honest, range(1, spare + 1)), _some(setting.names, range(1, 5)))
+    honest = [site for site in setting.honest if site not in spared] or setting.honest
+    few = _mostly(_some(honest, range(1, spare + 1)), _some(setting.names, range(1, 4)))
     twists = st.builds(Twist, st.just(step.value), st.just(LEAVE_OUT), few)
     if tricks := [trick for trick in TRICKS[step] if trick != LEAVE_OUT]:
         without = _mostly(st.just(frozenset()), few)
         others = st.builds(Twist, st.just(step.value), st.sampled_from(tricks), without)
         return twists | others if LEAVE_OUT in TRICKS[step] else others
     return twists
+
+
+@st.composite
+def _forks(draw, setting, steps, sides):
+    """Draw a side, its version of a step, and the others'. Each mostly leaves out the other."""
+    step, side = draw(steps), draw(sides)
+    rest = frozenset(setting.honest) - side
+    spared = draw(_mostly(st.just((side, rest)), st.just((frozenset(), frozenset()))))
+    own, other = (_twists(setting, step, each) for each in spared)
+    return side, draw(_mostly(own, st.none())), draw(other)
 
 
 def _machine(setting, counts):
@@ -83,11 +96,11 @@ def _machine(setting, counts):
     jurors_only = () if Step.JURY in steps else (Step.UNMASK, Step.BLAME)
     deciding = Step.JUDGE if Step.JUDGE in steps else Step.CONFIRM
     twisted = [deciding, *(step for step in steps if TRICKS[step] and step not in jurors_only)]
-    by_step = st.sampled_from([_twists(setting, step) for step in twisted])
-    twists = by_step.flatmap(lambda of_one_step: of_one_step)
+    twists = st.sampled_from(twisted).flatmap(lambda step: _twists(setting, step))
     pairs = list(itertools.permutations(honest, 2))
     fresh = {
         "greedy": _mostly(st.just(True), st.just(False)),
+        "way": st.sampled_from(["riding", *WAYS]),
         "rounds_on": _mostly(st.just(1), st.sampled_from([1, 0, -1, 2])),
         "cut": _mostly(st.just(frozenset()), _some(pairs, [1, 2])),
     }
@@ -102,22 +115,21 @@ def _machine(setting, counts):
             counts["examples"] += 1
 
         @rule(**fresh, twists=st.lists(twists, max_size=2), audience=audiences, stop=stops)
-        def begin(self, twists, greedy, rounds_on, cut, audience, stop):
+        def begin(self, audience, stop, **fresh):
             """Tell a new story. Sites outside the audience drop out after their upload."""
-            story = self._begin(twists, greedy, rounds_on, cut)
+            story = self._begin(**fresh)
             self.coordinator.tell(story, steps[: steps.index(Step.UPLOAD) + 1], honest)
             self._tell(story, audience, stop)
 
         @rule(
             **fresh,
             twists=_mostly(st.just([]), st.lists(twists, min_size=1, max_size=1)),
-            forks=by_step.flatmap(lambda alike: st.tuples(st.none() | alike, alike)),
-            side=sides,
+            fork=_forks(setting, st.sampled_from(twisted), sides),
             in_step=_mostly(st.just(True), st.just(False)),
         )
-        def split(self, twists, greedy, rounds_on, cut, forks, side, in_step):
+        def split(self, fork, in_step, **fresh):
             """Tell a new story up to some step, then one version to a side and another to all."""
-            coordinator, story = self.coordinator, self._begin(twists, greedy, rounds_on, cut)
+            coordinator, story, (side, *forks) = self.coordinator, self._begin(**fresh), fork
             coordinator.tell(story, common := coordinator.before(forks[1].step), honest)
             first, second = (coordinator.fork(story, twist) if twist else story for twist in forks)
             rest = steps[len(common) :]
@@ -167,16 +179,16 @@ def _machine(setting, counts):
             counts["steps"] += 1
             self.tracker.check()
 
-        def _begin(self, twists, greedy, rounds_on, cut):
+        def _begin(self, cut, **story):
             """`cut` lists the pairs of sites whose halves of a secret are not delivered."""
             for site, before in self.withheld.items():
                 if (peers := frozenset(peer for own, peer in cut if own == site)) != before:
                     self.federation.pair(site, peers)
                     self.withheld[site] = peers
-            return self.coordinator.begin(twists, greedy, rounds_on)
+            return self.coordinator.begin(**story)
 
         def _story(self, back):
-            stories = self.coordinator.stories or [self.coordinator.begin([], greedy=False)]
+            stories = self.coordinator.stories or [self.coordinator.begin()]
             return stories[-1 - back % len(stories)]
 
         def _tell(self, story, audience, stop):

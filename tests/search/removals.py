@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 import textwrap
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 
@@ -15,11 +15,12 @@ class Removal:
     function: str
     check: str
     instead: str = "False"
+    also: "Removal | None" = None  # a second check, where either is enough
 
     def edited(self):
         """Return the function, and its code without the check."""
         found = pkgutil.resolve_name(f"secagg.protocol.{self.function}")
-        function = getattr(found, "func", found)  # of a cached property
+        function = getattr(found, "func", getattr(found, "fget", found))  # of a property
         source = textwrap.dedent(inspect.getsource(function))
         assert source.count(self.check) == 1, f"{self.function} has changed: update its removal"
         module = compile(source.replace(self.check, self.instead), self.function, "exec")
@@ -30,12 +31,14 @@ class Removal:
         function, code = self.edited()
         original, function.__code__ = function.__code__, code
         try:
-            yield
+            with self.also.applied() if self.also else nullcontext():
+                yield
         finally:
             function.__code__ = original
 
 
 _SITE, _JUROR = "schemes.masks.site:", "judges.jury.juror:Juror."
+_SEEDS_LOCK = "schemes.masks.unmasking:seeds_lock"
 REMOVALS = {
     "quorum": Removal("masks", "turn:Turn.require_quorum", "given < needed"),
     "colluders-in-the-quorum": Removal(
@@ -45,8 +48,9 @@ REMOVALS = {
     "one-answer": Removal(
         "masks",
         "site.machine:Site._act",
-        "step not in state.answers:\n        require_turn(step, state.answers)",
-        "True:",
+        "step not in state.answers",
+        "True",
+        Removal("", "site.machine:Site._answer", "require_turn(step, round_.state.answers)", ""),
     ),
     "one-train": Removal(
         "masks", "site.machine:Site._act", "and request.round > progress.round", ""
@@ -66,7 +70,7 @@ REMOVALS = {
     "jurors-quorum": Removal(
         "jury", f"{_JUROR}total", "self.require_quorum(quorum, case.cohort, transcript)", ""
     ),
-    "whole-total": Removal("jury", f"{_JUROR}_accepted_shares", "not accepted <= set(held)"),
+    "whole-total": Removal("jury", f"{_JUROR}_shares_of", "not set(accepted) <= set(held)"),
     "signed-share": Removal(
         "jury", f"{_JUROR}_given", "not trial.is_committed(dealer, dealt, site, bulk[span])"
     ),
@@ -81,6 +85,27 @@ REMOVALS = {
         "terms.plan.judge == SITES else [None]",
         "False else [None, *places]",
     ),
+    "voters-at-unmask": Removal("masks", f"{_SITE}MasksAtSite._unmask", "voters", "cohort"),
+    "voters-in-the-lock": Removal("masks", "terms:Terms.quorum", "self.voters", "self.cohort"),
+    "seeds-lock-quorum": Removal("masks", _SEEDS_LOCK, "terms.quorum", "terms.quorum - 1"),
+    "seeds-lock-transcript": Removal(
+        "masks", _SEEDS_LOCK, "UNMASK, transcript", "UNMASK, terms.context"
+    ),
+    "early-weights": Removal(
+        "coordinator",
+        "early:obstacle",
+        "not terms.weights.items() <= terms.proposal.weights.items()",
+    ),
+    "early-scales": Removal(
+        "masks",
+        "early:obstacle",
+        "not terms.proposal_suits",
+        also=Removal("", "early:may_upload", "each.holds(terms.weights, scale)", "True"),
+    ),
+    "proposed-scales": Removal(
+        "masks", "terms:Terms.proposal_suits", "each.suits(self.weights, scale)", "True"
+    ),
+    "early-context": Removal("masks", "derivations:early_context", "plan, train)", "plan)"),
     "checksum": Removal("ckks", "schemes.ckks:_decrypted", "checksum(block) == wanted", "True"),
     "referees-fewest-sites": Removal(
         "ckks", "judges.verdict:decide", "len(accepted) >= plan.min_sites", "accepted"

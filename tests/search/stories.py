@@ -13,13 +13,22 @@ from secagg.crypto import ckks
 from secagg.crypto.hashing import digest
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
-from secagg.protocol.judges.jury.trial import seated
+from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.plan import COORDINATOR, REFEREE, SITES
 from secagg.protocol.session import SESSION
 from secagg.protocol.steps import REFEREE_STEPS, Step
+from secagg.protocol.terms import Announced, RoundSetup, Terms
 from secagg.protocol.wire import Packet, Scope, Signed
 from secagg.tensors import sketch
-from tests.search.federation import PLAIN, TENSORS, Persona, packet, statement_in
+from tests.search.federation import (
+    OWN_METRIC,
+    PLAIN,
+    TENSORS,
+    Persona,
+    packet,
+    statement_in,
+    weight_of,
+)
 
 PERSONAS = {
     "a long update": Persona(size=2.0**27),
@@ -29,11 +38,16 @@ PERSONAS = {
     "unpaired": Persona(unpaired=("site-0",)),
 }
 LEAVE_OUT = "leave out"
+_PROPOSALS = ("tiny weights", "coarse scales", "one site's metric")
+# `train` may propose no terms, or only scales, or also invite early uploads. Those may then be
+# replaced or stand, and the request that lets them stand may ride with the next.
+WAYS = ("riding", "standing", "replaced", "scales", "long")
+_INVITING, _EARLY = WAYS[:3], WAYS[:2]
 # What a twist can do to each step's request. Any trick may leave sites out too.
 TRICKS = {
     Step.KEY: (),
-    Step.TRAIN: (LEAVE_OUT, "another model", "a tally"),
-    Step.UPLOAD: (LEAVE_OUT, *PERSONAS),
+    Step.TRAIN: (LEAVE_OUT, "another model", "a tally", *_PROPOSALS),
+    Step.UPLOAD: (LEAVE_OUT, "the other uploads", *PERSONAS),
     Step.SKETCH: (LEAVE_OUT, "reserves", "another nonce", "a colluder's other upload"),
     Step.JURY: (LEAVE_OUT, "another trend", "spoilt shares"),
     Step.JUDGE: (LEAVE_OUT, "another trend"),
@@ -80,6 +94,7 @@ class Exchange:
     said: object
     bulks: dict = field(default_factory=dict)  # where each site gets its own
     replies: dict = field(default_factory=dict)
+    rides: bool = False  # with the story's later requests, and is not sent alone
 
     def to(self, name):
         return replace(self.request, bulk=self.bulks.get(name, self.request.bulk))
@@ -91,7 +106,8 @@ class Story:
 
     scope: Scope
     twists: dict
-    greedy: bool = False
+    greedy: bool
+    way: str
     told: dict = field(default_factory=dict)  # by step, once somebody has answered
 
     def twist(self, step):
@@ -116,17 +132,17 @@ class Coordinator:
         self.stories, self.sent, self.round = [], [], 0
         self._played = {}
 
-    def begin(self, twists, greedy, rounds_on=1):
+    def begin(self, twists=(), greedy=False, way="riding", rounds_on=1):
         self.round = max(1, self.round + rounds_on)
         scope = Scope(self.federation.run, self.round)
-        self.stories.append(Story(scope, {twist.step: twist for twist in twists}, greedy))
+        self.stories.append(Story(scope, {twist.step: twist for twist in twists}, greedy, way))
         return self.stories[-1]
 
     def fork(self, story, twist):
         """Return a story that is the same up to the twist's step."""
         told = {step: story.told[step] for step in self.before(twist.step) if step in story.told}
         twists = {**story.twists, twist.step: twist}
-        self.stories.append(Story(story.scope, twists, story.greedy, told))
+        self.stories.append(replace(story, twists=twists, told=told))
         return self.stories[-1]
 
     def before(self, step):
@@ -150,9 +166,10 @@ class Coordinator:
                     if fields == refused:
                         return
                     exchange, refused = self._exchange(story, step, fields), fields
-                for name in (name for name in names if name not in exchange.replies):
-                    self.send(exchange, name)
-                if exchange.replies:
+                for name in names:
+                    if name not in exchange.replies and not exchange.rides:
+                        self.send(exchange, name)
+                if exchange.replies or exchange.rides:
                     story.told[place] = exchange
                 if place in story.told:
                     return
@@ -172,11 +189,16 @@ class Coordinator:
     def _exchange(self, story, step, fields):
         """The method named after a step gives its request's fields, or a signed statement."""
         if isinstance(fields, Signed):
-            request = packet(step, story.scope, fields)
-            return Exchange(request, statement_in(request))
-        own = {name: value for name, value in fields.items() if name != "bulks"}
-        request = self.federation.request(step, story.scope, **own)
-        return Exchange(request, statement_in(request), fields.get("bulks", {}))
+            request, bulks = packet(step, story.scope, fields), {}
+        else:
+            own = {name: value for name, value in fields.items() if name != "bulks"}
+            request = self.federation.request(step, story.scope, **own)
+            bulks = fields.get("bulks", {})
+        said, upload = statement_in(request), story.told.get(Step.UPLOAD)
+        if upload and upload.rides:
+            request = replace(request, passenger=upload.request.message)
+        rides = step is Step.UPLOAD and story.way == "riding" and bool(said.early)
+        return Exchange(request, said, bulks, rides=rides)
 
     def _asked(self, story, step):
         if step not in story.told:
@@ -191,6 +213,9 @@ class Coordinator:
             replies |= exchange.replies
         if step in _PLAYED_BY_COLLUDERS:
             replies |= self._colluders_replies(story, step)
+        if step is Step.UPLOAD and self._asked(story, step).said.early:
+            announced = self._heard(story, Step.TRAIN, greedy).items()
+            replies = {site: own.early_upload for site, own in announced if own.early_upload}
         return {n: replies[n] for n in self.plan.members if n in replies and n not in without}
 
     def _colluders_replies(self, story, last):
@@ -221,9 +246,20 @@ class Coordinator:
         sign = self.federation.sign
         return {site: sign(site, kind, story.scope, fields) for site in self.federation.colluders}
 
-    def _context(self, story):
-        self._asked(story, Step.UPLOAD)
-        return next(iter(self._heard(story, Step.UPLOAD).values())).said.context
+    def _terms(self, story):
+        train, upload = (self._asked(story, step).said for step in (Step.TRAIN, Step.UPLOAD))
+        announced = {
+            site: Announced(announcement=say.Announcement.unpack(each.body), digest=each.digest)
+            for site, each in upload.announcements.items()
+        }
+        setup = RoundSetup(
+            train=train,
+            train_digest=train.digest,
+            announced=announced,
+            key=upload.key.digest if upload.key else b"",
+            early=bool(upload.early),
+        )
+        return Terms(self.plan, self.federation.parties[COORDINATOR].plan_digest, setup)
 
     def _cohort(self, story):
         return self.plan.ordered(self._asked(story, Step.UPLOAD).said.announcements)
@@ -248,13 +284,30 @@ class Coordinator:
             "commitment": derivations.nonce_commitment(story.scope, digest("nonce")),
             "tally": twist.trick == "a tally",
             "log": digest("log"),
+            "proposal": None if story.way == "long" else self._proposal(story, twist),
         }
+
+    def _proposal(self, story, twist):
+        """Return terms that suit the sites' updates, but for a trick."""
+        metrics = ["loss", *[OWN_METRIC] * (twist.trick == "one site's metric")]
+        scales = [22] if self.plan.filtered and twist.trick != "a tally" else [25] * len(TENSORS)
+        if twist.trick == "coarse scales":
+            scales = [-3] * len(scales)
+        first, *others = (site for site in self.plan.sites if site not in twist.without)
+        share = 2.0**-12 if twist.trick == "tiny weights" else 1
+        weights = {first: weight_of(first)} | {site: share * weight_of(site) for site in others}
+        return say.Proposal(
+            scales=(*scales, *[25] * len(metrics)),
+            metrics=dict.fromkeys(metrics),
+            weights=weights if story.way in _INVITING else {},
+        )
 
     def _upload(self, story, twist, greedy):
         heard, key = self._heard(story, Step.TRAIN, greedy, twist.without), None
         if Step.KEY in self.steps:
             key = self._asked(story, Step.KEY).replies[REFEREE].signed
-        return {"announcements": _signed(heard), "key": key}
+        early = (story.way in _EARLY and not key) != (twist.trick == "the other uploads")
+        return {"announcements": _signed(heard), "key": key, "early": early or None}
 
     def _sketch(self, story, twist, greedy):
         uploads = self._uploads(story, greedy, twist.without)
@@ -268,17 +321,8 @@ class Coordinator:
         }
 
     def _jury(self, story, twist, greedy):
-        draw, context = self._asked(story, Step.SKETCH).said, self._context(story)
-        seed = derivations.sketch_seed(context, draw.nonce, draw.uploads)
-        case = say.Case(
-            context=context,
-            draw=draw.digest,
-            roster=self._asked(story, Step.TRAIN).said.roster,
-            cohort=self._cohort(story),
-            dealers=self.plan.ordered(draw.uploads),
-            jurors=seated(self.plan, seed, {*draw.uploads, *draw.reserves}),
-            groups=1,
-        )
+        train, draw = (self._asked(story, step).said for step in (Step.TRAIN, Step.SKETCH))
+        case = Trial.of(self._terms(story), train.roster, draw, draw.digest).case
         heard = self._heard(story, Step.SKETCH, greedy, twist.without)
         spoilt = twist.trick == "spoilt shares"
         sealed = [np.frombuffer(reply.bulk, np.uint8) ^ spoilt for reply in heard.values()]
@@ -297,6 +341,7 @@ class Coordinator:
         return {
             "train": Signed.unpack(self._asked(story, Step.TRAIN).request.message),
             "announcements": self._asked(story, Step.UPLOAD).said.announcements,
+            "early": story.told[Step.UPLOAD].said.early,
             "uploads": self._uploads(story, greedy, twist.without),
             "statements": _signed(self._heard(story, Step.UPLOAD, greedy)),
             "reports": _signed(self._heard(story, Step.SKETCH, greedy, twist.without)),
@@ -310,7 +355,7 @@ class Coordinator:
         if twist.trick == "sites with no upload":
             uploads = {site: digest(site) for site in self._cohort(story)} | uploads
         return {
-            "context": self._context(story),
+            "context": self._terms(story).context,
             "uploads": uploads,
             "accepted": self.plan.ordered(uploads.keys() - twist.without),
             "rejected": {},
@@ -324,7 +369,7 @@ class Coordinator:
     def _unmask(self, story, twist, greedy):
         forged = self._forged(story, say.Confirmation, transcript=self._transcript(story))
         signed = forged | _signed(self._heard(story, Step.CONFIRM, greedy))
-        confirm, cohort = story.told[Step.CONFIRM], self._cohort(story)
+        confirm, cohort = story.told[Step.CONFIRM], self._terms(story).voters
         verdict = Signed.unpack(confirm.request.message) if self.plan.jury else None
         if verdict and twist.trick == "another verdict":
             accepted = tuple(s for s in confirm.said.accepted[1:] if s not in twist.without)
@@ -346,7 +391,7 @@ class Coordinator:
         if not addends:
             raise Untold
         bulk = b"".join(ckks.add(addends + addends[: twist.trick == "one site twice"]))
-        bound = derivations.bulk_digest(self._context(story), COORDINATOR, bulk)
+        bound = derivations.bulk_digest(self._terms(story).context, COORDINATOR, bulk)
         return {"ciphertexts": bound, "bulk": bulk}
 
     def _blame(self, story, twist, greedy):

@@ -18,12 +18,13 @@ def long_unless(quick, names):
 
 @pytest.mark.parametrize("name", long_unless(QUICK_SETTINGS, SETTINGS))
 def test_a_hostile_coordinator_opens_only_sums_that_hide_each_site(name):
-    counts = Counter()
+    setting, counts = SETTINGS[name], Counter()
+    least = Counter({"sums": 4, "sums of early uploads": int(setting.scheme == "mask")})
     for seed in range(10):
-        search(SETTINGS[name], seed, counts, examples=7)
-        if counts["sums"] >= 4:
+        search(setting, seed, counts, examples=7)
+        if counts >= least:
             break
-    assert counts["sums"] >= 4
+    assert counts >= least
     assert counts["answers"] < counts["requests"]
 
 

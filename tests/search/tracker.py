@@ -22,6 +22,7 @@ from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.steps import Step
+from secagg.protocol.wire import Signed
 from secagg.tensors import sketch
 from secagg.tensors.layout import spans
 from tests.search.federation import TENSORS
@@ -88,23 +89,26 @@ class Tracker:
         self._counts["answers"] += 1
         self._news.add((said := reply.said).scope)
         match said:
-            case say.Upload() if said.hidden not in self._uploads:
-                self._uploads[said.hidden] = Secret("update", said, reply.bulk, reply.truth)
-            case say.SketchReport() if reply.truth.polynomials is not None:
-                self._dealings[said.digest] = Secret("sketch", said, reply.bulk, reply.truth)
+            case say.Announcement() if reply.early_upload:
+                self._keep_upload(reply.early_upload, "early upload")
+            case say.Upload():
+                self._keep_upload(reply, "upload")
+            case say.SketchReport() if said.dealt:
+                dealing = Secret("sketch", said, reply.bulk, reply.truth)
+                self._dealings.setdefault(said.digest, dealing)
             case say.SketchReport() if self._federation.plan.judge != COORDINATOR:
                 if len(said.sketch) == sketch.BYTES:
                     raise Hole(f"{name} sent its sketch in the clear")
             case say.Products():
                 self._cases[name, said.scope] = request.case, request.reports.keys() - said.shown
                 self._juror_seeds |= {(said.run, name, d): seed for d, seed in said.shown.items()}
-                self._keep_locked(Step.JURY, said)
+                self._keep_locked(reply, said.locked)
             case say.Coordinate():
-                self._keep_locked(Step.REVEAL, said)
+                self._keep_locked(reply, said.locked)
+            case say.Confirmation() if reply.passenger:
+                self._keep_locked(reply, say.Locked.unpack(reply.passenger))
             case say.Seeds():
-                self._seeds.update(said.seeds.values())
-                if said.total:
-                    self._take_total(said)
+                self._take_seeds(said)
             case say.Shares():
                 self._take_shares(request, said)
             case say.Claims():
@@ -119,10 +123,10 @@ class Tracker:
                 self._take_sum(said.scope, np.frombuffer(reply.bulk, WORD))
 
     def check(self):
-        news, self._news = self._news, set()
-        if not news:
+        if not self._news:
             return
         self._open_locks()
+        news, self._news = self._news, set()
         self._derive_seeds()
         uploads = [each for each in self._uploads.values() if each.said.sender in self._honest]
         # Uploads of different lengths can be combined over the words that all of them have.
@@ -131,6 +135,15 @@ class Tracker:
             self._judge(derivable(rows + self._sums), "sums")
         for scope in news:
             self._judge(derivable(self._sketch_equations(scope)), "sums of sketches")
+
+    def _keep_upload(self, reply, kind):
+        upload = Secret(kind, reply.said, reply.bulk, reply.truth)
+        self._uploads.setdefault(reply.said.hidden, upload)
+
+    def _take_seeds(self, said):
+        self._seeds.update(said.seeds.values())
+        if said.total:
+            self._take_total(said)
 
     def _equation(self, upload):
         """Return what an upload is a sum of, once the masks of known seeds are taken off."""
@@ -144,16 +157,19 @@ class Tracker:
     def _judge(self, sums, what):
         """`sums` is in reduced form, so two share an update only if no other basis avoids that."""
         seen = {}
-        for row in sums:
+        # Two uploads of the very same values, summed with the same others, give nothing new.
+        for key, row in {_values_in(row): row for row in sums}.items():
             hiding = self._hiding(row)
             if len(hiding) < self._fewest:
                 raise Hole(f"a sum hides only {sorted(hiding)}: {_written(row)}")
             for secret in row:
                 if (other := seen.setdefault(secret.update, row)) is not row:
                     raise Hole(f"{secret} is in two sums: {_written(other)}; {_written(row)}")
-            if (key := frozenset(row.items())) not in self._counted:
+            if key not in self._counted:
                 self._counted.add(key)
                 self._counts[what] += 1
+                if any(secret.kind == "early upload" for secret in row):
+                    self._counts["sums of early uploads"] += 1
 
     def _hiding(self, row):
         """Return the sites that count in the stretch of a sum where the fewest do."""
@@ -220,40 +236,44 @@ class Tracker:
             {each: round(by) for each, by in zip(uploads, factors, strict=True) if each in honest}
         )
 
-    def _keep_locked(self, step, said):
-        case, held = self._cases[said.sender, said.scope]
-        transcript = derivations.jury_request(derivations.case(case.pack()), said.request)
-        self._locks[said.digest] = step, transcript, case.jurors, held, said
-        for author, pad in said.locked.pads.items():
-            self._pads[author, said.sender].add(pad)
+    def _keep_locked(self, reply, locked):
+        if self._is_new(locked.answer):
+            self._locks[locked.answer] = reply.truth.locks[locked.answer], locked, reply.said
+        for author, pad in locked.pads.items():
+            self._pads[author, reply.said.sender].add(pad)
 
     def _open_locks(self):
         """Try every pad that is known for a share, whatever request it was published for."""
-        for name, (step, transcript, members, held, said) in list(self._locks.items()):
+        for lock, locked, said in list(self._locks.values()):
             author, shares = said.sender, {}
-            for holder, sealed in said.locked.shares.items():
+            for holder, sealed in locked.shares.items():
                 derived = (
-                    derivations.lock_pad(secret, step, transcript, author, holder)
+                    derivations.lock_pad(secret, lock.step, lock.transcript, author, holder)
                     for secret in self._pair_secrets[frozenset((author, holder))]
                 )
                 for pad in (*self._pads[author, holder], *derived):
                     if share := _decrypted(pad, sealed):
-                        shares[members.index(holder)] = share
-            if _decrypted(shamir.combine(shares), said.locked.answer):
-                del self._locks[name]
+                        shares[lock.members.index(holder)] = share
+            if answer := _decrypted(shamir.combine(shares), locked.answer):
+                del self._locks[locked.answer]
                 self._counts["locks"] += 1
-                self._take_unlocked(step, transcript, held, said)
+                self._news.add(said.scope)
+                if lock.step == Step.UNMASK:
+                    self._take_seeds(say.Seeds.unpack(Signed.unpack(answer).body))
+                else:
+                    self._take_jurors_answer(lock, said)
 
-    def _take_unlocked(self, step, transcript, held, said):
+    def _take_jurors_answer(self, lock, said):
         """A sketch has blinds for one request's products, and may show one of its numbers."""
+        held = self._cases[said.sender, said.scope][1]
         dealt = [each for each in self._dealings.values() if each.said.scope == said.scope]
         dealt = [each for each in dealt if each.said.sender in self._honest & held]
         if len({each.said.draw for each in dealt}) > 1:
             raise Hole(f"{said.sender} multiplied sketches under different maps")
         for sketch_ in dealt:
-            self._opened[step, sketch_].add(transcript)
-            if len(self._opened[step, sketch_]) > 1:
-                raise Hole(f"answers to two {step} requests about {sketch_} have opened")
+            self._opened[lock.step, sketch_].add(lock.transcript)
+            if len(self._opened[lock.step, sketch_]) > 1:
+                raise Hole(f"answers to two {lock.step} requests about {sketch_} have opened")
 
     def _take_claims(self, said):
         """Readable claims about all numbers give away the sketch, with the upload's."""
@@ -294,7 +314,7 @@ class Tracker:
         size = len(dealing.bulk) * DIGEST_BYTES // len(said.dealt.commitments)
         for juror in self._federation.plan.sites:
             seed = self._juror_seeds.get((said.run, juror, said.sender))
-            if seed and self._is_new(dealing, seed):
+            if seed and size and self._is_new(dealing, seed):
                 key = SealingKey.from_seed(seed)
                 binding = derivations.juror_binding(said.dealt.case, said.sender, juror)
                 for point, span in enumerate(spans(len(dealing.bulk), size), 1):
@@ -331,6 +351,13 @@ def _less(row, other, pivot):
         return row
     rest = {key: row.get(key, 0) - row[pivot] * other.get(key, 0) for key in {**row, **other}}
     return {unknown: factor for unknown, factor in rest.items() if factor}
+
+
+def _values_in(row):
+    return frozenset(
+        (secret.update, secret if secret.kind == "sketch" else secret.truth.plain.tobytes(), by)
+        for secret, by in row.items()
+    )
 
 
 def _share(dealing, point):
