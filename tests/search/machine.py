@@ -62,27 +62,24 @@ def _some(names, sizes):
 
 
 @cache
-def _twists(setting, step, spared=frozenset()):
+def _twist(setting, step, trick, spared=frozenset()):
     """Most twists leave enough sites for a sum, or the story would end there."""
     spare = setting.sites - setting.colluders - 2
     honest = [site for site in setting.honest if site not in spared] or setting.honest
     few = _mostly(_some(honest, range(1, spare + 1)), _some(setting.names, range(1, 4)))
-    twists = st.builds(Twist, st.just(step.value), st.just(LEAVE_OUT), few)
-    if tricks := [trick for trick in TRICKS[step] if trick != LEAVE_OUT]:
-        without = _mostly(st.just(frozenset()), few)
-        others = st.builds(Twist, st.just(step.value), st.sampled_from(tricks), without)
-        return twists | others if LEAVE_OUT in TRICKS[step] else others
-    return twists
+    without = few if trick == LEAVE_OUT else _mostly(st.just(frozenset()), few)
+    return st.builds(Twist, st.just(step.value), st.just(trick), without)
 
 
 @st.composite
-def _forks(draw, setting, steps, sides):
+def _forks(draw, setting, tricks, sides):
     """Draw a side, its version of a step, and the others'. Each mostly leaves out the other."""
-    step, side = draw(steps), draw(sides)
+    (step, trick), side = draw(tricks), draw(sides)
     rest = frozenset(setting.honest) - side
-    spared = draw(_mostly(st.just((side, rest)), st.just((frozenset(), frozenset()))))
-    own, other = (_twists(setting, step, each) for each in spared)
-    return side, draw(_mostly(own, st.none())), draw(other)
+    own, others = draw(_mostly(st.just((side, rest)), st.just((frozenset(), frozenset()))))
+    first = _twist(setting, step, TRICKS[step][0], own)
+    first = _mostly(first, st.none()) if trick == LEAVE_OUT else st.none() | first
+    return side, draw(first), draw(_twist(setting, step, trick, others))
 
 
 def _machine(setting, counts):
@@ -94,9 +91,16 @@ def _machine(setting, counts):
     stops = _mostly(st.none(), st.sampled_from([step.value for step in steps]))
 
     jurors_only = () if Step.JURY in steps else (Step.UNMASK, Step.BLAME)
+    twisted = [step for step in steps if step not in jurors_only]
+    tricks = [(step, trick) for step in twisted for trick in TRICKS[step]]
     deciding = Step.JUDGE if Step.JUDGE in steps else Step.CONFIRM
-    twisted = [deciding, *(step for step in steps if TRICKS[step] and step not in jurors_only)]
-    twists = st.sampled_from(twisted).flatmap(lambda step: _twists(setting, step))
+    sets = [(step, LEAVE_OUT) for step in (deciding, Step.UPLOAD)]
+    # Most tricks of the first steps need the whole cohort, and most of the later ones two sides.
+    late = [(step, trick) for step, trick in tricks if step not in (Step.TRAIN, Step.UPLOAD)]
+    forks = _forks(
+        setting, st.sampled_from(sets) | _mostly(*map(st.sampled_from, (late, tricks))), sides
+    )
+    twists = st.sampled_from(tricks + 3 * sets).flatmap(lambda each: _twist(setting, *each))
     pairs = list(itertools.permutations(honest, 2))
     fresh = {
         "greedy": _mostly(st.just(True), st.just(False)),
@@ -114,7 +118,9 @@ def _machine(setting, counts):
             self.withheld = dict.fromkeys(honest, frozenset())
             counts["examples"] += 1
 
-        @rule(**fresh, twists=st.lists(twists, max_size=2), audience=audiences, stop=stops)
+        @rule(
+            **fresh, twists=st.lists(twists, min_size=1, max_size=2), audience=audiences, stop=stops
+        )
         def begin(self, audience, stop, **fresh):
             """Tell a new story. Sites outside the audience drop out after their upload."""
             story = self._begin(**fresh)
@@ -124,7 +130,7 @@ def _machine(setting, counts):
         @rule(
             **fresh,
             twists=_mostly(st.just([]), st.lists(twists, min_size=1, max_size=1)),
-            fork=_forks(setting, st.sampled_from(twisted), sides),
+            fork=forks,
             in_step=_mostly(st.just(True), st.just(False)),
         )
         def split(self, fork, in_step, **fresh):

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import textwrap
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ class Removal:
 
 _SITE, _JUROR = "schemes.masks.site:", "judges.jury.juror:Juror."
 _SEEDS_LOCK = "schemes.masks.unmasking:seeds_lock"
+_PROPOSED = Removal(
+    "masks", "terms:Terms.proposal_suits", "each.suits(self.weights, scale)", "True"
+)
 REMOVALS = {
     "quorum": Removal("masks", "turn:Turn.require_quorum", "given < needed"),
     "colluders-in-the-quorum": Removal(
@@ -85,8 +88,7 @@ REMOVALS = {
         "terms.plan.judge == SITES else [None]",
         "False else [None, *places]",
     ),
-    "voters-at-unmask": Removal("masks", f"{_SITE}MasksAtSite._unmask", "voters", "cohort"),
-    "voters-in-the-lock": Removal("masks", "terms:Terms.quorum", "self.voters", "self.cohort"),
+    "voters": Removal("masks", f"{_SITE}MasksAtSite._unmask", "voters", "cohort"),
     "seeds-lock-quorum": Removal("masks", _SEEDS_LOCK, "terms.quorum", "terms.quorum - 1"),
     "seeds-lock-transcript": Removal(
         "masks", _SEEDS_LOCK, "UNMASK, transcript", "UNMASK, terms.context"
@@ -96,15 +98,10 @@ REMOVALS = {
         "early:obstacle",
         "not terms.weights.items() <= terms.proposal.weights.items()",
     ),
-    "early-scales": Removal(
-        "masks",
-        "early:obstacle",
-        "not terms.proposal_suits",
-        also=Removal("", "early:may_upload", "each.holds(terms.weights, scale)", "True"),
+    "early-scales": replace(
+        _PROPOSED, also=Removal("", "early:may_upload", "each.holds(terms.weights, scale)", "True")
     ),
-    "proposed-scales": Removal(
-        "masks", "terms:Terms.proposal_suits", "each.suits(self.weights, scale)", "True"
-    ),
+    "proposed-scales": _PROPOSED,
     "early-context": Removal("masks", "derivations:early_context", "plan, train)", "plan)"),
     "checksum": Removal("ckks", "schemes.ckks:_decrypted", "checksum(block) == wanted", "True"),
     "referees-fewest-sites": Removal(

@@ -214,7 +214,8 @@ class Coordinator:
         if step in _PLAYED_BY_COLLUDERS:
             replies |= self._colluders_replies(story, step)
         if step is Step.UPLOAD and self._asked(story, step).said.early:
-            announced = self._heard(story, Step.TRAIN, greedy).items()
+            outside = () if greedy else self.plan.sites.keys() - self._cohort(story)
+            announced = self._heard(story, Step.TRAIN, greedy, outside).items()
             replies = {site: own.early_upload for site, own in announced if own.early_upload}
         return {n: replies[n] for n in self.plan.members if n in replies and n not in without}
 
