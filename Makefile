@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run quick test test-long lint bench proto docs
+.PHONY: install run quick test test-long lint bench bench-quick proto docs
 
 install: .venv/installed
 
@@ -36,7 +36,11 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python benchmarks/round_time.py
+	$(BIN)/python benchmarks/round_time.py $(BENCH)
+	$(BIN)/python benchmarks/site_work.py
+
+bench-quick: BENCH = --quick
+bench-quick: bench
 
 proto: install
 	$(BIN)/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. secagg/transports/rpc/*.proto

@@ -1,22 +1,31 @@
 """A secure, filtered round on the `local` engine, beside plain FedAvg on Flower as shipped.
 
+    .venv/bin/python benchmarks/deployment.py [--slow]
+
 Both train the same task at four sites, each a process of its own on loopback.
 """
 
+import argparse
 import itertools
+import os
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
 
+from slow_link import DESCRIPTION, slow_link
+
+from secagg.config.loading import find_config, load_config
 from secagg.engines.environment import quiet_environment
+from secagg.runs.results import LOG
 
 SITES = 4
-ROUNDS = 6
+ROUNDS = 7  # the first two are not timed
+ON_DISK = "/var/tmp"  # /tmp may be in memory
 BIN = Path(sys.executable).parent
 
 PROJECT = """
@@ -68,14 +77,32 @@ def main(grid, context):
 """
 
 
-def secure(folder: Path) -> list[float]:
+def secure(folder: Path, route) -> list[float]:
     """When each round ended."""
-    command = [BIN / "secagg", "run", "local", "--set=attack.count=0", f"--set=rounds={ROUNDS}"]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as run:
-        return [time.monotonic() for line in run.stdout if f"{SITES} accepted" in line]
+    os.environ.update(quiet_environment(folder / "home"))
+    from secagg.engines import local  # only now that Flower cannot call out
+    from secagg.engines.apps import prepared_apps
+    from secagg.runs.lifecycle import logging_to
+
+    config = load_config(find_config("local"), ["attack.count=0", f"rounds={ROUNDS}"]).to_run()
+    out, ends = folder / "out", []
+
+    def report(round_) -> None:
+        if len(round_.accepted) == SITES:
+            ends.append(time.monotonic())
+
+    out.mkdir()
+    with (
+        (out / LOG).open("w") as log,
+        redirect_stderr(log),
+        logging_to(out),
+        prepared_apps(config, folder, out, report) as apps,
+    ):
+        local.serve(apps, route)
+    return ends
 
 
-def plain(folder: Path) -> list[float]:
+def plain(folder: Path, route) -> list[float]:
     app, times = folder / "app", folder / "times"
     app.mkdir()
     (app / "pyproject.toml").write_text(PROJECT)
@@ -97,7 +124,7 @@ def plain(folder: Path) -> list[float]:
 
         start("flower-superlink", "--insecure", f"--port={link}")
         for index, port in enumerate(nodes):
-            options = (f"--superlink={address}", f"--node-config=partition-id={index}")
+            options = (f"--superlink={route(address)}", f"--node-config=partition-id={index}")
             start("flower-supernode", "--insecure", f"--port={port}", *options)
         time.sleep(30)
         command = ["flwr", "run", app, "here", "--stream"]
@@ -116,12 +143,19 @@ def free_ports(count: int) -> list[int]:
 def median_round(ends: list[float]) -> float:
     if len(ends) != ROUNDS:
         sys.exit(f"only {len(ends)} of {ROUNDS} rounds completed")
-    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(ends[1:]))
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        theirs, ours = median_round(plain(Path(folder))), median_round(secure(Path(folder)))
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--slow", action="store_true", help=f"give each site {DESCRIPTION}")
+    slow = parser.parse_args().slow
+    with tempfile.TemporaryDirectory(dir=ON_DISK) as folder, ExitStack() as links:
+
+        def route(address: str) -> str:
+            return links.enter_context(slow_link(address)) if slow else address
+
+        theirs, ours = (median_round(each(Path(folder), route)) for each in (plain, secure))
     print("| | Seconds | Times as fast |\n|---|---|---|")
     print(f"| plain FedAvg, on Flower as shipped | {theirs:.1f} | 1 |")
     print(f"| masks and `auto`, on `local` | {ours:.1f} | {theirs / ours:.1f} |")

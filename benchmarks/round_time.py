@@ -1,8 +1,9 @@
-"""A whole round on Flower's simulation engine: plain FedAvg, Flower's SecAgg+, and secagg.
+"""A whole round on Flower: plain FedAvg, Flower's SecAgg+, and secagg.
 
-    .venv/bin/python benchmarks/round_time.py [--parameters N ...] [--only NAME ...]
+    .venv/bin/python benchmarks/round_time.py [--quick] [--slow] [--parameters N ...]
 
-All run in one simulation, on the same nodes, whose clients do no training. Linux only.
+All run on the same nodes, whose clients do no training: in one simulation, or with --slow on the
+`local` engine's processes, behind slow links. Linux only.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import tempfile
 import time
 import timeit
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
+from slow_link import DESCRIPTION
 
 import secagg
 from secagg.crypto.masks import WORD, Mask, Masker
@@ -44,7 +46,21 @@ from secagg.transports.flower.records import array_record, sole_tensors
 SCRATCH = Path(os.environ.get("SECAGG_BENCH", ""))
 SITES, TENSORS, WEIGHT = 10, 10, 100
 PLAIN, PEER = "plain FedAvg", "Flower's SecAgg+"
-ROW = "| {} | {:.2f} | {:.1f}× | {:.3f} | {:.2f} | {:.2f} | {:.0f} | {:.0f} | {:.0%} | {:.0%} |"
+ON_DISK = "/var/tmp"  # /tmp may be in memory
+UNTIMED = 2  # the first round takes the long way, and so may the second
+COLUMNS = {
+    "Round, s": "{:.2f}",
+    "Against SecAgg+": "{:.1f}×",
+    "Times FedAvg's": "{:.1f}×",
+    "Messages": "{:.3g}",
+    "Site's CPU, s": "{:.3f}",
+    "Bytes up": "{:.2f}",
+    "Bytes down": "{:.2f}",
+    "Site, MB": "{:.0f}",
+    "Server, MB": "{:.0f}",
+    "Idle": "{:.0%}",
+    "Disk": "{:.0%}",
+}
 IN_MEMORY = "masks, `auto`, folders on tmpfs"
 OURS = {
     "masks": {"filter": "none"},
@@ -55,6 +71,7 @@ OURS = {
     "masks, `auto`, a referee": {"referee": True},
     "CKKS, `auto`": {"scheme": "ckks"},
 }
+QUICK = ["masks", "masks, `auto`", "masks, `auto`, a jury", "masks, `auto`, a referee"]
 
 
 @lru_cache(maxsize=1)
@@ -172,14 +189,17 @@ def measure(name, grid, context, model, rounds, folder):
             secure = secagg.SecureStrategy(strategy, folder, referee=address)
             secure.start(grid, array_record(model), rounds, evaluate_fn=ended)
     rows = [json.loads(line) for line in (SCRATCH / "meter").read_text().splitlines()]
-    _, cpu, up, down, memory = np.array([row for row in rows if ends[1] < row[0] < ends[-1]]).T
-    share, size = 1 / SITES / (rounds - 1), sum(values.size for values in model.values())
+    _, cpu, up, down, memory = np.array(
+        [row for row in rows if ends[UNTIMED] < row[0] < ends[-1]]
+    ).T
+    share, size = 1 / SITES / (rounds - UNTIMED), sum(values.size for values in model.values())
     if up.sum() * share < size:
         sys.exit(f"{name}: not every site uploaded in every round")
-    seconds = statistics.median(b - a for a, b in itertools.pairwise(ends[1:]))
-    whole, idle, disk = spent[-1] - spent[1]
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(ends[UNTIMED:]))
+    whole, idle, disk = spent[-1] - spent[UNTIMED]
     return (
         seconds,
+        len(cpu) * share,
         cpu.sum() * share,
         up.sum() * share / size,
         down.sum() * share / size,
@@ -196,41 +216,53 @@ def floor(size):
     return statistics.median(timeit.repeat(lambda: masker.apply(words), number=1))
 
 
+def compare(options, grid, context):
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    for size in options.parameters or [1_000_000, 10_000_000][: 1 if options.slow else 2]:
+        model = {f"layer{n}": np.zeros(size // TENSORS, np.float32) for n in range(TENSORS)}
+        print(f"\n{size:,} parameters; one site's masks alone take {floor(size):.3f} s\n")
+        print(f"| | {' | '.join(COLUMNS)} |\n{'|---' * (1 + len(COLUMNS))}|")
+        rows, shown = {}, 0
+        for name in (PEER, PLAIN, *(options.only or (QUICK if options.quick else OURS))):
+            timed = 11 if size < 2_000_000 and not options.slow else 1 if "CKKS" in name else 5
+            place = "/dev/shm" if name == IN_MEMORY else SCRATCH
+            with tempfile.TemporaryDirectory(dir=place) as folder:
+                rounds = UNTIMED + (options.rounds or timed)
+                rows[name] = measure(name, grid, context, model, rounds, folder)
+            if PLAIN in rows:
+                for label, (seconds, *rest) in list(rows.items())[shown:]:
+                    figures = (seconds, rows[PEER][0] / seconds, seconds / rows[PLAIN][0], *rest)
+                    cells = map(str.format, COLUMNS.values(), figures)
+                    print(f"| {label} | {' | '.join(cells)} |", flush=True)
+                shown = len(rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--parameters", type=int, nargs="+", default=[1_000_000, 10_000_000])
-    parser.add_argument("--only", nargs="+", default=list(OURS), help="which of ours")
-    options, server = parser.parse_args(), ServerApp()
+    parser.add_argument("--parameters", type=int, nargs="+")
+    parser.add_argument("--only", nargs="+", choices=OURS, metavar="ROW", help="which of ours")
+    parser.add_argument("--quick", action="store_true", help="masks alone, under each judge")
+    parser.add_argument("--rounds", type=int, help="how many are timed")
+    parser.add_argument("--slow", action="store_true", help=f"real processes, at {DESCRIPTION}")
+    options = parser.parse_args()
+    if options.slow:
+        from resident_nodes import resident_nodes  # which a simulation's workers need not load
 
-    @server.main()
-    def compare(grid, context):
-        logging.getLogger("flwr").setLevel(logging.ERROR)
-        for size in options.parameters:
-            model = {f"layer{n}": np.zeros(size // TENSORS, np.float32) for n in range(TENSORS)}
-            print(f"\n{size:,} parameters; one site's masks alone take {floor(size):.3f} s\n")
-            columns = "Round, s | Against SecAgg+ | Site's CPU, s | Bytes up | Bytes down"
-            print(f"| | {columns} | Site, MB | Server, MB | Idle | Disk |")
-            print("|---" * 10 + "|")
-            peer = None
-            for name in (PEER, PLAIN, *options.only):
-                rounds = 12 if size < 2_000_000 else 2 if "CKKS" in name else 6
-                place = "/dev/shm" if name == IN_MEMORY else SCRATCH
-                with tempfile.TemporaryDirectory(dir=place) as folder:
-                    seconds, *figures = measure(name, grid, context, model, rounds, folder)
-                peer = peer or seconds
-                print(ROW.format(name, seconds, peer / seconds, *figures), flush=True)
-
+        with resident_nodes(SCRATCH / "nodes", SITES, "round_time:metered") as (grid, context):
+            compare(options, grid, context)
+        return
     backend = {
         "init_args": {"address": "local"},
         "client_resources": {"num_cpus": 1, "num_gpus": 0},
     }
-    client = ClientApp()
+    server, client = ServerApp(), ClientApp()
+    server.main()(partial(compare, options))
     client.train()(metered)
     run_simulation(server, client, SITES, backend_config=backend)
 
 
 if __name__ == "__main__":  # start again, where neither Flower nor Ray calls out
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=ON_DISK) as scratch:
         settings = quiet_environment(Path(scratch, "home")) | {"SECAGG_BENCH": scratch}
         settings["PYTHONPATH"] = os.pathsep.join(sys.path)
         command = [sys.executable, "-c", "import round_time; round_time.main()", *sys.argv[1:]]

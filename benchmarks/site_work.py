@@ -3,8 +3,8 @@
     .venv/bin/python benchmarks/site_work.py [--parameters N] [--sites N] [--repeats N]
 
 Both sides are given a trained model and timed, in CPU seconds, until their last message of the
-round is made. Our enrolment, which happens once in a run, is left out. Our sites keep their state
-on disk, and the time inside that store is shown apart; Flower's state is never stored here.
+round is made. Our enrolment and first rounds, which happen once in a run, are left out. Our sites
+keep their state on disk, and the time inside that store is shown apart; Flower's is never stored.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ConfigRecord, RecordDict
 from flwr.client.mod.secure_aggregation.secaggplus_mod import (
     SecAggPlusState,
     _collect_masked_vectors,
@@ -40,10 +40,14 @@ from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
 from secagg.protocol.steps import Step
 from secagg.storage.disk import DiskStore
+from secagg.tensors.layout import specs_of
 from secagg.transports.flower import records
 
 TENSORS = 10
 WEIGHT = 100
+UNTIMED = 1  # the first round takes the long way
+ON_DISK = "/var/tmp"  # /tmp may be in memory
+RULES = {"masks, no filter": "none", "masks, `auto`": "auto"}
 PARTS = {  # by the functions whose own time they are
     "AES-CTR": "update_into",
     "adding the masks": "masks.py",
@@ -116,25 +120,35 @@ def model_and_trained(parameters):
     return model, trained
 
 
-def secagg_round(sites, model, trained, rule, scratch, profile=None):
-    plan = draft_plan(
-        sites, scheme="mask", filter=rule, colluders=1, min_sites=None, judge="coordinator"
-    )
-    parties = parties_in_memory(plan, time.time())
-    stores = {name: TimedStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
-    machines = {name: Site(parties[name], stores[name]) for name in plan.sites}
-    content = RecordDict({"arrays": ArrayRecord({name: Array(v) for name, v in model.items()})})
-    run = Run(parties[COORDINATOR], DiskStore(Path(tempfile.mkdtemp(dir=scratch)), durable=False))
-    run.enrol(TimedSites(machines, content, trained), plan.sites)
-    timed = TimedSites(machines, content, trained, profile)
-    for store in stores.values():
-        store.seconds = 0.0
-    tensors = tuple((name, values.shape, "float32") for name, values in model.items())
-    outcome = run.aggregate(timed, plan.sites, tensors, records.instructions_of("train", content))
-    if len(outcome.weights) != sites:
-        raise SystemExit(f"the round did not accept every site: {outcome}")
-    work = statistics.median(timed.seconds[name] - stores[name].seconds for name in stores)
-    return work, statistics.median(timed.seconds.values()), max(timed.sent.values())
+class Federation:
+    """Sites that are in their steady state, in which each round is like the last."""
+
+    def __init__(self, sites, model, trained, rule, scratch):
+        self.plan = plan = draft_plan(
+            sites, scheme="mask", filter=rule, colluders=1, min_sites=None, judge="coordinator"
+        )
+        parties = parties_in_memory(plan, time.time())
+        self.stores = {name: TimedStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
+        machines = {name: Site(parties[name], self.stores[name]) for name in plan.sites}
+        self.content = RecordDict({"arrays": records.array_record(model)})
+        self.transport = partial(TimedSites, machines, self.content, trained)
+        self.tensors = specs_of(model)
+        ledger = DiskStore(Path(tempfile.mkdtemp(dir=scratch)), durable=False)
+        self.run = Run(parties[COORDINATOR], ledger)
+        self.run.enrol(self.transport(), plan.sites)
+        for _ in range(UNTIMED):
+            self.round()
+
+    def round(self, profile=None):
+        timed, stores = self.transport(profile), self.stores
+        for store in stores.values():
+            store.seconds = 0.0
+        instructions = records.instructions_of("train", self.content)
+        outcome = self.run.aggregate(timed, self.plan.sites, self.tensors, instructions)
+        if len(outcome.weights) != len(stores):
+            raise SystemExit(f"the round did not accept every site: {outcome}")
+        work = statistics.median(timed.seconds[name] - stores[name].seconds for name in stores)
+        return work, statistics.median(timed.seconds.values()), max(timed.sent.values())
 
 
 def flower_round(sites, trained):
@@ -189,24 +203,27 @@ def main():
     logging.getLogger("flwr").setLevel(logging.WARNING)
     model, trained = model_and_trained(options.parameters)
     size = options.parameters // TENSORS
-    rounds = {
-        "Flower SecAgg+": lambda: flower_round(options.sites, trained),
-        "secagg, no filter": lambda: secagg_round(options.sites, model, trained, "none", scratch),
-        "secagg, filter auto": lambda: secagg_round(options.sites, model, trained, "auto", scratch),
-    }
-    # Taking turns spreads any other load on the machine over all of them.
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=ON_DISK) as scratch:
+        ours = {
+            name: Federation(options.sites, model, trained, rule, scratch)
+            for name, rule in RULES.items()
+        }
+        rounds = {"Flower's SecAgg+": partial(flower_round, options.sites, trained)}
+        rounds |= {name: each.round for name, each in ours.items()}
+        # Taking turns spreads any other load on the machine over all of them.
         samples = [[one() for one in rounds.values()] for _ in range(options.repeats)]
-        profiles = {rule: cProfile.Profile() for rule in ("none", "auto")}
-        for rule, profile in profiles.items():
-            secagg_round(options.sites, model, trained, rule, scratch, profile)
+        profiles = {name: cProfile.Profile() for name in ours}
+        for name, profile in profiles.items():
+            ours[name].round(profile)
     medians = np.median(samples, axis=0)
-    print(f"{size * TENSORS:,} parameters, {options.sites} sites, median of {options.repeats}")
-    for name, (seconds, with_storage, sent) in zip(rounds, medians, strict=True):
+    print(f"\n{size * TENSORS:,} parameters, {options.sites} sites, median of {options.repeats}")
+    print("\n| | CPU, s | Times as fast | Without storage | Times as fast | Bytes up |")
+    print("|---" * 6 + "|")
+    peer = medians[0][0]
+    for name, (work, whole, sent) in zip(rounds, medians, strict=True):
         print(
-            f"{name:20} {seconds:6.3f} s  {medians[0][0] / seconds:4.1f}× as fast  "
-            f"({with_storage:.3f} s with storage)  "
-            f"{sent / (size * TENSORS):.3f} bytes per parameter"
+            f"| {name} | {whole:.3f} | {peer / whole:.1f} | {work:.3f} | {peer / work:.1f} | "
+            f"{sent / (size * TENSORS):.3f} |"
         )
     print("\n| Milliseconds, in one profiled round | No filter | `auto` |\n|---|---|---|")
     plain, filtered = (parts_of(profile, options.sites) for profile in profiles.values())

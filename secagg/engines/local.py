@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from secagg.engines.apps import Apps
@@ -16,7 +17,8 @@ from secagg.storage.party_folder import party_folder, update_policy
 _START_SECONDS = 600
 
 
-def serve(apps: Apps) -> None:
+def serve(apps: Apps, route: Callable[[str], str] = str) -> None:
+    """`route` is given the coordinator's address for each site, and may put a proxy before it."""
     job, log = apps.job, apps.job.out / LOG
     hub, anywhere = party_folder(job.federation, COORDINATOR), f"{LOOPBACK}:0"
     with ExitStack() as stack:
@@ -33,7 +35,7 @@ def serve(apps: Apps) -> None:
             }
             own = {"code": config.site_imports, "init": config.model.init, "reproducible": True}
             update_policy(folder, **own, **data)
-            address = f"--coordinator={greeting.split()[-1]}"
+            address = f"--coordinator={route(greeting.split()[-1])}"
             sites[name] = _start(stack, "site", "start", str(folder), address)
         client = stack.enter_context(coordinator_client(hub))
         deadline = time.monotonic() + _START_SECONDS

@@ -1,0 +1,67 @@
+"""The `local` engine's coordinator and SuperNodes, made to carry any Flower app over slow links."""
+
+import logging
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from pkgutil import resolve_name
+from types import SimpleNamespace
+
+from flwr.app import Context, RecordDict
+from flwr.superlink.grid import http_grid
+from slow_link import slow_link
+
+import secagg
+from secagg.enrolment import tls
+from secagg.enrolment.invitation import coordinator_context
+from secagg.services.control import SECAGG, connections, coordinator_client
+from secagg.services.flower_runtime.server_run import new_run
+from secagg.services.flower_runtime.supernode import run_supernode
+
+_POLL_SECONDS = 0.1
+
+
+@contextmanager
+def resident_nodes(folder, sites, handler):
+    """Give a Grid and a Context. Each node answers with the function that `handler` names."""
+    # Flower's strategies would wait 3 s between polls here, and 0.1 s in a simulation.
+    http_grid.time = SimpleNamespace(time=time.time, sleep=lambda _: time.sleep(_POLL_SECONDS))
+    hub = secagg.provision(folder, sites) / "coordinator"
+    with ExitStack() as stack:
+
+        def start(*arguments, **pipes):
+            process = subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **pipes)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        options = ("--listen=127.0.0.1:0", "--metrics=127.0.0.1:0")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        coordinator = start("-m", *SECAGG, "coordinator", "start", hub, *options, **pipes)
+        address = coordinator.stdout.readline().split()[-1]
+        nodes = [
+            start(__file__, folder, site, stack.enter_context(slow_link(address)), handler)
+            for site in range(sites)
+        ]
+        client = stack.enter_context(coordinator_client(hub))
+        while not all(each.connected for each in connections(client).values()):
+            if any(node.poll() is not None for node in nodes):
+                sys.exit("a node did not start")
+            time.sleep(0.5)
+        with new_run(client) as grid:
+            yield grid, Context(grid.run.run_id, 0, {}, RecordDict(), {})
+
+
+def serve_node(federation, site, address, handler):
+    folder, handle = Path(federation, "sites", f"site-{site}"), resolve_name(handler)
+    context = Context(0, 0, {"partition-id": int(site)}, RecordDict(), {})
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    trust, key = partial(coordinator_context, folder), tls.read_key(folder / tls.NODE_KEY)
+    run_supernode(address, trust, key, lambda message, _: handle(message, context), lambda *_: None)
+
+
+if __name__ == "__main__":
+    serve_node(*sys.argv[1:])
