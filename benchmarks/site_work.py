@@ -53,6 +53,7 @@ PARTS = {  # by the functions whose own time they are
     "adding the masks": "masks.py",
     "SHA-256 of the model and the upload": r"'update' of .*hash",
     "signatures": "'sign'|'verify'",
+    "checking the stored update": "authenticate",
     "subtracting and encoding": r"change.py|'reduce'|einsum|_kernels.scale|store.py:write",
     "the sketch": r"_kernels.sketch|sketch.py|'update' of .*cipher",
     "writing, reading and erasing files": r"posix\.(?!fsync)|BufferedWriter|io.open",
@@ -77,10 +78,11 @@ class TimedStore(DiskStore):
         self.timed(super().erase, key)
 
     @contextmanager
-    def writer(self, key, size):
+    def writer(self, key, size, **how):
         """`put` comes through here too."""
         with ExitStack() as stack:
-            yield partial(self.timed, self.timed(stack.enter_context, super().writer(key, size)))
+            write = self.timed(stack.enter_context, super().writer(key, size, **how))
+            yield partial(self.timed, write)
             self.timed(stack.close)
 
 

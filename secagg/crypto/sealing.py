@@ -1,19 +1,23 @@
 """Encryption of small messages: HPKE to a public key, and AES-GCM under a shared one."""
 
 import secrets
+from typing import Self
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey, MLKEM768PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import key_stream
 from secagg.errors import VerificationError
 
 _MLKEM_SEED_BYTES = 64
 _MLKEM_PUBLIC_BYTES = 1184
 _NONCE_BYTES = 12
+_MOST_AT_ONCE = 2**30  # bytes, since OpenSSL counts them in an int
 PRIVATE_KEY_BYTES = _MLKEM_SEED_BYTES + 32
 PUBLIC_KEY_BYTES = _MLKEM_PUBLIC_BYTES + 32
 SEAL_OVERHEAD = 1136
@@ -68,3 +72,19 @@ def decrypt(key: bytes, sealed: bytes) -> bytes:
         return AESGCM(key).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
     except (InvalidTag, ValueError):
         raise VerificationError("it does not decrypt") from None
+
+
+class Gmac:
+    """A tag on one long value, under a key that has no other use. It is far quicker than a hash."""
+
+    def __init__(self, key: bytes) -> None:
+        self._state = Cipher(algorithms.AES256(key), modes.GCM(bytes(_NONCE_BYTES))).encryptor()
+
+    def update(self, piece: Bytes) -> Self:
+        for start in range(0, len(piece), _MOST_AT_ONCE):
+            self._state.authenticate_additional_data(piece[start : start + _MOST_AT_ONCE])
+        return self
+
+    def tag(self) -> bytes:
+        self._state.finalize()
+        return self._state.tag

@@ -19,8 +19,11 @@ class Store(Protocol):
 
     def put(self, key: str, value: Bytes) -> None: ...
 
-    def writer(self, key: str, size: int) -> AbstractContextManager[Write]:
-        """Put a long value piece by piece. If the block raises, nothing is put."""
+    def writer(self, key: str, size: int, *, durable: bool = True) -> AbstractContextManager[Write]:
+        """Put a long value piece by piece. If the block raises, nothing is put.
+
+        Unless it is `durable`, a power cut may lose the value or leave a wrong one.
+        """
 
     def erase(self, key: str) -> None:
         """Remove `key` and every key below it."""
@@ -63,7 +66,7 @@ class MemoryStore:
         self._values[key] = value
 
     @contextmanager
-    def writer(self, key: str, size: int) -> Iterator[Write]:
+    def writer(self, key: str, size: int, *, durable: bool = True) -> Iterator[Write]:
         buffer = Buffer(size)
         yield buffer.write
         self._values[key] = buffer.value

@@ -124,8 +124,8 @@ class DiskStore:
         with self.writer(key, len(value)) as write:
             write(value)
 
-    def writer(self, key: str, size: int) -> AbstractContextManager[Write]:
-        return _atomic_writer(self.root / key, PRIVATE_FILE, durable=self._durable)
+    def writer(self, key: str, size: int, *, durable: bool = True) -> AbstractContextManager[Write]:
+        return _atomic_writer(self.root / key, PRIVATE_FILE, durable=durable and self._durable)
 
     def erase(self, key: str) -> None:
         path = self.root / key
@@ -167,9 +167,9 @@ class BufferedStore:
             self._room -= len(value)
 
     @contextmanager
-    def writer(self, key: str, size: int) -> Iterator[Write]:
+    def writer(self, key: str, size: int, *, durable: bool = True) -> Iterator[Write]:
         if disk := self._disk_for(key, size):
-            with disk.writer(key, size) as write:
+            with disk.writer(key, size, durable=durable) as write:
                 yield write
             self._release(key)
         else:

@@ -372,12 +372,25 @@ def test_a_bad_passenger_is_its_senders_fault(step, change, why):
     assert why in f"{outcome.excluded}{outcome.warnings}"
 
 
+def test_a_power_cut_after_an_early_upload_costs_the_site_only_that_round():
+    federation = steady(5, "norm").begin()
+
+    def tear(reply):
+        federation.stores["site-2"].put("update/change", bytes(800))
+        return reply
+
+    outcome = federation.tamper(2, "train", tear).finish()
+    assert "stored update is damaged" in outcome.excluded["site-2"]
+    assert outcome.average.change["x"][0] == 3
+    federation.lies.clear()
+    assert federation.begin().finish().excluded == {}
+
+
 def test_a_site_that_lies_in_an_early_upload_is_named():
     federation = steady(5, "norm").begin()
-    store = federation.stores["site-2"]
 
     def sketch_another(reply):
-        store.put("update/change", np.full(100, 2.5).tobytes())
+        federation.replace_change(2, np.full(100, 2.5))
         return reply
 
     outcome = federation.tamper(2, "train", sketch_another).finish()

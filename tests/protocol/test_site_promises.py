@@ -59,7 +59,16 @@ def test_an_upload_with_randomness_of_its_own_is_repeated_too(plan):
 def test_an_update_that_changed_on_disk_is_not_uploaded_under_the_same_masks():
     federation = at("upload")
     federation.ask(0)
-    federation.stores["site-0"].put("update/change", np.full(100, 0.5).tobytes())
+    federation.replace_change(0, np.full(100, 0.5))
+    with pytest.raises(SiteFault, match="stored update is damaged"):
+        federation.ask(0)
+
+
+@pytest.mark.parametrize("step", ["upload", "sketch"])
+def test_an_update_that_a_power_cut_tore_is_neither_uploaded_nor_sketched(step):
+    federation = at(step)
+    store = federation.stores["site-0"]
+    store.put("update/change", bytes(store.get("update/change"))[:-64] + bytes(64))
     with pytest.raises(SiteFault, match="stored update is damaged"):
         federation.ask(0)
 

@@ -9,8 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
+from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes
 from secagg.crypto.masks import Words
+from secagg.crypto.sealing import Gmac
 from secagg.errors import Declined, PeerError, SiteFault, UpdateError
 from secagg.protocol import privacy
 from secagg.protocol.messages import (
@@ -66,6 +67,7 @@ class _Extras(Record):
     metrics: dict[str, tuple[float, ...]]
     # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
     dither: bytes
+    check: tuple[bytes, bytes] | None = None  # a key, and its tag on the change; see `read_change`
 
 
 def announce(
@@ -104,7 +106,13 @@ def announce(
         update = replace(update, tensors=blurred) if blurred.coarse else update
     metrics = _finite_metrics(update)
     relative = statistics.relative(update.tensors, update.model, current)
-    with store.writer(CHANGE, _change_bytes(layout)) as write:
+    gmac = Gmac(key := secrets.token_bytes(SEED_BYTES))
+    with store.writer(CHANGE, _change_bytes(layout), durable=False) as keep:
+
+        def write(piece: Bytes) -> None:
+            gmac.update(piece)
+            keep(piece)
+
         stream = partial(stream_change, write=write, squared=plan.filtered)
         extents = {
             slot: stream(slot, relative, None)
@@ -113,7 +121,8 @@ def announce(
             for slot in layout.slots
         }
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
-    _Extras(metrics=flat, dither=secrets.token_bytes(SEED_BYTES)).save(store, _EXTRAS)
+    dither = secrets.token_bytes(SEED_BYTES)
+    _Extras(metrics=flat, dither=dither, check=(key, gmac.tag())).save(store, _EXTRAS)
     length, *more = (
         magnitude(math.sqrt(sum(extents[slot].squares for slot in group.slots)))
         for group in layout.groups
@@ -142,10 +151,24 @@ def announce(
     return said.replace(**planned_sizes(plan, party.name, layout))
 
 
-def encoded(store: Store, terms: Terms, site: str, group: Group | None = None) -> Iterator[Words]:
+def read_change(store: Store, *, just_written: bool) -> Bytes:
+    """Return the stored change, which was not flushed, and so may have been torn by a power cut.
+
+    The first release flushed it, and kept no tag.
+    """
+    change = stored(store, CHANGE)
+    if not just_written and (check := _Extras.load(store, _EXTRAS).check):
+        key, tag = check
+        if Gmac(key).update(change).tag() != tag:
+            raise SiteFault("its stored update is damaged")
+    return change
+
+
+def encoded(
+    store: Store, change: Bytes, terms: Terms, site: str, group: Group | None = None
+) -> Iterator[Words]:
     """The site's weighted change in fixed point, in chunks: all of it, or one group."""
     layout = terms.layout
-    change = stored(store, CHANGE)
     if len(change) != _change_bytes(layout):
         raise SiteFault("its stored update is damaged")
     pieces: list[Array] = []

@@ -13,6 +13,7 @@ from secagg.protocol import derivations
 from secagg.protocol.messages import Train
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.site import contribution
+from secagg.protocol.steps import Step
 from secagg.protocol.store import Buffer
 from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.turn import Answer, Turn
@@ -54,8 +55,13 @@ class SiteRound(Turn[SiteRoundState]):
         """Known from the upload on, once its own announcement and any key are in the state."""
         return Terms(self.party.plan, self.party.plan_digest, self.state.setup)
 
+    @cached_property
+    def _change(self) -> Bytes:
+        training = Step.TRAIN not in self.state.answers
+        return contribution.read_change(self.store, just_written=training)
+
     def encoded(self, group: Group | None = None) -> Iterator[Words]:
-        return contribution.encoded(self.store, self.terms, self.site, group)
+        return contribution.encoded(self.store, self._change, self.terms, self.site, group)
 
     def seal_to_referee(self, what: str, data: bytes) -> bytes:
         binding = derivations.referee_binding(what, self.terms.context, self.site)
