@@ -44,7 +44,9 @@ from secagg.engines.environment import quiet_environment, referee_process
 from secagg.transports.flower.records import array_record, sole_tensors
 
 SCRATCH = Path(os.environ.get("SECAGG_BENCH", ""))
-SITES, TENSORS, WEIGHT = 10, 10, 100
+MOST_SITES, TENSORS, WEIGHT = 10, 10, 100
+# With more real processes, a small machine's cores would be the limit, and not the links.
+SITES = 5 if "--slow" in sys.argv else MOST_SITES
 PLAIN, PEER = "plain FedAvg", "Flower's SecAgg+"
 ON_DISK = "/var/tmp"  # /tmp may be in memory
 UNTIMED = 2  # the first round takes the long way, and so may the second
@@ -76,7 +78,7 @@ QUICK = ["masks", "masks, `auto`", "masks, `auto`, a jury", "masks, `auto`, a re
 
 @lru_cache(maxsize=1)
 def noise(size):
-    return np.random.default_rng(0).standard_normal(size + SITES, np.float32) / 100
+    return np.random.default_rng(0).standard_normal(size + MOST_SITES, np.float32) / 100
 
 
 def trained(tensors, site):
@@ -220,7 +222,7 @@ def compare(options, grid, context):
     logging.getLogger("flwr").setLevel(logging.ERROR)
     for size in options.parameters or [1_000_000, 10_000_000][: 1 if options.slow else 2]:
         model = {f"layer{n}": np.zeros(size // TENSORS, np.float32) for n in range(TENSORS)}
-        print(f"\n{size:,} parameters; one site's masks alone take {floor(size):.3f} s\n")
+        print(f"\n{SITES} sites, {size:,} parameters; one site's masks take {floor(size):.3f} s\n")
         print(f"| | {' | '.join(COLUMNS)} |\n{'|---' * (1 + len(COLUMNS))}|")
         rows, shown = {}, 0
         for name in (PEER, PLAIN, *(options.only or (QUICK if options.quick else OURS))):

@@ -30,7 +30,10 @@ def engine_of(config: Config, ray: str) -> Engine:
 def serve_in_worker(apps: "Apps") -> None:
     """Run the two apps on an engine that starts processes. `supervised` watches this call."""
     if apps.job.config.engine == "local":
-        from secagg.engines.local import serve
+        from secagg.engines import local
+
+        local.serve(apps)
     else:
-        from secagg.engines.simulation import serve
-    serve(apps)
+        from secagg.engines import simulation
+
+        simulation.serve(apps)
