@@ -98,14 +98,24 @@ class PowerCut(Exception):
 
 
 class FragileStore(MemoryStore):
-    """A store whose machine can be made to stop after some more writes."""
+    """A store whose machine can be made to stop after some more writes, or lose what it kept."""
 
     writes_left = None
+    _unflushed = frozenset()
 
     def copy(self):
         twin = FragileStore()
         twin._values = dict(self._values)
         return twin
+
+    def writer(self, key, size, *, durable=True):
+        self._unflushed = self._unflushed - {key} if durable else self._unflushed | {key}
+        return super().writer(key, size)
+
+    def tear(self):
+        """Leave zeros in place of what was not flushed, as a power cut can."""
+        for key in self._unflushed & self._values.keys():
+            self._values[key] = bytes(len(self._values[key]))
 
     def put(self, key, value):
         self._write(partial(super().put, key, value))

@@ -119,12 +119,19 @@ def _machine(setting, counts):
             counts["examples"] += 1
 
         @rule(
-            **fresh, twists=st.lists(twists, min_size=1, max_size=2), audience=audiences, stop=stops
+            **fresh,
+            twists=st.lists(twists, min_size=1, max_size=2),
+            audience=audiences,
+            stop=stops,
+            torn=_mostly(st.just(frozenset()), sides),
         )
-        def begin(self, audience, stop, **fresh):
+        def begin(self, audience, stop, torn, **fresh):
             """Tell a new story. Sites outside the audience drop out after their upload."""
             story = self._begin(**fresh)
-            self.coordinator.tell(story, steps[: steps.index(Step.UPLOAD) + 1], honest)
+            self.coordinator.tell(story, self.coordinator.before(Step.UPLOAD), honest)
+            for site in torn:
+                self.federation.stores[site].tear()
+            self.coordinator.tell(story, [Step.UPLOAD], honest)
             self._tell(story, audience, stop)
 
         @rule(
@@ -164,7 +171,8 @@ def _machine(setting, counts):
         @rule(
             name=parties,
             event=_mostly(
-                st.sampled_from(["power cut", "close"]), st.sampled_from(["new roster", "new run"])
+                st.sampled_from(["power cut", "torn files", "close"]),
+                st.sampled_from(["new roster", "new run"]),
             ),
             writes=st.integers(0, 12),
         )
@@ -172,6 +180,8 @@ def _machine(setting, counts):
             federation, coordinator = self.federation, self.coordinator
             if event == "power cut":  # after that many more writes
                 federation.stores[name].writes_left = writes
+            elif event == "torn files":
+                federation.stores[name].tear()
             elif event == "close":
                 coordinator.close(Scope(federation.run, coordinator.round), [name])
             else:

@@ -103,6 +103,9 @@ REMOVALS = {
     ),
     "proposed-scales": _PROPOSED,
     "early-context": Removal("masks", "derivations:early_context", "plan, train)", "plan)"),
+    "torn-update": Removal(
+        "masks-4", "site.contribution:read_change", "Gmac(key).update(change).tag() != tag"
+    ),
     "checksum": Removal("ckks", "schemes.ckks:_decrypted", "checksum(block) == wanted", "True"),
     "referees-fewest-sites": Removal(
         "ckks", "judges.verdict:decide", "len(accepted) >= plan.min_sites", "accepted"

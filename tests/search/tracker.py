@@ -138,7 +138,7 @@ class Tracker:
 
     def _keep_upload(self, reply, kind):
         upload = Secret(kind, reply.said, reply.bulk, reply.truth)
-        self._uploads.setdefault(reply.said.hidden, upload)
+        self._uploads.setdefault(reply.bulk, upload)
 
     def _take_seeds(self, said):
         self._seeds.update(said.seeds.values())
