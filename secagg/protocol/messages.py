@@ -258,6 +258,8 @@ class Announcement(Statement):
     sizes: bytes = Field(b"", exclude_if=is_unset)  # each tensor's length and largest value
     # The length of each record after the first, when several are summed.
     records: tuple[Magnitude, ...] = Field((), max_length=MAX_RECORDS - 1, exclude_if=is_unset)
+    # In answer to a proposal: that its policy lets it make no early uploads.
+    waits: Literal[True] | None = Field(None, exclude_if=is_unset)
 
     @property
     def lengths(self) -> tuple[int, ...]:

@@ -41,7 +41,8 @@ class Range:
         steps = [
             self.total(weights, [site]) * scale for site, bound in self.bounds.items() if bound
         ]
-        return math.fsum(steps) < self.room and min(steps, default=math.inf) >= self.fewest_steps
+        each_fits = all(self.fewest_steps <= own < self.room for own in steps)
+        return each_fits and math.fsum(steps) < self.room
 
     def suits(self, weights: Weights, scale: float) -> bool:
         """Return whether a proposed scale keeps every promise that the finest one would."""

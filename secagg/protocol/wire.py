@@ -209,7 +209,7 @@ class Packet:
     message: bytes = field(repr=False)
     bulk: Bytes = field(default=b"", repr=False)
     passenger: bytes = field(default=b"", repr=False)
-    protocol: int = PROTOCOL  # its sender's version; unsigned, as it decides only the trips
+    protocol: int = PROTOCOL  # its sender's version; unsigned, as no promise rests on it
 
     @property
     def size(self) -> int:

@@ -105,7 +105,7 @@ class SiteWatch:
                 # The site has answered it, and so has verified it.
                 self._note_verdict(Verdict.unpack(Signed.unpack(request.message).body))
             if (self._last_step, step) == (Step.TRAIN, Step.CLOSE):
-                text = "it was not asked for its update; the coordinator's page says why"
+                text = "its update was not taken up; the coordinator's page says why"
                 log_event("passed_over", text, logging.WARNING)
             self._last_step = step
         return reply

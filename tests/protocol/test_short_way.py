@@ -19,6 +19,7 @@ from secagg.protocol.wire import Signed
 from tests.simulator import Simulator, name, names, read
 
 LONG = ["train", "upload", "confirm"]
+PRIVACY = {"epsilon": 50.0, "delta": 1e-5, "clip": 1.0, "noise": 1.0}
 
 
 def steady(sites=4, rule="none", begin=None, **plan):
@@ -149,13 +150,45 @@ def test_a_repeated_train_request_gets_the_same_upload_until_another_replaces_it
     assert federation.ask(0, request) == first.alone()
 
 
-def test_a_site_pays_once_for_an_update_that_it_uploads_twice():
-    privacy = {"epsilon": 50.0, "delta": 1e-5, "clip": 1.0, "noise": 1.0}
-    federation = steady(privacy=privacy).begin().run_until("upload")
-    paid = Progress.load(federation.stores["site-0"], "progress").spent
-    assert federation.finish().uploads == 2
-    assert list(paid.values()) == [2]
-    assert Progress.load(federation.stores["site-0"], "progress").spent == paid
+def test_under_privacy_a_site_does_not_upload_early_even_if_it_is_invited():
+    federation = steady(privacy=PRIVACY).begin()
+    assert not federation.statement().invites
+    assert not propose(federation, weights=dict.fromkeys(federation.names, 1.0)).ask(0).passenger
+
+
+def test_a_site_that_limits_repeats_is_not_asked_twice_to_upload_early():
+    federation = steady()
+    federation.change(3, policy=Policy(max_repeats=0))
+    assert "since site-3 did not do so early" in federation.begin().finish().warnings[0]
+    assert not federation.begin().statement().invites
+    assert not federation.finish().warnings
+    assert not federation.begin().statement().invites
+
+
+def test_an_early_upload_counts_once_as_a_repeats_first():
+    federation = steady().begin()
+    federation.assignments["site-0"] = replace(federation.assignments["site-0"], model=b"one")
+    federation.run_until("upload")
+    noted = Progress.load(federation.stores["site-0"], "progress").uploaded
+    federation.finish()
+    assert noted and Progress.load(federation.stores["site-0"], "progress").uploaded == noted
+
+
+def test_early_uploads_do_not_stand_if_absent_sites_leave_gaps_in_their_graph(monkeypatch):
+    federation = steady(5).drop(4, "train")
+    whole = Terms.neighbours
+
+    def with_gaps(terms, site):
+        return ("site-4",) if terms.is_early and len(terms.cohort) > 1 else whole(terms, site)
+
+    monkeypatch.setattr(Terms, "neighbours", with_gaps)
+    assert federation.begin().finish().average
+    assert steps(federation) == LONG
+
+
+def test_huge_announcements_under_a_huge_scale_are_refused_and_overflow_nothing():
+    values = Range(bounds=dict.fromkeys("ab", 2.0**400), room=2.0**31, spare_bits=6)
+    assert not values.suits(dict.fromkeys("ab", 2.0**64), 2.0**559)
 
 
 def test_the_quorum_is_of_all_that_were_asked_or_both_uploads_could_be_opened():
@@ -292,13 +325,10 @@ def test_sites_refuse_a_metric_that_one_of_them_lacks():
 
 
 def test_under_privacy_only_the_plans_own_scales_are_taken():
-    privacy = {"epsilon": 50.0, "delta": 1e-5, "clip": 1.0, "noise": 1.0}
-    federation = steady(privacy=privacy)
-    assert federation.begin().finish().average
-    assert steps(federation) == ["train", "confirm"]
-    (scale,) = federation.begin().statement().proposal.scales
-    with pytest.raises(PeerError, match="need other scales"):
-        insist(propose(federation, scales=(scale - 1,))).ask(0)
+    federation = steady(privacy=PRIVACY).begin()
+    (scale,) = federation.statement().proposal.scales
+    terms = propose(federation, scales=(scale - 1,)).run_until("upload").ledger.terms
+    assert terms.scale(terms.tensors[0]) == 2.0**scale
 
 
 def test_counts_are_added_with_no_weights_and_only_if_every_site_has_them():

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from secagg.protocol import messages as say
-from secagg.protocol.admission import odd_settings, prune
+from secagg.protocol.admission import objection, odd_settings, prune
 from secagg.protocol.coarseness import coarseners
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.ledger import Ledger, Reputation
@@ -70,7 +70,12 @@ def settle_cohort(ledger: Ledger) -> None:
 
 def choose_way(ledger: Ledger) -> None:
     """Let the early uploads stand if the whole cohort made one and the terms allow it."""
-    early, cohort = set(ledger.answered(Step.UPLOAD)), set(ledger.terms.cohort)
-    stand = cohort <= early and not obstacle(ledger.terms)
-    ledger.forget(Step.UPLOAD, ledger.state.setup.train.cohort if not stand else early - cohort)
+    early, cohort = set(ledger.answered(Step.UPLOAD)), ledger.terms.cohort
+    stand = not obstacle(ledger.terms)
+    if stand and (late := [site for site in cohort if site not in early]):
+        ledger.warn(f"all sites upload a second time, since {', '.join(late)} did not do so early")
+        stand = False
+    # Early masks are among all who were asked, so absent sites can leave gaps in their ring.
+    stand = stand and not objection(ledger.if_early().terms, cohort)
+    ledger.forget(Step.UPLOAD, early - set(cohort) if stand else ledger.state.setup.train.cohort)
     ledger.change(setup=ledger.state.setup.replace(early=stand))

@@ -89,15 +89,12 @@ class Decisions:
         match step:
             case None:
                 ledger.require_minimum(ledger.state.setup.train.cohort, "can take part")
-                if ledger.state.setup.train.invites:
-                    ledger.remember(uploads=ledger.state.reputation.uploads + 1)
             case Step.TRAIN:
                 settle_cohort(ledger)
                 self._scheme.require_enough(step)
                 if ledger.state.setup.train.invites:
                     choose_way(ledger)
-                else:
-                    ledger.remember(uploads=ledger.state.reputation.uploads + 1)
+                ledger.remember(uploads=ledger.state.reputation.uploads + 1)
             case Step.UPLOAD:
                 self._scheme.require_enough(step)
                 uploads = ledger.replies(say.Upload)

@@ -4,6 +4,7 @@ import math
 from typing import Self
 
 from secagg.crypto.hashing import sha256
+from secagg.protocol.early import allows_early
 from secagg.protocol.messages import Proposal, Train
 from secagg.protocol.party import Party
 from secagg.protocol.terms import Announced, RoundSetup, Terms
@@ -34,7 +35,8 @@ class Forecast(Record):
         if len(terms.ranges) > MAX_ITEMS:
             return None
         unpaired = {peer for said in terms.announcements.values() for peer in said.unpaired}
-        early = plan.traits.pair_secrets and unpaired.isdisjoint(train.cohort)
+        waits = any(said.waits for said in terms.announcements.values())
+        early = allows_early(plan) and unpaired.isdisjoint(train.cohort) and not waits
         return Proposal(
             scales=tuple(round(math.log2(r.with_headroom(terms.weights))) for r in terms.ranges),
             metrics=terms.metric_sizes,

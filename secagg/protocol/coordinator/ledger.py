@@ -149,6 +149,11 @@ class Ledger:
     def _clock(self) -> int:
         return self.state.reputation.rounds
 
+    def if_early(self) -> "Ledger":
+        """Return the round as it would be if the early uploads stood."""
+        setup = self.state.setup.replace(early=True)
+        return Ledger(self.party, self.store, self.state.replace(setup=setup))
+
     def change(self, **changes: object) -> None:
         """Change the state in memory. Only `save` makes it last, so a step ends wholly or not."""
         self.state = self.state.replace(**changes)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Self
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
@@ -214,17 +213,10 @@ class Round:
             require_size(reply.passenger, say.Dealing.max_bytes(len(self._plan.sites)))
             ledger.keep_locked(site, say.Locked.unpack(reply.passenger))
         elif step is Step.TRAIN and ledger.state.setup.train.invites:
-            upload = self._verified(say.Upload, site, reply.riding(Step.UPLOAD), self._if_early)
+            upload = self._verified(say.Upload, site, reply.riding(Step.UPLOAD), ledger.if_early())
             ledger.keep(Step.UPLOAD, site, upload, reply.bulk)
         else:
             raise VerificationError("it carries a statement that nobody asked for")
-
-    @cached_property
-    def _if_early(self) -> Ledger:
-        """The round as it would be with the proposed terms."""
-        state = self.ledger.state
-        early = state.replace(setup=state.setup.replace(early=True))
-        return Ledger(self.ledger.party, self.ledger.store, early)
 
     def _keep_unlocked(self) -> None:
         ledger = self.ledger

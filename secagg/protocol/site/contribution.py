@@ -147,6 +147,8 @@ def announce(
         records=tuple(more[: len(layout.records) - 1]),
         statistics=more[-1] if len(layout.groups) > len(layout.records) else None,
         sizes=pack_sizes(np.array(sizes)) if plan.grouped else b"",
+        # An early upload would count as a repeat's first, even in a round that too few answer.
+        waits=True if train.proposal and party.policy.max_repeats is not None else None,
     )
     return said.replace(**planned_sizes(plan, party.name, layout))
 

@@ -147,15 +147,13 @@ class Site(Responder):
     ) -> None:
         """Make and store the first answer to a step."""
         round_, had_uploaded = replier.round, bool(replier.round.state.upload)
-        party, spent = round_.party, progress.spent
         require_turn(step, round_.state.answers)
-        # An update is paid for once, when it is first uploaded. The budget is checked before that.
-        if step in (Step.TRAIN, Step.UPLOAD) and not had_uploaded:
-            spent = charged(party.plan, party.policy, spent)
+        if step in (Step.TRAIN, Step.UPLOAD):  # it is checked early, and paid with the upload
+            spent = charged(round_.party.plan, round_.party.policy, progress.spent)
+            progress = progress.replace(spent=spent) if step is Step.UPLOAD else progress
         replier.answer(step, request, digest, progress.uploaded)
         if round_.state.upload and not had_uploaded:
-            uploaded = progress.uploaded + round_.state.subject
-            progress = progress.replace(spent=spent, uploaded=uploaded)
+            progress = progress.replace(uploaded=progress.uploaded + round_.state.subject)
         changes = {"state": round_.state, "seat": replier.seat, "answers": progress.answers + 1}
         progress.replace(**changes).save(self._store, PROGRESS)
 

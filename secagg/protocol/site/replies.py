@@ -8,7 +8,7 @@ from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
 from secagg.protocol.coarseness import coarseners
-from secagg.protocol.early import may_upload
+from secagg.protocol.early import allows_early, may_upload
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.jury.juror import Juror, Seat
 from secagg.protocol.plan import COORDINATOR
@@ -112,7 +112,7 @@ class Replier:
 
     def _upload_early(self, said: say.Announcement) -> say.Upload | None:
         round_, setup = self.round, self.round.state.setup
-        if not (setup.train.invites and round_.party.plan.traits.pair_secrets):
+        if not (setup.train.invites and allows_early(round_.party.plan)):
             return None
         own = Announced(announcement=said, digest=round_.state.announcement)
         round_.change(setup=setup.replace(announced={round_.site: own}, early=True))
