@@ -11,6 +11,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -119,15 +120,19 @@ class Gate:
             return
         asked_at = time.time()
 
-        async def watching(message: Message) -> None:
-            if message["type"] == "http.response.start" and message["status"] == HTTPStatus.OK:
-                admit(scope, key)
-                self.admission.heard(key, asked_at)
-                if path == PULL_ROUTE and (b"content-length", b"0") in message["headers"]:
-                    await self._until_message_for(key)
-            await send(message)
+        async def watched(scope: Scope, receive: Receive, send: Send) -> None:
+            async def watching(message: Message) -> None:
+                if message["type"] == "http.response.start" and message["status"] == HTTPStatus.OK:
+                    admit(scope, key)
+                    self.admission.heard(key, asked_at)
+                await send(message)
 
-        await self.link.app(scope, receive, watching)
+            await self.link.app(scope, receive, watching)
+
+        if path == PULL_ROUTE and int(size) <= _SMALL_BODY_BYTES:
+            await self._pull(watched, scope, await Request(scope, receive).body(), send, key)
+        else:
+            await watched(scope, receive, send)
 
     async def private(self, scope: Scope, receive: Receive, send: Send) -> None:
         """On loopback, for whoever can read the coordinator's folder."""
@@ -150,12 +155,36 @@ class Gate:
         admit(scope, key)
         return answer_about_endings(scope["path"], missed)
 
-    async def _until_message_for(self, key: bytes) -> None:
-        """Holding back "no message" lets an idle node poll seldom, yet hear of work at once."""
+    async def _pull(self, app: ASGIApp, scope: Scope, body: bytes, send: Send, key: bytes) -> None:
+        """Hold back "no message", so that an idle node polls seldom, yet gets its work at once."""
+        answer = await _answer(app, scope, body)
+        is_empty = answer[0]["status"] == HTTPStatus.OK and not any(m.get("body") for m in answer)
+        if is_empty and await self._has_message_soon(key):
+            again = await _answer(app, scope, body)
+            if again[0]["status"] == HTTPStatus.OK:  # unless its signature has since expired
+                answer = again
+        for message in answer:
+            await send(message)
+
+    async def _has_message_soon(self, key: bytes) -> bool:
         deadline = time.monotonic() + _HOLD_SECONDS
         pause = _GLANCE_SECONDS * (1 + len(self.admission.keys) / 10)
-        while time.monotonic() < deadline and not self.link.has_message_for(key):
+        while not (found := self.link.has_message_for(key)) and time.monotonic() < deadline:
             await asyncio.sleep(pause)
+        return found
+
+
+async def _answer(app: ASGIApp, scope: Scope, body: bytes) -> list[Message]:
+    """Return what the app would send in answer to a request."""
+    request: asyncio.Queue[Message] = asyncio.Queue()
+    request.put_nowait({"type": "http.request", "body": body})
+    answer: list[Message] = []
+
+    async def keep(message: Message) -> None:
+        answer.append(message)
+
+    await app({**scope, "state": {**scope.get("state", {})}}, request.get, keep)
+    return answer
 
 
 def _key(headers: Headers) -> bytes:

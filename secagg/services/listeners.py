@@ -37,6 +37,9 @@ Ports = Mapping[socket.socket, tuple[ASGIApp, ssl.SSLContext | None]]
 
 def serve(ports: Ports) -> None:
     """Serve each app on its listener, with TLS if it has a context, until SIGTERM or Ctrl-C."""
+    with suppress(ValueError, OSError):  # some systems allow less than their hard limit
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
         runner.run(_serve(ports))
 

@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -96,6 +98,11 @@ def test_a_request_lives_past_its_timeout_and_is_offered_again_if_it_is_lost(sta
         messages = [note(node.node_id, "slow"), note(7, "to nobody, so that the wait is over")]
         next(round_trips(grid, messages, two_days))
         pulls = [site.PullMessages(PullMessagesRequest(node=node)) for _ in range(5)]
+        with ThreadPoolExecutor() as thread:  # a pull that is held gets the next message itself
+            held = thread.submit(site.PullMessages, PullMessagesRequest(node=node))
+            time.sleep(0.2)
+            grid.push_messages([note(node.node_id, "next")])
+            assert len(held.result().messages_list) == 1
     assert [len(pull.messages_list) for pull in pulls] == [1, 1, 1, 1, 0]
     assert pulls[0].messages_list[0].metadata.ttl > two_days
 

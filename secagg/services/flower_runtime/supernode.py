@@ -4,9 +4,10 @@ As shipped, a SuperNode starts a process for each message and runs whatever code
 """
 
 import ssl
+import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context, Message
 from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, ISOLATION_MODE_PROCESS
 from flwr.supercore import heartbeat
+from flwr.supercore.inflatable import inflatable_utils
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.object_store import ObjectStoreFactory
@@ -29,10 +31,15 @@ from flwr.supernode.nodestate import NodeStateFactory
 from secagg.enrolment.tls import BAD_CERTIFICATE
 
 Handler = Callable[[Message, Context], Message]
+Push = Callable[[int, str, str, bytes], None]
 Listener = Callable[[bool, str], None]  # is told whether the node is connected, and in words
 
 _POLL_SECONDS = 0.02  # the coordinator holds back an empty answer, so this is seldom all the wait
 _LONGEST_RETRY_SECONDS = 3
+# Each tensor is two parts, and each part a request. Flower would make two at a time.
+_PARTS_AT_ONCE = 16
+_LONG_PART_BYTES = 2**18
+_IDLE_SECONDS = 60  # a new connection costs two round trips; the coordinator keeps one for 75 s
 _FROM_A_PROXY = (502, 503, 504)
 
 
@@ -65,15 +72,21 @@ def run_supernode(
 def _adapt(trust: Callable[[], ssl.SSLContext], handle: Handler, listener: Listener) -> None:
     push_replies, news = vars(node)["_push_messages"], _News(listener)
 
-    def execute_and_push(**arguments: Any) -> None:
+    def execute_and_push(push_object: Push, **arguments: Any) -> None:
         _execute(arguments["state"], arguments["object_store"], handle)
-        push_replies(**arguments)
+        push_replies(push_object=_two_long_parts_at_most(push_object), **arguments)
 
     def connect(address: str, *_: object, interceptors: Sequence[Any]) -> FleetHttpClient:
+        context = trust()
         client = FleetHttpClient(
-            f"https://{address}", interceptors=[*interceptors, news], verify=trust()
+            f"https://{address}", interceptors=[*interceptors, news], verify=context
         )
-        client._client.follow_redirects = False  # or the server could aim requests inside the site
+        client._client = httpx.Client(
+            verify=context,
+            timeout=client._client.timeout,
+            limits=httpx.Limits(keepalive_expiry=_IDLE_SECONDS),
+            follow_redirects=False,  # or the server could aim requests inside the site
+        )
         return client
 
     def refuse(*_: object) -> NoReturn:
@@ -93,11 +106,23 @@ def _adapt(trust: Callable[[], ssl.SSLContext], handle: Handler, listener: Liste
         flwr_exit=refuse,
         HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL,
     )
+    _replace(inflatable_utils, get_num_workers=lambda _: _PARTS_AT_ONCE)
     _replace(
         heartbeat,
         HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL,
         exponential=lambda **_: exponential(max_delay=_LONGEST_RETRY_SECONDS),
     )
+
+
+def _two_long_parts_at_most(push: Push) -> Push:
+    """On a slow link, more would not arrive before their requests' signatures expire."""
+    turns = threading.Semaphore(2)
+
+    def pushing(run: int, session: str, part: str, content: bytes) -> None:
+        with turns if len(content) > _LONG_PART_BYTES else nullcontext():
+            push(run, session, part, content)
+
+    return pushing
 
 
 def _replace(module: object, **names: object) -> None:
