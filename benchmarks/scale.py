@@ -22,6 +22,7 @@ from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.coordinator.run import Run
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.machine import Site
+from secagg.protocol.steps import RIDES
 from secagg.storage.disk import DiskStore
 from secagg.transports.flower import records
 
@@ -47,6 +48,8 @@ class Sites(TimedSites):
             (answer,) = super().exchange({name: request})
             self.site_peak = max(self.site_peak, tracemalloc.get_traced_memory()[1] - before)
             tracemalloc.reset_peak()
+            if self.silent_at.get(name) == RIDES.get(request.step, ""):  # nor may that ride ahead
+                answer = name, answer[1].alone()
             yield answer
             del answer
 
