@@ -6,6 +6,7 @@ Run it as root: `python -m tests.released.upgrade OLD FOLDER [KEY=VALUE ...]`. O
 
 import json
 import signal
+import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -55,7 +56,10 @@ def main(old, folder, *settings):
 
         def stop(process):
             process.send_signal(signal.SIGTERM)
-            process.wait(60)
+            try:
+                process.wait(20)
+            except subprocess.TimeoutExpired:  # as the first release's coordinator sometimes does
+                process.kill()
 
         def start(release, name):
             listening = host.output().count("listening on")
