@@ -50,7 +50,9 @@ def serve(apps: Apps, route: Callable[[str], str] = str) -> None:
 def _start(stack: ExitStack, *arguments: str) -> "subprocess.Popen[str]":
     output = subprocess.PIPE if arguments[0] == "coordinator" else sys.stderr
     command = [sys.executable, "-P", "-m", *SECAGG, *arguments]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, encoding="utf-8")
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=output, stderr=sys.stderr, encoding="utf-8"
+    )
     stack.enter_context(process)
     stack.callback(process.kill)
     return process
