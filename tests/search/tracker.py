@@ -21,6 +21,7 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.site.machine import latest_progress
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Signed
 from secagg.tensors import sketch
@@ -85,6 +86,7 @@ class Tracker:
     def learn(self, request, name, reply):
         self._counts["requests"] += 1
         if reply is None:
+            self._note_unanswered(request, name)
             return
         self._counts["answers"] += 1
         self._news.add((said := reply.said).scope)
@@ -121,6 +123,14 @@ class Tracker:
                     self._counts["pair secrets"] += 1
             case say.Opened() if said.sum:
                 self._take_sum(said.scope, np.frombuffer(reply.bulk, WORD))
+
+    def _note_unanswered(self, request, name):
+        """A juror may have taken a case up just before its power was cut."""
+        if isinstance(request, say.ProductsRequest):
+            progress = latest_progress(self._federation.stores[name])
+            if progress and progress.seat and progress.round == request.round:
+                heard = progress.seat.case, set(progress.seat.held)
+                self._cases.setdefault((name, request.scope), heard)
 
     def check(self):
         if not self._news:
