@@ -21,7 +21,7 @@ from secagg.config.loading import find_config, load_config
 from secagg.experiments.runner import run_config
 from secagg.protocol.coordinator.round import Round
 
-CONFIGS = ("quickstart", "starter", "tabular", "local", "fashion-mnist", "poisoning")
+CONFIGS = ("quickstart", "starter", "tabular", "local", "poisoning")
 SEED = 1001
 
 
