@@ -29,6 +29,7 @@ from secagg.protocol.judges.verdict import Sketches, Submission, decide
 from secagg.protocol.site.machine import Site
 
 SIZES = ("3x30", "5x30", "10x1000000", "10x2000000", "10x10000000")
+TURNS = 11
 HEADER = (
     "Sites",
     "Parameters",
@@ -134,15 +135,18 @@ def row(sites, parameters):
 
 
 def beside():
-    print("| Parameters | The coordinator judges, s | A jury, s | Added |\n|---|---|---|---|")
+    print("| Parameters | The coordinator judges, s | A jury, s | Added | Single turns |")
+    print("|---" * 5 + "|")
     for parameters in (1_000_000, 10_000_000):
         rng = np.random.default_rng(0)
         updates = [rng.standard_normal(parameters, np.float32) for _ in range(10)]
         both = [InMemoryFederation(10, judge=judge) for judge in ("coordinator", "sites")]
         # Taking turns spreads any other load over both. The first round also enrols the sites.
-        turns = [[_seconds(each, updates) for each in both] for _ in range(6)][1:]
+        turns = [[_seconds(each, updates) for each in both] for _ in range(TURNS + 1)][1:]
         clear, blind = np.median(turns, axis=0)
-        print(f"| {parameters:,} | {clear:.2f} | {blind:.2f} | {blind / clear - 1:.0%} |")
+        added = [second / first - 1 for first, second in turns]
+        cells = f"{np.median(added):.1%} | {min(added):.0%} to {max(added):.0%}"
+        print(f"| {parameters:,} | {clear:.2f} | {blind:.2f} | {cells} |", flush=True)
 
 
 def _seconds(federation, updates):
