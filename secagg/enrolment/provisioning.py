@@ -93,6 +93,8 @@ def write_federation(federation: Path, wanted: Plan, *, any_judge: bool = False)
             bulletins[name] = organisation.bulletin
     for folder in folders.values():
         accept(folder, bulletins)
+    for site in plan.sites if plan.opens_histograms else ():  # whoever provisions holds the data
+        files.update_policy(folders[site], share_histograms=True)
     # Whoever provisions has chosen the rule, and holds the referee's keys.
     rule = import_strings(plan.filter.rule)
     if rule and plan.referee and not (folders[REFEREE] / files.POLICY).exists():

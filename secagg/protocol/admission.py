@@ -19,6 +19,12 @@ def objection(terms: Terms, accepted: Collection[str]) -> tuple[str, str] | None
         return strictest, f"its policy needs {fewest} sites, and there are {len(members)}"
     weights = {site: terms.weights[site] for site in members}
     for site in members:
+        # Its rows would count as fractions, which tell them from the others' whole ones.
+        if terms.plan.opens_histograms and weights[site] != terms.announcements[site].weight:
+            return site, (
+                f"its weight is capped at {weights[site]:g}, which would show its rows in a "
+                "histogram: its organisation must declare a weight of at least its rows"
+            )
         limit = terms.announcements[site].limits.max_share
         if limit < 1 and (share := exposed_share(weights, site, colluders)) > limit:
             return site, f"its policy allows it {limit:.0%} of the weight, and it has {share:.0%}"

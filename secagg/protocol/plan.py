@@ -185,6 +185,12 @@ class Plan(Record):
         return self.format > 1 and self.filtered and matches(name, patterns)
 
     @property
+    def opens_histograms(self) -> bool:
+        """Whether its sums count a table's rows in narrow bins, as trees and statistics do."""
+        model = (self.experiment or {}).get("model")
+        return isinstance(model, dict) and model.get("kind", "network") != "network"
+
+    @property
     def traits(self) -> Traits:
         return TRAITS[self.scheme]
 

@@ -9,7 +9,7 @@ from secagg.errors import Declined
 from secagg.identity.evidence import EVERYONE, Requirements, allowed_kinds
 from secagg.protocol.plan import Plan
 from secagg.protocol.schemes.traits import SchemeName
-from secagg.protocol.wire import MAX_SITES, Record
+from secagg.protocol.wire import MAX_SITES, Record, is_unset
 
 
 class Limits(Record):
@@ -35,6 +35,7 @@ class Reading(Record):
     separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     decimal: Literal[".", ","] | None = None
     header: Annotated[int, Field(ge=1)] | None = None  # its line
+    names: list[str] = Field([], exclude_if=is_unset)  # of the columns, if it has no header
     encoding: str = "utf-8"
     missing: list[str] = []  # more spellings of an empty cell
 
@@ -50,6 +51,7 @@ class Policy(Limits):
     max_rounds: Annotated[int, Field(gt=0)] | None = None
     max_repeats: Annotated[int, Field(ge=0)] | None = None
     share_scores: bool = True
+    share_histograms: bool = False
     max_clear_scalars: Annotated[int, Field(ge=0)] = 100_000
     answer_unsigned: bool = False
     reproducible: bool = False
@@ -89,6 +91,11 @@ class Policy(Limits):
         if self.max_epsilon and (plan.privacy is None or plan.filtered or plan.traits.key_holder):
             raise Declined(
                 "its policy requires differential privacy, under masks and with no filter"
+            )
+        if plan.opens_histograms and not self.share_histograms:
+            raise Declined(
+                "the plan opens histograms of all sites' rows, and its policy lacks "
+                "share_histograms = true"
             )
         if self.require_referee and not plan.referee:
             raise Declined("its policy requires a referee, and the plan has none")
