@@ -150,10 +150,16 @@ def beside():
 
 
 def _seconds(federation, updates):
-    with Meter() as meter:
+    handle = Site.handle
+
+    def handling(site, packet, assignment=None):
+        verify_once.cache_clear()  # real sites do not share a process
+        return handle(site, packet, assignment)
+
+    with patch.object(Site, "handle", handling):
         started = time.process_time()
         federation.aggregate(updates)
-        return time.process_time() - started - meter.aside
+        return time.process_time() - started
 
 
 def twice(script, *arguments):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from secagg.crypto.hashing import SEED_BYTES, Bytes
 from secagg.crypto.masks import key_stream
@@ -28,6 +29,8 @@ _MOST_ENTRIES = 2**14  # of a matrix that is worked out at once, at 64 numbers f
 _PLACES = np.fromfunction(
     lambda k, i, j: (i + j == k) + 2.0 * (i + j == k + _LIMBS), (_LIMBS, _LIMBS, _LIMBS)
 )
+# After a product, OpenBLAS's other threads spin for a tenth of a second, which is more than it took.
+_in_one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
 
 
 def from_bytes(data: Bytes, *shape: int) -> Elements:
@@ -64,21 +67,27 @@ def combination(*terms: tuple[int, Elements]) -> Elements:
     return _reduced(np.moveaxis(total, -1, 0).copy())
 
 
+@_in_one_thread
 def sums(choices: NDArray[np.uint8], rows: Elements) -> Elements:
     """Return, for each row, the sum of the elements that each row of zeros and ones chooses."""
     limbs = np.tensordot(np.moveaxis(rows, -1, 0).astype(float), choices.astype(float), (-1, -1))
     return _reduced(limbs.astype(np.int64))
 
 
+@_in_one_thread
 def matmul(left: Elements, right: Elements) -> Elements:
     """Return the product of two matrices, or of each pair in two stacks of them."""
+    return _product(left, right)
+
+
+def _product(left: Elements, right: Elements) -> Elements:
     if (terms := left.shape[-2]) > _MOST_TERMS:
         parts = (slice(start, start + _MOST_TERMS) for start in range(0, terms, _MOST_TERMS))
-        return combination(*((1, matmul(left[..., p, :], right[..., p, :, :])) for p in parts))
+        return combination(*((1, _product(left[..., p, :], right[..., p, :, :])) for p in parts))
     rows, columns = left.shape[-3], right.shape[-2]
     if rows > 1 and rows * min(terms, columns) > _MOST_ENTRIES:
         halves = np.array_split(left, 2, axis=-3)
-        return np.concatenate([matmul(half, right) for half in halves], axis=-3)
+        return np.concatenate([_product(half, right) for half in halves], axis=-3)
     if terms < columns:  # then it is less work to place the left limbs before they are multiplied
         placed = np.einsum("kij,...rti->...rktj", _PLACES, left, optimize=True)
         limbs = _as_matrix(placed, 2) @ _as_matrix(right.swapaxes(-1, -2), 1)
