@@ -8,6 +8,7 @@ trend. Beside the jury, the coordinator's own judging is run on the sketches tha
 benchmark with a jury, and counts the verdicts that the coordinator would have given too.
 """
 
+import os
 import runpy
 import statistics
 import sys
@@ -157,9 +158,9 @@ def _seconds(federation, updates):
         return handle(site, packet, assignment)
 
     with patch.object(Site, "handle", handling):
-        started = time.process_time()
+        started = os.times().user  # a virtual machine's page faults would drown the difference
         federation.aggregate(updates)
-        return time.process_time() - started
+        return os.times().user - started
 
 
 def twice(script, *arguments):
