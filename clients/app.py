@@ -14,6 +14,7 @@ from secagg.training.site import Settings, SiteTraining
 from secagg.transports.flower.records import (
     TALLY,
     array_record,
+    array_records,
     control_in,
     request_digest,
     sole_tensors,
@@ -31,7 +32,7 @@ def build(config: Config, federation: Path) -> ClientApp:
     def train(message: Message, context: Context) -> Message:
         """Reply with the model after local training. SecureMod hides it before it leaves."""
         model, metrics = training.train(*_request(message, context), _control(message))
-        content = RecordDict({"arrays": array_record(model), "metrics": MetricRecord({**metrics})})
+        content = RecordDict({**array_records(model), "metrics": MetricRecord({**metrics})})
         return Message(content, reply_to=message)
 
     @app.query(TALLY.removeprefix("query."))

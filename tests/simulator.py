@@ -18,7 +18,7 @@ from secagg.protocol.derivations import bulk_digest
 from secagg.protocol.messages import Upload
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
-from secagg.protocol.site.contribution import _EXTRAS, CHANGE, Assignment, Update, _Extras
+from secagg.protocol.site.contribution import CHANGE, EXTRAS, Assignment, Extras, Update
 from secagg.protocol.site.machine import Progress, Site
 from secagg.protocol.steps import MOVES, RIDES
 from secagg.protocol.store import MemoryStore
@@ -195,7 +195,7 @@ class Simulator:
         """Put another update in a site's store, with no tag that would give it away."""
         store = self.stores[name(site)]
         store.put(CHANGE, values.tobytes())
-        _Extras.load(store, _EXTRAS).replace(check=None).save(store, _EXTRAS)
+        Extras.load(store, EXTRAS).replace(check=None).save(store, EXTRAS)
 
     def _remember(self, site, **changes):
         """Make a lying site's own machine go along with what it really sent."""

@@ -9,6 +9,7 @@ import numpy as np
 from secagg.attacks import adaptive, basic, cheats, narrow
 from secagg.attacks.adaptive import AdaptiveCoalition, FilterCopy
 from secagg.attacks.coalition import Coalition, Vectors, flat_update, places_in
+from secagg.config.model import NETWORK
 from secagg.config.schema import Config
 from secagg.data.poisons import Poison
 from secagg.errors import ConfigError, UpdateError
@@ -74,6 +75,8 @@ def load_attack(config: Config) -> partial[Vectors]:
     has_seeds = TRAITS[config.aggregation.scheme].pair_secrets
     if name in ("bad-seeds", "bad-shares") and not has_seeds:
         raise ConfigError(f'attack.name: {name} needs aggregation.scheme = "mask"')
+    if config.model.kind != NETWORK and name in (*_ON_ONE_TENSOR, *_RUN_THE_RULE):
+        raise ConfigError(f"attack.name: {name} is an attack on a network")
     if config.attack.count and attack.func in _ON_ONE_TENSOR.values():
         _try_on_zeros(attack, load_trainer(config))
     return attack
@@ -100,7 +103,7 @@ class Adversary:
 
     def __init__(self, config: Config, trainer: Trainer, weights: Sequence[float]) -> None:
         self._config = config
-        self._trainer = trainer
+        self.trainer = trainer
         self._attack = load_attack(config)
         self.filter_copy = FilterCopy(load_rule(config.filter.rule, config.filter.options), weights)
         self._latest: tuple[int, Vectors] | None = None
@@ -115,14 +118,15 @@ class Adversary:
         return self._latest[1]
 
     def _attack_round(self, model: Tensors, round_: int, clean: Vectors | None) -> Vectors:
-        config, buffers = self._config, self._trainer.buffers
+        config, buffers = self._config, self.trainer.buffers
         spared = buffers if self._attack.func in _ON_PARAMETERS else ()
-        seen = {name: tensor for name, tensor in model.items() if name not in spared}
-        columns = np.repeat([name in seen for name in model], [t.size for t in model.values()])
+        origin = self.trainer.origin(model)
+        seen = {name: tensor for name, tensor in origin.items() if name not in spared}
+        columns = np.repeat([name in seen for name in origin], [t.size for t in origin.values()])
         latest: dict[int, Vectors] = {}
 
         def train(site: int, poison: Poison | None = None) -> Vectors:
-            return flat_update(model, self._trainer.train(model, site, round_, poison)[0])
+            return flat_update(origin, self.trainer.train(model, site, round_, poison)[0])
 
         honestly = cache(train) if clean is None else clean.__getitem__
 

@@ -11,7 +11,7 @@ from flwr.clientapp.typing import ClientAppCallable
 
 from secagg.protocol.messages import Seeds, Upload
 from secagg.protocol.reasons import Cause
-from secagg.protocol.site import contribution
+from secagg.protocol.site.contribution import CHANGE, EXTRAS, Extras
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import AnyStatement, Signed, stored
 from secagg.storage.party_folder import open_party, site_folder
@@ -61,12 +61,12 @@ def false_sketch(turn: Turn, *, factor: float = -10) -> Message:
     tally = turn.request.metadata.message_type == records.TALLY
     if turn.step != Step.UPLOAD or tally or not party.plan.filtered:
         return turn.honest_reply()
-    key = f"{contribution.KEY}/change"
-    trained = bytes(stored(store, key))
+    trained = bytes(stored(store, CHANGE))
+    Extras.load(store, EXTRAS).replace(check=None).save(store, EXTRAS)  # or it would catch itself
     with np.errstate(over="ignore", invalid="ignore"):  # it may well leave the range it announced
-        store.put(key, (factor * np.frombuffer(trained, np.float32)).tobytes())
+        store.put(CHANGE, (factor * np.frombuffer(trained, np.float32)).tobytes())
         reply = turn.honest_reply()
-    store.put(key, trained)
+    store.put(CHANGE, trained)
     return reply
 
 

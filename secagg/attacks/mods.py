@@ -19,7 +19,7 @@ from secagg.protocol.steps import RIDES, SITE_STEPS, Step
 from secagg.training.site import cached_trainer
 from secagg.transports.flower import records
 from secagg.transports.flower.failures import error_reply
-from secagg.transports.flower.records import array_record, category, sole_tensors
+from secagg.transports.flower.records import array_records, category, sole_tensors
 
 
 def with_attacks(protection: Sequence[Mod], config: Config, federation: Path) -> list[Mod]:
@@ -53,9 +53,10 @@ class PoisonMod:
             model = sole_tensors(message.content)
             round_ = int(str(message.content.config_records["config"]["server-round"]))
             with np.errstate(over="ignore", invalid="ignore"):  # an attack may mean to overflow
-                updates = _adversary(self.config_json, self.federation).updates(model, round_)
-                poisoned = apply_update(model, updates[site - self.first_hostile])
-            reply.content["arrays"] = array_record(poisoned)
+                adversary = _adversary(self.config_json, self.federation)
+                update = adversary.updates(model, round_)[site - self.first_hostile]
+                poisoned = apply_update(adversary.trainer.origin(model), update)
+            reply.content.update(array_records(poisoned))
         return reply
 
 

@@ -7,7 +7,7 @@ import typer
 
 from secagg.cli.enrolling import show_code
 from secagg.cli.hosting import HomeFolder
-from secagg.cli.running import ConfigName, Overrides
+from secagg.cli.running import AS_STATS, AsStats, ConfigName, Overrides
 from secagg.config.loading import find_config
 from secagg.enrolment.home import Home
 from secagg.enrolment.jobs import Job, is_code_of, unconfirmed
@@ -30,11 +30,13 @@ def propose(
         list[str] | None,
         typer.Option(metavar="NAME", help="Leave out a site or an organisation. May be repeated."),
     ] = None,
+    stats: AsStats = False,
     folder: HomeFolder = Path(),
 ) -> None:
     """Propose a job to all who have joined. Each organisation, yours too, must then approve it."""
     desk = _desk(folder)
-    job = desk.propose(find_config(config), overrides or (), without or ())
+    overrides = [*(overrides or ()), *[AS_STATS] * stats]
+    job = desk.propose(find_config(config), overrides, without or ())
     print(f"proposed job {job.id}, for the sites {', '.join(job.plan.sites)}")
     print(f"it is {desk.standing(job)}: each runs `secagg job approve`")
 

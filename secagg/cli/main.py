@@ -47,7 +47,14 @@ def secagg(
         threading.Thread(target=lambda: os._exit(not os.read(0, 1)), daemon=True).start()
 
 
-for each in (using.init, running.run, using.predict, using.export, comparing.compare):
+for each in (
+    using.init,
+    running.stats,
+    running.run,
+    using.predict,
+    using.export,
+    comparing.compare,
+):
     app.command()(each)
 for command in (
     hosting.host,

@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from secagg.config.model import STATS
 from secagg.config.schema import Config
 from secagg.reports.figures import own_metrics
-from secagg.runs.results import SUMMARY, RoundReport, Summary
+from secagg.runs.results import SITES, SUMMARY, RoundReport, Summary
 from secagg.storage.model_file import BEST, MODEL
+from secagg.training.site_notes import COMPARISON, warnings_in
 
 _SCORES_EACH_ROUND = ("accuracy", "auroc", "rmse", "r2", "backdoor_success")
 _SCORES_AT_THE_END = ("accuracy", "sensitivity", "specificity", "auroc", "mae", "rmse", "r2")
@@ -81,6 +83,12 @@ class RunDisplay:
         if not self._progress.tasks[0].completed:
             self._print(Text(f"the run in {out} was already complete, so nothing was done"))
             return
+        for comparison in sorted(out.glob(f"{SITES}/*/{COMPARISON}")):
+            for warning in warnings_in(comparison):
+                self.note(f"  warning: at {comparison.parent.name}, {warning}")
+        if self._config.model.kind == STATS:
+            self._print(Text(statistics_written(out)))
+            return
         scores = _scores(summary.rounds[-1], _SCORES_AT_THE_END)
         where = "test" if self._config.has_test_set else "held-out"
         seconds = time.monotonic() - self._started
@@ -101,6 +109,12 @@ class RunDisplay:
         encoding = self._console.encoding
         text.plain = text.plain.encode(encoding, "replace").decode(encoding)
         self._console.print(text)
+
+
+def statistics_written(out: Path) -> str:
+    from secagg.reports.statistics import COUNTS, PAGE, SUMMARIES
+
+    return f"wrote {SUMMARIES}, {COUNTS} and {PAGE} to {out}"
 
 
 def _scores(report: RoundReport, names: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from secagg.cli.comparing import show_comparison
-from secagg.cli.progress import RunDisplay
+from secagg.cli.progress import RunDisplay, statistics_written
 from secagg.config.loading import find_config, load_config, read_tables
 from secagg.config.schema import Config
 from secagg.engines.switches import THIS_MACHINE
@@ -21,6 +21,7 @@ from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.runs.checkpoint import STATE, has_begun
 from secagg.runs.lifecycle import logging_to
 from secagg.runs.results import SUMMARY, SWEEP
+from secagg.storage.model_file import MODEL
 from secagg.storage.party_folder import open_role, parse_plan, role_folder
 from secagg.transports.addresses import host_and_port
 
@@ -37,6 +38,14 @@ _Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Where results go.", show_default="runs/NAME-TIME"),
 ]
+_Engine = Annotated[
+    str | None,
+    typer.Option(metavar="simulation|inprocess|local", help="Overrides the config's engine."),
+]
+AsStats = Annotated[
+    bool, typer.Option("--stats", help="Describe the config's table, and train nothing.")
+]
+AS_STATS = "model.kind=stats"
 _Resume = Annotated[
     bool, typer.Option("--resume", help="Go on with the run in --out, or with the latest one.")
 ]
@@ -45,10 +54,7 @@ _Resume = Annotated[
 def run(
     config: ConfigName,
     out: _Out = None,
-    engine: Annotated[
-        str | None,
-        typer.Option(metavar="simulation|inprocess|local", help="Overrides the config's engine."),
-    ] = None,
+    engine: _Engine = None,
     overrides: Overrides = None,
     resume: _Resume = False,
     ray: Annotated[
@@ -65,15 +71,37 @@ def run(
     if ray is not None:
         engine = _engine_on(ray, engine, is_sweep)
     overrides = [*overrides, *([f"engine={engine}"] if engine else [])]
-    out = out or _default_out(path.stem, resume)
     if is_sweep:
-        _run_sweep(path, overrides, out, resume, ray)
+        _run_sweep(path, overrides, out or _default_out(path.stem, resume), resume, ray)
+    else:
+        _run_once(path.stem, load_config(path, overrides), out, resume, ray or THIS_MACHINE)
+
+
+def stats(
+    config: Annotated[
+        str, typer.Argument(help="A config with a table, or the folder of a finished job's result.")
+    ],
+    out: _Out = None,
+    engine: _Engine = "inprocess",
+    overrides: Overrides = None,
+    resume: _Resume = False,
+) -> None:
+    """Describe a table's columns over all simulated sites, from secure sums."""
+    from secagg.reports.statistics import write_statistics
+
+    if (Path(config) / MODEL).exists():
+        write_statistics(Path(config))
+        print(statistics_written(Path(config)))
         return
-    settings = load_config(path, overrides)
-    with RunDisplay(path.stem, settings, f"engine {settings.engine}") as display:
-        summary = run_config(
-            settings, out, display.show_round, resume=resume, ray=ray or THIS_MACHINE
-        )
+    path = find_config(config)
+    settings = load_config(path, [*(overrides or ()), AS_STATS, f"engine={engine}"])
+    _run_once(f"{path.stem}-stats", settings, out, resume, THIS_MACHINE)
+
+
+def _run_once(name: str, config: Config, out: Path | None, resume: bool, ray: str) -> None:
+    out = out or _default_out(name, resume)
+    with RunDisplay(name, config, f"engine {config.engine}") as display:
+        summary = run_config(config, out, display.show_round, resume=resume, ray=ray)
     display.show_end(summary, out)
 
 

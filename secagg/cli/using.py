@@ -22,6 +22,7 @@ _OwnConfig = Annotated[
 class Format(StrEnum):
     ONNX = "onnx"
     TORCH = "torch"
+    XGBOOST = "xgboost"
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to write.")] = Path()) -> None:
@@ -67,7 +68,9 @@ def export(
     form: Annotated[Format, typer.Option("--format", help="What will run the model.")],
     out: Annotated[
         Path,
-        typer.Option(metavar="FILE", help="NAME.onnx, NAME.pt2, or a folder for LoRA's adapters."),
+        typer.Option(
+            metavar="FILE", help="NAME.onnx, NAME.pt2, NAME.json, or a folder for LoRA's adapters."
+        ),
     ],
     config: _OwnConfig = None,
 ) -> None:

@@ -8,7 +8,17 @@ from secagg.protocol.policy import Reading
 from secagg.validation import StrictModel
 
 SITE = "{site}"  # in a path, it stands for the site's number
-_OF_A_TABLE = ("label", "by", "group", "drop", "predict", "classes", "columns", "scaling")
+_OF_A_TABLE = (
+    "label",
+    "by",
+    "group",
+    "drop",
+    "predict",
+    "classes",
+    "columns",
+    "scaling",
+    "indicators",
+)
 
 Columns = dict[str, Literal["number"] | list[str]]  # each feature: a number, or its categories
 
@@ -29,6 +39,8 @@ class Data(StrictModel):
     classes: list[str] | None = None
     columns: Columns = {}
     scaling: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
+    # The number columns for which a network is also told whether the cell was empty.
+    indicators: list[str] | None = Field(None, exclude_if=lambda names: names is None)
     reading: Reading = Reading()
 
     @model_validator(mode="after")
@@ -51,3 +63,24 @@ class Schema(StrictModel):
     columns: Columns
     label: str
     classes: list[str] | None  # None if the label is a number
+    indicators: list[str] = Field([], exclude=True)
+
+    @property
+    def numbers(self) -> list[str]:
+        return [name for name, kind in self.columns.items() if kind == "number"]
+
+    @property
+    def categories(self) -> dict[str, list[str]]:
+        return {name: kind for name, kind in self.columns.items() if kind != "number"}
+
+    @property
+    def indicator_places(self) -> list[int]:
+        """Their places among the number columns."""
+        wanted = set(self.indicators)
+        return [place for place, name in enumerate(self.numbers) if name in wanted]
+
+
+def schema_of(data: Data) -> Schema:
+    """Return the columns, the label and the classes that the config's [data] declares."""
+    label, indicators = data.label or "", data.indicators or []
+    return Schema(columns=data.columns, label=label, classes=data.classes, indicators=indicators)

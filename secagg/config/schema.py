@@ -17,13 +17,25 @@ from pydantic import (
 )
 
 from secagg.config.data import Data
+from secagg.config.model import (
+    NETWORK,
+    STATS,
+    STATS_PASSES,
+    TREE_PASSES,
+    TREES,
+    Model,
+    Stats,
+    Task,
+    Trees,
+    fitted_to_kind,
+)
 from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.planning import draft_plan
 from secagg.errors import ConfigError, logger
 from secagg.filters.catalogue import NO_FILTER
+from secagg.filters.histograms import HISTOGRAMS
 from secagg.filters.plugins import Options
 from secagg.identity.evidence import Requirements
-from secagg.identity.revocation import Fingerprint
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, SITES, Filter, JudgeChoice, Plan
 from secagg.protocol.privacy import noise_for
@@ -41,6 +53,8 @@ _IN_PLAN = {
     "seed",
     "data",
     "model",
+    "trees",
+    "stats",
     "task",
     "training",
     "strategy",
@@ -65,41 +79,10 @@ _STRATEGIES: dict[str, Mapping[str, float | None]] = {
 }
 
 
-def _names_a_class(name: str) -> str:
-    if not re.fullmatch(r".+:[\w.]+", name):
-        raise ValueError('expected "file.py:Class" or "package.module:Class"')
-    return name
-
-
 def _names_a_strategy(name: str) -> str:
     if name not in _STRATEGIES and (".py:" in name or not re.fullmatch(r"[\w.]+:[\w.]+", name)):
         raise ValueError(f'choose from {", ".join(_STRATEGIES)}, or give "module:Class"')
     return name
-
-
-class Model(StrictModel):
-    """The config's [model]: the default network's layers, and a checkpoint to start from."""
-
-    hidden: list[_Positive] = [64]
-    init: str | None = None
-    init_sha256: Fingerprint | None = None
-
-
-class Task(StrictModel):
-    """The config's [task]: the user's own subclass of `secagg.Task`, with its options."""
-
-    name: Annotated[str, AfterValidator(_names_a_class)] | None = None
-    options: dict[str, JsonValue] = {}
-
-    @property
-    def file(self) -> Path | None:
-        place = (self.name or "").rpartition(":")[0]
-        return Path(place) if place.endswith(".py") else None
-
-    @property
-    def import_string(self) -> str | None:
-        file, name = self.file, self.name
-        return f"{file.stem}:{name.rpartition(':')[2]}" if file and name else name
 
 
 class Strategy(StrictModel):
@@ -270,6 +253,8 @@ class Config(StrictModel):
     sites: Annotated[int, Field(gt=0, le=MAX_SITES)] = 10
     data: Data = Data()
     model: Model = Model()
+    trees: Trees | None = Field(None, exclude_if=is_unset)
+    stats: Stats | None = Field(None, exclude_if=is_unset)
     task: Task = Task()
     training: Training = Training()
     strategy: Strategy = Strategy()
@@ -281,6 +266,32 @@ class Config(StrictModel):
     identity: Identity = Identity()
     privacy: Privacy = Privacy()
     baseline: Literal["fedavg", "median", "trimmed-mean", "krum", "pooled", "alone"] | None = None
+
+    _fitted_to_kind = model_validator(mode="before")(fitted_to_kind)
+
+    @model_validator(mode="after")
+    def _suits_its_kind(self) -> Self:
+        if (kind := self.model.kind) == NETWORK:
+            if self.trees:
+                raise ValueError('trees: it has no effect unless model.kind is "trees"')
+            if self.filter.rule == HISTOGRAMS:
+                raise ValueError(f'filter.rule: {HISTOGRAMS} is for model.kind = "trees"')
+            return self
+        if self.data.name != "table":
+            raise ValueError(f'model.kind: {kind} are made from a table: set data.name = "table"')
+        if self.privacy.epsilon:
+            raise ValueError(f"privacy: the sums for {kind} are exact, and can have no noise")
+        for key, is_set in {
+            "task.name": self.task.name,
+            "model.init": self.model.init_sha256,
+            "training.class_weights": self.training.class_weights,
+            "strategy": self.strategy != Strategy(),
+            "aggregation.bits": self.aggregation.bits == 16,
+            "baseline": self.baseline not in (None, "pooled", "alone"),
+        }.items():
+            if is_set:
+                raise ValueError(f"{key}: this setting is for a network, and not for {kind}")
+        return self
 
     @model_validator(mode="after")
     def _hangs_together(self) -> Self:
@@ -387,10 +398,32 @@ class Config(StrictModel):
         return self.data.name != "table" and not own
 
     @property
+    def sites_score(self) -> bool:
+        """Whether the sites score the model on the examples that they hold out."""
+        return not (self.has_test_set or self.privacy.epsilon or self.model.kind == STATS)
+
+    def is_tallied(self, round_: int) -> bool:
+        """Return whether the sites' scores are summed after that round, in a round of their own."""
+        return self.sites_score and (round_ % self._tallied_every == 0 or round_ == self.rounds)
+
+    @property
+    def _tallied_every(self) -> int:
+        return self.rounds if self.evaluation.with_training else self.evaluation.every
+
+    @property
+    def most_sums(self) -> int:
+        """How many rounds of the protocol a run takes at most, if none is repeated."""
+        scaled = self.data.name == "table" and not self.data.scaling
+        network = 2 if scaled else int(self.training.class_weights == "balanced")
+        census = {TREES: TREE_PASSES, STATS: STATS_PASSES}.get(self.model.kind, network)
+        return census + self.rounds + self.sites_score * -(-self.rounds // self._tallied_every)
+
+    @property
     def subject(self) -> str:
         """What is trained, in a few words, such as "10 sites on digits"."""
         what = self.task.import_string or self.data.name.replace("table", "a table")
-        return f"{self.sites} sites on {what}"
+        kind = "" if self.model.kind == NETWORK else f" ({self.model.kind})"
+        return f"{self.sites} sites on {what}{kind}"
 
     @property
     def site_imports(self) -> list[str]:
@@ -412,7 +445,16 @@ class Config(StrictModel):
         if first is None:
             blind = not self.baseline and self.plan().judge == SITES
             return self._judged(own.referee, SITES) if blind else self
-        began = first.aggregation
+        return self.with_defaults_of(first)._judged_as(first.aggregation)
+
+    def with_defaults_of(self, first: "Config") -> "Config":
+        """Return it without the defaults that came after `first`, an earlier form of itself."""
+        if first.data.indicators is not None:
+            return self
+        return self.model_copy(update={"data": self.data.model_copy(update={"indicators": None})})
+
+    def _judged_as(self, began: Aggregation) -> "Config":
+        own = self.aggregation
         if own.referee not in (None, began.referee) or (own.judge and began.judge):
             return self  # it is compared with `first` as it stands
         if own.judge not in (None, began.judged_by):

@@ -7,7 +7,7 @@ Any such bytes are an element. What is computed here is always below the prime.
 import math
 import secrets
 from collections.abc import Iterable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ _MOST_ENTRIES = 2**14  # of a matrix that is worked out at once, at 64 numbers f
 _PLACES = np.fromfunction(
     lambda k, i, j: (i + j == k) + 2.0 * (i + j == k + _LIMBS), (_LIMBS, _LIMBS, _LIMBS)
 )
-# After a product, OpenBLAS's other threads spin for a tenth of a second, which is more than it took.
-_in_one_thread = ThreadpoolController().wrap(limits=1, user_api="blas")
+# After a product, OpenBLAS's other threads spin for a tenth of a second: longer than it took.
+_in_one_thread = partial(ThreadpoolController().limit, limits=1, user_api="blas")
 
 
 def from_bytes(data: Bytes, *shape: int) -> Elements:
@@ -67,17 +67,18 @@ def combination(*terms: tuple[int, Elements]) -> Elements:
     return _reduced(np.moveaxis(total, -1, 0).copy())
 
 
-@_in_one_thread
 def sums(choices: NDArray[np.uint8], rows: Elements) -> Elements:
     """Return, for each row, the sum of the elements that each row of zeros and ones chooses."""
-    limbs = np.tensordot(np.moveaxis(rows, -1, 0).astype(float), choices.astype(float), (-1, -1))
+    by_limb = np.moveaxis(rows, -1, 0).astype(float)
+    with _in_one_thread():
+        limbs = np.tensordot(by_limb, choices.astype(float), (-1, -1))
     return _reduced(limbs.astype(np.int64))
 
 
-@_in_one_thread
 def matmul(left: Elements, right: Elements) -> Elements:
     """Return the product of two matrices, or of each pair in two stacks of them."""
-    return _product(left, right)
+    with _in_one_thread():
+        return _product(left, right)
 
 
 def _product(left: Elements, right: Elements) -> Elements:

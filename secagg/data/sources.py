@@ -47,6 +47,10 @@ class Examples(ABC):
         """Return the raw values of each column that is standardised."""
         return []
 
+    def empty_columns(self) -> list[str]:
+        """Return the names of a table's features in which none of these rows has a value."""
+        return []
+
 
 class DataSource(ABC):
     """A data source gives each site its examples, and reads them only when they are asked for."""
@@ -55,7 +59,6 @@ class DataSource(ABC):
     classes: Sequence[str] | None = None  # their names, or None if the label is a number
     unscaled_columns = 0  # how many need a mean and a variance from the sites
     declared = Statistics()  # those that the config gives instead
-    layout: dict[str, Any] | None = None  # a table's columns, for the model card
     test_set: Batch | None = None  # the central one; with none, the sites score the model
     trigger: Trigger | None = None  # a backdoor's, unless the task loads the examples
     backdoor_test_set: Batch | None = None  # with the trigger and the label that attackers plant
@@ -63,6 +66,10 @@ class DataSource(ABC):
     @abstractmethod
     def load(self, site: int) -> tuple[Examples, Examples]:
         """Read the site's training and held-out examples, and return both."""
+
+    def card(self, statistics: Statistics) -> dict[str, Any]:
+        """Return what the model's card says of the data, which is nothing but for a table."""
+        return {}
 
 
 class ImageSource(DataSource):

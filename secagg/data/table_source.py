@@ -4,16 +4,18 @@ import itertools
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from secagg.config.data import SITE, Data, Schema
+from secagg.config.data import SITE, Data, Schema, schema_of
+from secagg.config.model import NETWORK
 from secagg.config.schema import Config
 from secagg.data.census import Statistics
 from secagg.data.images import Indices, split
 from secagg.data.sources import Batch, DataSource, Examples
-from secagg.data.tables.cells import normalise
+from secagg.data.tables.cells import normalise, quoted
 from secagg.data.tables.reader import Table, infer_schema, load_table
 from secagg.errors import ConfigError
 from secagg.tensors.layout import Array
@@ -27,8 +29,8 @@ class TableSource(DataSource):
     def __init__(self, config: Config) -> None:
         self._config, data = config, config.data
         numbers, sizes = _widths(schema_of(data))
-        self.inputs, self.classes = (numbers + sum(sizes),), data.classes
-        self.layout = data.model_dump(include={"columns", "label", "drop", "group"})
+        self.inputs = (numbers + sum(sizes) + len(schema_of(data).indicator_places),)
+        self.classes = data.classes
         self.trigger = partial(_with_trigger, numbers, sizes)
         if data.scaling:
             self.declared = _declared_statistics(data)
@@ -37,6 +39,16 @@ class TableSource(DataSource):
 
     def load(self, site: int) -> tuple[Examples, Examples]:
         return site_rows(self._config, site)
+
+    def card(self, statistics: Statistics) -> dict[str, Any]:
+        return table_card(self._config.data, statistics)
+
+
+def table_card(data: Data, statistics: Statistics) -> dict[str, Any]:
+    """Return what a model's card says of its table."""
+    layout = data.model_dump(include={"columns", "label", "drop", "group", "indicators"})
+    card = {"table": layout | statistics.model_dump(include={"mean", "scale"})}
+    return card | ({"missing": data.reading.missing} if data.reading.missing else {})
 
 
 def with_schema(config: Config) -> Data:
@@ -51,18 +63,24 @@ def with_schema(config: Config) -> Data:
         paths = [_path_at(data, 0)]
     schema = infer_schema(data, paths)
     predict = "number" if schema.classes is None else "class"
-    return data.model_copy(update={**dict(schema), "predict": predict})
+    found = {**schema.model_dump(), "predict": predict}
+    return data.model_copy(update=found | {"indicators": _indicators(config, schema)})
 
 
-def schema_of(data: Data) -> Schema:
-    """Return the columns, the label and the classes that the config's [data] declares."""
-    return Schema(columns=data.columns, label=data.label or "", classes=data.classes)
+def _indicators(config: Config, schema: Schema) -> list[str] | None:
+    if (given := config.data.indicators) is None:
+        # A task or a checkpoint of one's own was made for the inputs without them.
+        own = config.task.name or config.model.init_sha256 or config.model.kind != NETWORK
+        return None if own else schema.indicators or None
+    names = set(map(normalise, given))
+    if odd := sorted(names - set(schema.numbers)):
+        raise ConfigError(f"data.indicators: {quoted(odd[0])} is not a feature that holds numbers")
+    return sorted(names)
 
 
 def _declared_statistics(data: Data) -> Statistics:
     given = {normalise(name): pair for name, pair in data.scaling.items()}
-    names = [name for name, kind in data.columns.items() if kind == "number"]
-    names += [data.label or ""] * (data.classes is None)
+    names = schema_of(data).numbers + [data.label or ""] * (data.classes is None)
     if odd := sorted(given.keys() ^ set(names)) or [n for n in names if given[n][1] <= 0]:
         raise ConfigError(
             f"data.scaling: {odd[0]!r}: give [mean, positive scale] for just the number columns"
@@ -76,8 +94,7 @@ def _path_at(data: Data, site: int) -> Path | None:
 
 def _widths(schema: Schema) -> tuple[int, list[int]]:
     """Return how many features are numbers, and how many categories each of the others has."""
-    sizes = [len(kind) for kind in schema.columns.values() if kind != "number"]
-    return len(schema.columns) - len(sizes), sizes
+    return len(schema.numbers), list(map(len, schema.categories.values()))
 
 
 def _with_trigger(numbers: int, sizes: list[int], inputs: Array) -> Array:
@@ -98,7 +115,8 @@ def _with_trigger(numbers: int, sizes: list[int], inputs: Array) -> Array:
 def features(table: Table, rows: Indices, schema: Schema, known: Statistics) -> NDArray[np.float32]:
     """Return those rows as a model's inputs: numbers standardised, then categories one-hot.
 
-    An empty number counts as the mean, and an empty category as none of them.
+    An empty number counts as the mean, and an empty category as none of them. Last come the
+    indicators, which are 1 for an empty number.
     """
     numbers, sizes = _widths(schema)
     inputs = np.zeros((len(rows), numbers + sum(sizes)), np.float32)
@@ -109,7 +127,9 @@ def features(table: Table, rows: Indices, schema: Schema, known: Statistics) -> 
     for codes, start in zip(table.codes[rows].T, starts, strict=False):
         (given,) = np.nonzero(codes >= 0)
         inputs[given, start + codes[given].astype(int)] = 1
-    return inputs
+    if not schema.indicators:
+        return inputs
+    return np.hstack([inputs, np.isnan(table.numbers[rows][:, schema.indicator_places])])
 
 
 @dataclass(frozen=True)
@@ -133,6 +153,16 @@ class Rows(Examples):
         """Return the number columns. A label that is a number comes last."""
         numbers = [column[self.rows] for column in self.table.numbers.T]
         return numbers if self.schema.classes else [*numbers, self.labels()]
+
+    def empty_columns(self) -> list[str]:
+        filled = np.concatenate(
+            [
+                ~np.isnan(self.table.numbers[self.rows]).all(axis=0),
+                (self.table.codes[self.rows] >= 0).any(axis=0),
+            ]
+        )
+        names = [*self.schema.numbers, *self.schema.categories]
+        return [name for name, has_value in zip(names, filled, strict=True) if not has_value]
 
     def batch(self, chosen: Indices, statistics: Statistics) -> Batch:
         rows = self.rows[chosen]

@@ -46,6 +46,12 @@ def prepared_apps(config: Config, scratch: Path, out: Path, report: Report) -> I
     trainer = load_trainer(config)
     plan = config.plan(trainer.weights, buffers=trainer.float_buffers)
     trainer.rehearse_all()
+    # One person holds all the sites, and reads the run's report and not their logs.
+    for site, name in enumerate(plan.sites):
+        trainer.warnings = [
+            *trainer.warnings,
+            *(f"at {name}, {w}" for w in trainer.data_warnings(site)),
+        ]
     make_private_folder(state)
     with ExitStack() as stack:
         stack.enter_context(holding(state / ".lock", f"another run is using {state.parent}"))

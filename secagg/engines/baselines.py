@@ -26,6 +26,7 @@ from secagg.training import scores
 from secagg.training.catalogue import load_trainer
 from secagg.training.local_tensors import LocalTensors
 from secagg.training.scores import CalibrationPoint
+from secagg.training.trainer import SummingTrainer
 from secagg.transports.flower.records import array_record, sole_tensors
 from secagg.transports.links import LinkReport, Trip
 from secagg_clients.app import build as build_client
@@ -67,7 +68,7 @@ class _Baseline:
         first: Tensors = {**trainer.initial_model(), **local}
         self.models = [first] * (len(self._honest) if config.baseline == "alone" else 1)
         if census := trainer.census:
-            for what in census.passes:
+            while what := census.next_pass(trainer.statistics):
                 trainer.statistics = census.after(
                     what, self._total(what, self.models[0]), trainer.statistics
                 )
@@ -81,9 +82,7 @@ class _Baseline:
         if self._config.baseline == "pooled":
             self.models = [trainer.train_pooled(self.models[0], self._honest, number)]
         elif self._config.baseline == "alone":
-            self.models = [
-                trainer.train(each, site, number)[0] for site, each in enumerate(self.models)
-            ]
+            self.models = [self._alone(each, site, number) for site, each in enumerate(self.models)]
         else:
             excluded, trips = self._federate(number)
             accepted = [name for name in self._names if name not in excluded]
@@ -103,6 +102,11 @@ class _Baseline:
 
     def local_tensors(self, site: int) -> LocalTensors:
         return LocalTensors.of_site(self._config, self._scratch, site, self.trainer.initial_local)
+
+    def _alone(self, model: Tensors, site: int, number: int) -> Tensors:
+        if isinstance(self.trainer, SummingTrainer):
+            return self.trainer.train_pooled(model, [site], number)
+        return self.trainer.train(model, site, number)[0]
 
     def _federate(self, number: int) -> tuple[dict[str, str], list[Trip]]:
         (model,), replies, trips = self.models, {}, []

@@ -22,8 +22,11 @@ from secagg.training.catalogue import load_trainer, resolved
 def run_config(
     config: Config, out: Path, show: Report, *, resume: bool = False, ray: str = THIS_MACHINE
 ) -> Summary:
-    resumes = resume and has_begun(out / STATE)
-    config = _runnable(config).to_run(first_config(out / STATE) if resumes else None)
+    first = first_config(out / STATE) if resume and has_begun(out / STATE) else None
+    if first and first.data.classes and not config.data.classes:
+        # It may have begun with classes that would now have to be declared.
+        config = config.changed(data=config.data.model_dump() | {"classes": first.data.classes})
+    config = _runnable(config).to_run(first)
     if resume and config.baseline:
         _forget_unfinished_baseline(out)
 

@@ -20,8 +20,9 @@ from secagg.experiments.runner import checked, failure_of_run
 from secagg.reports.comparison import StoredRun
 from secagg.reports.pages import write_comparison_report
 from secagg.runs.checkpoint import require_no_results, require_same_settings
-from secagg.runs.results import REPORT, RESOLVED, SUMMARY, SWEEP
+from secagg.runs.results import REPORT, SUMMARY, SWEEP
 from secagg.storage.disk import write_public
+from secagg.storage.model_file import RESOLVED
 from secagg.storage.spreadsheet import write_csv
 from secagg.validation import StrictModel, as_config_error
 

@@ -5,6 +5,7 @@ import tomllib
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,18 +16,20 @@ import torch
 from secagg.config.schema import Config
 from secagg.errors import ConfigError, SecAggError, logger
 from secagg.export.adapters import has_adapters, write_adapters
+from secagg.export.booster import write_booster
 from secagg.export.graphs import Run, write_onnx, write_program
+from secagg.export.trees import whole_forest
 from secagg.export.whole_model import WholeModel, whole_model
-from secagg.protocol.policy import Reading
-from secagg.runs.results import RESOLVED
-from secagg.storage.model_file import read_model
-from secagg.training.predict import rebuild
+from secagg.storage.model_file import RESOLVED
+from secagg.tensors.layout import Tensors
+from secagg.training.predict import rebuild, trained_card
 from secagg.training.torch_trainer import TorchTrainer
-from secagg.training.trainer import WEIGHTED
+from secagg.training.trainer import WEIGHTED, Trainer
+from secagg.training.trees.trainer import TreeTrainer
 from secagg.validation import as_config_error
 
 _WRITERS = {"onnx": write_onnx, "torch": write_program}
-_NEEDS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "torch": ()}
+_NEEDS = {"onnx": ("onnx", "onnxscript", "onnxruntime"), "torch": (), "xgboost": ("xgboost",)}
 _ROUNDING = 1e-4  # of the largest output: another order of sums, through a deep network
 
 
@@ -36,25 +39,40 @@ def export(model_path: Path, form: str, out: Path, config: Config | None) -> str
     `config` is the run's, and is needed if the run had a task of its own.
     """
     if missing := [name for name in _NEEDS[form] if not find_spec(name)]:
-        raise ConfigError(
-            f"--format {form} needs {' and '.join(missing)}: pip install 'secagg[export]'"
-        )
-    card = read_model(model_path)[1]
+        package = form if form == "xgboost" else "'secagg[export]'"
+        raise ConfigError(f"--format {form} needs {' and '.join(missing)}: pip install {package}")
+    card = trained_card(model_path)
     if config is None and "table" not in card and not card.get("task"):
         config = _shipped_network(model_path)
-    trainer, model = rebuild(model_path, config, Reading())
-    if not isinstance(trainer, TorchTrainer):
-        raise ConfigError("only a PyTorch model can be exported")
+    trainer, model = rebuild(model_path, config)
     if card.get("weighted"):
         logger.warning("secagg: %s", WEIGHTED)
-    trainer.network.device = torch.device("cpu")  # or the file would need a GPU
+    with _staged(out) as path, _exporter(form):
+        if isinstance(trainer, TreeTrainer):
+            whole = whole_forest(trainer, model)
+            write = _WRITERS.get(form) or partial(write_booster, trainer, model)
+            return _outcome(whole, write(whole, path))
+        network = _on_cpu(trainer, model, form)
+        if form == "torch" and "table" not in card and has_adapters(network.network.module):
+            return f"adapters for PEFT, on {write_adapters(network.network.module, path, out)}"
+        whole = whole_model(network, model)
+        return _outcome(whole, _WRITERS[form](whole, path))
+
+
+def _on_cpu(trainer: Trainer, model: Tensors, form: str) -> TorchTrainer:
+    """Return the trainer with the model in its network. On a GPU, the file would need one."""
+    if not isinstance(trainer, TorchTrainer):
+        raise ConfigError("only a PyTorch model or trees can be exported")
+    if form not in _WRITERS:
+        raise ConfigError(f"--format {form} is for trees, and this is a network: use onnx or torch")
+    trainer.network.device = torch.device("cpu")
     trainer.network.module.cpu()
     trainer.network.evaluating(model)
-    with _staged(out) as path, _exporter(form):
-        if form == "torch" and "table" not in card and has_adapters(trainer.network.module):
-            return f"adapters for PEFT, on {write_adapters(trainer.network.module, path, out)}"
-        whole = whole_model(trainer, model)
-        difference = _checked_difference(whole, _WRITERS[form](whole, path))
+    return trainer
+
+
+def _outcome(whole: WholeModel, run: Run) -> str:
+    difference = _checked_difference(whole, run)
     return (
         f"from {' and '.join(whole.input_names)} to {' and '.join(whole.expected)}; "
         f"on trial inputs it is within {difference:.1g} of secagg"
@@ -77,11 +95,8 @@ def _shipped_network(model_path: Path) -> Config:
 
 def _checked_difference(whole: WholeModel, run: Run) -> float:
     """Return how far the file's outputs are from secagg's, in batches unlike the traced one."""
-    narrowest = max(
-        torch.finfo(each.dtype).eps
-        for each in whole.module.parameters()
-        if each.is_floating_point()
-    )
+    floats = [each for each in whole.module.parameters() if each.is_floating_point()]
+    narrowest = max((torch.finfo(each.dtype).eps for each in floats), default=0)
     worst = 0.0
     for (name, wanted), found in zip(whole.expected.items(), run(whole.inputs), strict=True):
         size = max(whole.unit, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))

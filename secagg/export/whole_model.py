@@ -9,14 +9,15 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from secagg.config.data import schema_of
 from secagg.data.census import Statistics
-from secagg.data.table_source import features, schema_of
 from secagg.data.tables.reader import Table
 from secagg.errors import ConfigError
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.task import overrides
 from secagg.training.task_loading import user_traceback
 from secagg.training.torch_trainer import TorchTrainer, source_for
+from secagg.training.trainer import Trainer
 
 NUMBERS, CATEGORIES = "numbers", "categories"
 _ROWS = 7
@@ -70,67 +71,101 @@ class _Called(nn.Module):
         return dict(outputs) if isinstance(outputs, Mapping) else outputs
 
 
-class _OnATable(_Called):
-    """`features` before the network, and after it what `secagg predict` makes of its outputs."""
+class OnATable(nn.Module):
+    """A model from a table's raw columns to what `secagg predict` would write."""
+
+    sizes: torch.Tensor
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
+        known, self.schema = trainer.statistics, schema_of(trainer.config.data)
+        self._label = None if trainer.classes else (known.mean[-1], known.scale[-1])
+        self.keep(sizes=np.array(list(map(len, self.schema.categories.values())), np.int64))
+
+    def keep(self, **arrays: Array) -> None:
+        for name, values in arrays.items():
+            if values.size:  # PyTorch cannot load an empty one
+                self.register_buffer(name, torch.from_numpy(values.copy()))
+
+    def outputs(self, inputs: Any) -> torch.Tensor:
+        """Return each row's logits, or its standardised number."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Any) -> Any:
+        outputs = self.outputs(inputs).double()
+        if self._label is None:
+            outputs = outputs.softmax(dim=1)
+        else:
+            mean, scale = (torch.tensor(each, dtype=torch.float64) for each in self._label)
+            outputs = outputs.reshape(-1, 1) * scale + mean
+        # A graph cannot refuse a category, and must not guess.
+        if (given := inputs.get(CATEGORIES)) is not None:
+            unknown = ((given < -1) | (given >= self.sizes)).any(dim=1, keepdim=True)
+            outputs = torch.where(unknown, torch.nan, outputs)
+        return outputs if self._label is None else outputs[:, 0]
+
+
+class _NetworkOnATable(OnATable):
+    """It makes the inputs as `features` does."""
 
     mean: torch.Tensor
     scale: torch.Tensor
-    sizes: torch.Tensor
     owners: torch.Tensor
     codes: torch.Tensor
+    indicators: torch.Tensor
 
-    def __init__(self, trainer: TorchTrainer, numbers: int, sizes: list[int]) -> None:
+    def __init__(self, trainer: TorchTrainer) -> None:
         super().__init__(trainer)
-        known = trainer.statistics
-        self._label = None if trainer.classes else (known.mean[-1], known.scale[-1])
-        for name, values in {
-            "mean": np.array(known.mean[:numbers], np.float64),
-            "scale": np.array(known.scale[:numbers], np.float64),
-            "sizes": np.array(sizes, np.int64),
+        self.model, self._call = trainer.network.module, trainer.task.call_model
+        known, numbers = trainer.statistics, len(self.schema.numbers)
+        sizes = list(map(len, self.schema.categories.values()))
+        self.keep(
+            mean=np.array(known.mean[:numbers], np.float64),
+            scale=np.array(known.scale[:numbers], np.float64),
             # For each one-hot input: its column, and the code that sets it.
-            "owners": np.repeat(np.arange(len(sizes)), sizes),
-            "codes": np.array([code for size in sizes for code in range(size)], np.int64),
-        }.items():
-            if values.size:  # PyTorch cannot load an empty one
-                self.register_buffer(name, torch.from_numpy(values))
+            owners=np.repeat(np.arange(len(sizes)), sizes),
+            codes=np.array([code for size in sizes for code in range(size)], np.int64),
+            indicators=np.array(self.schema.indicator_places, np.int64),
+        )
 
-    def forward(self, inputs: Any) -> Any:
+    def outputs(self, inputs: Any) -> Any:
         parts = []
         if NUMBERS in inputs:
             standard = ((inputs[NUMBERS] - self.mean) / self.scale).float()
             parts.append(torch.where(standard.isnan(), 0, standard))
         if (given := inputs.get(CATEGORIES)) is not None:
             parts.append((given.index_select(1, self.owners) == self.codes).float())
-        outputs = super().forward(torch.cat(parts, dim=1)).double()
-        if self._label is None:
-            outputs = outputs.softmax(dim=1)
-        else:
-            mean, scale = (torch.tensor(each, dtype=torch.float64) for each in self._label)
-            outputs = outputs.reshape(-1, 1) * scale + mean
-        if given is not None:  # a graph cannot refuse a category, and must not guess
-            unknown = ((given < -1) | (given >= self.sizes)).any(dim=1, keepdim=True)
-            outputs = torch.where(unknown, torch.nan, outputs)
-        return outputs if self._label is None else outputs[:, 0]
+        if self.schema.indicators:
+            parts.append(inputs[NUMBERS].index_select(1, self.indicators).isnan().float())
+        return self._call(self.model, torch.cat(parts, dim=1))
 
 
 def _of_a_table(trainer: TorchTrainer, model: Tensors) -> WholeModel:
-    schema, known = schema_of(trainer.config.data), trainer.statistics
-    numbers = [name for name, kind in schema.columns.items() if kind == "number"]
-    categories = {name: kind for name, kind in schema.columns.items() if kind != "number"}
-    sizes, count, rng = list(map(len, categories.values())), len(numbers), np.random.default_rng(0)
+    module, known, rng = _NetworkOnATable(trainer), trainer.statistics, np.random.default_rng(0)
+    count = len(module.schema.numbers)
     values = rng.normal(known.mean[:count], known.scale[:count], (_ROWS, count))
-    codes = rng.integers(0, sizes, (_ROWS, len(sizes))) if sizes else np.zeros((_ROWS, 0), np.int64)
+    return on_a_table(trainer, model, module, values)
+
+
+def on_a_table(trainer: Trainer, model: Tensors, module: OnATable, values: Array) -> WholeModel:
+    """Return the module, to be tried on those numbers beside random categories."""
+    schema, known, rows = module.schema, trainer.statistics, len(values)
+    sizes = np.array(list(map(len, schema.categories.values())), np.int64)
+    codes = np.random.default_rng(0).integers(-1, sizes, (rows, len(sizes)))
     values[-1], codes[-1] = np.nan, -1
     table = Table(values, codes.astype(np.int16), None, None, None, None)
-    outputs = trainer.predict(model, [features(table, np.arange(_ROWS), schema, known)])
+    outputs = trainer.predict(model, [trainer.inputs_of(table, np.arange(rows))])
     given = {NUMBERS: values, CATEGORIES: codes}
     inputs = {name: torch.from_numpy(each) for name, each in given.items() if each.size}
-    about = {NUMBERS: numbers, CATEGORIES: categories, **schema.model_dump(exclude={"columns"})}
-    module = _OnATable(trainer, count, sizes).eval()
+    about = {
+        NUMBERS: schema.numbers,
+        CATEGORIES: schema.categories,
+        **schema.model_dump(exclude={"columns"}),
+    }
     if trainer.classes:
-        return WholeModel(module, inputs, {"probabilities": outputs}, about)
+        return WholeModel(module.eval(), inputs, {"probabilities": outputs}, about)
     predicted = outputs.flatten() * known.scale[-1] + known.mean[-1]
-    return WholeModel(module, inputs, {"prediction": predicted}, about, known.scale[-1])
+    return WholeModel(module.eval(), inputs, {"prediction": predicted}, about, known.scale[-1])
 
 
 def _some_inputs(trainer: TorchTrainer) -> Any:

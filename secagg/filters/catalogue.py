@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from secagg.errors import ConfigError, printable
 from secagg.filters.auto import auto
+from secagg.filters.histograms import HISTOGRAMS, histograms
 from secagg.filters.observation import Observation, Rule, Ruling
 from secagg.filters.plugins import Options, load_plugin
 from secagg.filters.rules import foolsgold, krum_sites, multi_krum, norm
@@ -14,6 +15,7 @@ NO_FILTER = "none"
 _RULES: dict[str, Callable[..., Ruling]] = {
     NO_FILTER: lambda seen: Ruling(),
     "auto": auto,
+    HISTOGRAMS: histograms,
     "norm": norm,
     "multi-krum": multi_krum,
     "foolsgold": foolsgold,

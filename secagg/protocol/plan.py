@@ -1,6 +1,7 @@
 """The plan that every organisation signed."""
 
 import glob
+import math
 from collections.abc import Container, Iterable
 from typing import Annotated, Literal, Self
 
@@ -189,6 +190,12 @@ class Plan(Record):
         """Whether its sums count a table's rows in narrow bins, as trees and statistics do."""
         model = (self.experiment or {}).get("model")
         return isinstance(model, dict) and model.get("kind", "network") != "network"
+
+    @property
+    def most_weight(self) -> float:
+        """What all sites together can count for. Only a filter holds them to declared weights."""
+        declared = sum(site.weight or math.inf for site in self.sites.values())
+        return declared if self.filtered and not self.trust_weights else math.inf
 
     @property
     def traits(self) -> Traits:

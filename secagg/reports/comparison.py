@@ -15,7 +15,8 @@ from secagg.config.schema import Config
 from secagg.enrolment.planning import site_names
 from secagg.errors import ConfigError, describe, printable
 from secagg.protocol.plan import REFEREE
-from secagg.runs.results import LINKS, RESOLVED, SUMMARY, SWEEP, RoundReport, Summary
+from secagg.runs.results import LINKS, SUMMARY, SWEEP, RoundReport, Summary
+from secagg.storage.model_file import RESOLVED
 from secagg.transports.links import LinkReport
 
 Verdict = Literal["accepted", "excluded", "absent"]

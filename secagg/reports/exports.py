@@ -4,9 +4,12 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
+from secagg.config.model import STATS
 from secagg.protocol.judges.verdict import SCORES
 from secagg.reports.comparison import StoredRun
+from secagg.reports.importance import IMPORTANCE, importance
 from secagg.reports.pages import write_run_report
+from secagg.reports.statistics import write_statistics
 from secagg.runs.results import ROUNDS, SUMMARY
 from secagg.storage.spreadsheet import write_csv
 
@@ -27,6 +30,10 @@ def export(out: Path) -> None:
     )
     write_csv(out / ROUNDS, ["round", "site", "verdict", "reason", "attacker", *SCORES], rows)
     write_run_report(out)
+    if run.config.trees and (shares := importance(out, run.config.data)):
+        write_csv(out / IMPORTANCE, ["column", "share"], shares.items())
+    if run.config.model.kind == STATS and run.summary.status == "completed":
+        write_statistics(out)
     if find_spec("tensorboard"):
         _write_events(run, out / "tensorboard")
 

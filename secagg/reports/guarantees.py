@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from secagg.config.model import NETWORK
 from secagg.config.schema import Config
 from secagg.filters.catalogue import NO_FILTER
 from secagg.protocol.judges.catalogue import JUDGES
@@ -101,6 +102,13 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
         )
     if _filtered(config):
         yield Guarantee(False, _judge(config).seen, _judge(config).caveat)
+    if config.model.kind != NETWORK:
+        yield Guarantee(
+            False,
+            "Histograms were opened",
+            "The coordinator saw how many of all sites' rows fell in narrow bins, small counts "
+            "included. That can tell of single rows, though not at which site they are.",
+        )
     if not config.privacy.epsilon:
         yield Guarantee(
             False,

@@ -29,6 +29,7 @@ from secagg.reports.figures import (
     step_costs,
 )
 from secagg.reports.guarantees import guarantees, protection
+from secagg.reports.importance import importance
 from secagg.runs.results import REPORT
 from secagg.storage.disk import write_public
 
@@ -57,6 +58,7 @@ def write_run_report(folder: Path) -> Path:
         abreast=abreast,
         calibrated=calibrated,
         calibration=calibrated and calibration_chart(calibrated.calibration, (PAGE - 24) // 2),
+        importance=importance(folder, run.config.data) if run.config.trees else {},
         maps=site_maps(run),
         reasons=reasons_by_site(run),
         voids=[report for report in run.summary.rounds if report.status == "void"],

@@ -18,11 +18,13 @@ from secagg.runs.checkpoint import (
     require_same_config,
     run_in,
 )
-from secagg.runs.results import LOG, RoundReport, Summary, keep_site_model
+from secagg.runs.results import LOG, SITES, RoundReport, Summary, keep_site_model
 from secagg.runs.stopping import best_round
 from secagg.storage.audit_files import MODELS
+from secagg.storage.disk import write_private
 from secagg.storage.model_file import LOCAL
 from secagg.storage.party_folder import STATE as STORE
+from secagg.training.site_notes import COMPARISON
 
 Report = Callable[[RoundReport], None]
 
@@ -96,7 +98,7 @@ def _keep_last_word(summary: Summary, out: Path) -> None:
 
 
 def _erase_state(out: Path, coordinator: Path) -> None:
-    """Erase the run's keys. Evidence stays, as do simulated sites' receipts and local tensors."""
+    """Erase the run's keys. Evidence stays, as does what simulated sites kept of the run."""
     if run := run_in(out / STATE):
         for case in (coordinator / STORE / EVIDENCE).glob(f"{run.hex()}-*"):
             shutil.copytree(case, out / EVIDENCE / case.name, dirs_exist_ok=True)
@@ -105,6 +107,8 @@ def _erase_state(out: Path, coordinator: Path) -> None:
         kept.replace(out / "receipts" / f"{kept.parent.name}.jsonl")
     for kept in federation_in(out / STATE).glob(f"sites/*/{MODELS}/*/{LOCAL}"):
         keep_site_model(out, kept.parents[2].name, kept)
+    for kept in federation_in(out / STATE).glob(f"sites/*/{COMPARISON}"):
+        write_private(out / SITES / kept.parent.name / COMPARISON, kept.read_bytes())
     shutil.rmtree(out / STATE, ignore_errors=True)
 
 

@@ -16,13 +16,14 @@ from secagg.audit.records import AUDIT_LOG
 from secagg.config.schema import SCAFFOLD, Config
 from secagg.errors import ConfigError, SecAggError, Stalled, logger, printable
 from secagg.protocol.coordinator.round import ATTEMPTS, Outcome
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.protocol.privacy import epsilon_of
 from secagg.runs.checkpoint import SPARE_LOG, STATE, Checkpoint, read_checkpoint, require_same_run
 from secagg.runs.results import LINKS, RoundReport, finite
 from secagg.runs.scaffold import ScaffoldStep
 from secagg.runs.stopping import is_over, keep_if_best, note_scorers
 from secagg.runs.strategies import ServerStep
+from secagg.runs.summing import SummingStep
 from secagg.storage.audit_files import mend_audit_log
 from secagg.storage.disk import append
 from secagg.storage.model_file import model_bytes, sha256, write_model
@@ -30,7 +31,7 @@ from secagg.storage.party_folder import open_role
 from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, specs_of
 from secagg.training import riding_scores, scores
-from secagg.training.trainer import Trainer
+from secagg.training.trainer import SummingTrainer, Trainer
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.records import TALLY, array_record
 from secagg.transports.links import LinkReport, LinkWatch
@@ -90,11 +91,7 @@ class _Loop:
         self._warnings = warnings  # for the next round's report
         self._job, self._coordinator, self._done = job, coordinator, done
         self._config, self._trainer = job.config, job.trainer
-        self._server = (
-            ScaffoldStep(job.config, coordinator.plan, job.trainer)
-            if job.config.strategy.name == SCAFFOLD
-            else ServerStep(job.config.strategy, coordinator.plan, job.trainer.buffers)
-        )
+        self._server = _server_step(job.config, coordinator.plan, job.trainer)
         if any(each and each.status == "completed" for each in (*done.rounds, done.unscored)):
             self._server.restore(done.moments)
         self._watch = LinkWatch()
@@ -102,8 +99,7 @@ class _Loop:
         self._since = time.monotonic()
         self._trainer.statistics = done.statistics
         self._file = self._model_file()
-        sites_score = not (job.config.has_test_set or job.config.privacy.epsilon)
-        self._scores_ride = sites_score and job.config.evaluation.with_training
+        self._scores_ride = job.config.sites_score and job.config.evaluation.with_training
         if self._scores_ride:
             riding_scores.require_room(self._trainer.blank_scores())
 
@@ -124,24 +120,27 @@ class _Loop:
     def _take_census(self) -> None:
         if (census := self._trainer.census) is None:
             return
-        for what in census.passes[self._done.statistics.passes :]:
+        while what := census.next_pass(known := self._done.statistics):
             for _ in range(_CENSUS_ATTEMPTS):
-                total, outcome = self._tally(what, what, census.blank(what))
-                if total:
-                    self._trainer.statistics = census.after(what, total, self._done.statistics)
+                total, outcome = self._tally(what, what, census.blank(what, known))
+                most_rows = self._coordinator.plan.most_weight
+                fault = census.fault(what, total, known, most_rows) if total else outcome.why
+                if total and not fault:
+                    self._trainer.statistics = census.after(what, total, known)
                 self._keep(statistics=self._trainer.statistics)
-                if total:
+                if not fault:
                     break
             else:
-                # A hostile site's sums may have spoilt the means, so a resumed run starts over.
-                self._keep(statistics=self._done.statistics.model_copy(update={"passes": 0}))
-                raise SecAggError(f"the {what} could not be summed: {outcome.why}")
+                # A hostile site's sums may have spoilt a pass, so a resumed run starts over.
+                self._keep(statistics=known.model_copy(update={"passes": 0, "spans": []}))
+                raise SecAggError(f"the {what} could not be summed: {fault}")
 
     def _train(self, number: int, **settings: str) -> tuple[RoundReport, Outcome]:
         self._await_sites()  # first, since a strategy looks at who is connected
         coordinator, model = self._coordinator, self._done.model
         request = self._server.request(number, model, self._settings(**settings), coordinator.grid)
-        tensors, label, sample = specs_of(model), f"training {number}", self._sampler(number)
+        origin = self._trainer.origin(model)
+        tensors, label, sample = specs_of(origin), f"training {number}", self._sampler(number)
         outcome = self._unstalled(
             partial(
                 coordinator.run_round,
@@ -153,10 +152,10 @@ class _Loop:
             )
         )
         if outcome.average:
-            mean = apply_change(Layout(tensors), outcome.average.change, model)
+            mean = apply_change(Layout(tensors), outcome.average.change, origin)
             model = self._server.next_model(number, model, mean, request, outcome.weights)
             del mean
-        del request
+        del request, origin
         coordinator.note_model(model)
         self._change(model=model, moments=self._server.state, protocol_round=outcome.round)
         self._file = self._model_file()
@@ -171,9 +170,7 @@ class _Loop:
         number, config, found = report.round, self._config, {}
         if config.has_test_set:
             found = self._trainer.evaluate(self._done.model)
-        elif not config.privacy.epsilon and (
-            number % config.evaluation.every == 0 or number == config.rounds
-        ):
+        elif config.is_tallied(number):
             self._keep(unscored=report)
             blank = self._trainer.blank_scores()
             found = self._scores(report, *self._tally(scores.SCORES, f"scores {number}", blank))
@@ -294,6 +291,14 @@ class _Loop:
 
     def _model_file(self) -> bytes:
         return model_bytes(self._done.model, self._trainer.card())
+
+
+def _server_step(config: Config, plan: Plan, trainer: Trainer) -> ServerStep:
+    if isinstance(trainer, SummingTrainer):
+        return SummingStep(plan, trainer)
+    if config.strategy.name == SCAFFOLD:
+        return ScaffoldStep(config, plan, trainer)
+    return ServerStep(config.strategy, plan, trainer.buffers)
 
 
 def _report(number: int, outcome: Outcome, model_sha256: str) -> RoundReport:

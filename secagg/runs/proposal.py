@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from secagg.config.model import STATS, TREES
 from secagg.config.schema import Config
 from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.public_files import Bulletin
@@ -22,6 +23,19 @@ _REPEATS = (
     "  but a slightly changed model passes. A crafted model can also silence the other sites.",
     "  Only differential privacy bounds what many sums show together.",
 )
+_HISTOGRAMS = {
+    TREES: (
+        "  HISTOGRAMS of all sites' rows are opened in every round: for each node of a tree, the",
+        "  rows in each bin of each column, and their errors. Small counts are among them. From",
+        "  many rounds the coordinator can rebuild pooled rows, to the bins' width, with labels.",
+        "  A round that lacks a site, beside one that has it, shows that site's own histograms.",
+    ),
+    STATS: (
+        "  HISTOGRAMS of all sites' rows are opened, for each column and class. The result hides",
+        "  counts below stats.min_count, but the coordinator SEES them, and can find single values",
+        "  such as the largest. A sum that lacks a site, beside one with it, shows that site's.",
+    ),
+}
 
 
 def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
@@ -43,6 +57,8 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | N
         raise ConfigError("baseline: it is unprotected, and cannot be deployed")
     _require_own_data_is_read(config)
     homes, config = organisations_of(bulletins), resolved(config)
+    if earlier and earlier.experiment:
+        config = config.with_defaults_of(Config.of_plan(earlier))
     names = sorted(homes.keys() - {COORDINATOR, REFEREE})
     plan = config.plan(names=names, organisations=homes)
     if earlier:
@@ -174,11 +190,16 @@ def _experiment(plan: Plan) -> Iterator[str]:
     data = "each site's OWN data" if config.data.split == "own" else "data that all sites hold"
     yield f"What is trained, on {data}:"
     yield f"  A run has {config.rounds} rounds. Only max_rounds in a site's policy limits the runs."
+    if (sums := config.most_sums) > config.rounds:
+        yield f"  With its census and scores, a run counts as up to {sums}, unless one is repeated."
     usual = Config().experiment()
     for table, settings in config.experiment().items():
-        if table not in ("rounds", "attack") and (settings != usual[table] or table == "data"):
+        if table not in ("rounds", "attack") and (settings != usual.get(table) or table == "data"):
             yield f"  {table}: {_quoted(settings)}"
-    if not config.has_test_set:
+    if plan.opens_histograms:
+        yield from _HISTOGRAMS[config.model.kind]
+        yield "  A site takes part only if its policy has share_histograms = true."
+    elif not config.has_test_set:
         yield "  Sums over the sites of their features, classes and held-out scores are opened."
     if count := config.attack.count:
         attack = _quoted(config.attack.model_dump())

@@ -15,17 +15,16 @@ from pydantic import BaseModel, Field, ValidationError
 from secagg.protocol.reasons import Cause
 from secagg.protocol.wire import is_unset
 from secagg.storage.disk import write_private, write_public
-from secagg.storage.model_file import LOCAL, MODEL
+from secagg.storage.model_file import LOCAL, MODEL, RESOLVED
 from secagg.training.scores import CalibrationPoint
 
-RESOLVED = "resolved.toml"
 REPORT = "report.html"
 ROUNDS = "rounds.csv"
 SWEEP = "sweep.json"
 SUMMARY = "summary.json"
 LINKS = "links.jsonl"
 LOG = "engine.log"
-SITES = "sites"  # each simulated site's model, if it has local tensors
+SITES = "sites"  # each simulated site's comparison, and its model if it has local tensors
 
 
 class RoundReport(BaseModel):

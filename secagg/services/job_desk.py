@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from secagg.config.loading import load_config
+from secagg.config.model import STATS
 from secagg.enrolment.bulletin_folder import BulletinFolder
 from secagg.enrolment.home import Home
 from secagg.enrolment.jobs import Job, is_code_of, jobs_in
@@ -86,7 +87,8 @@ class JobDesk:
         plan = proposal.propose(config, parties)
         with self._publishing(root) as organisation:
             organisation.require_can_sign(plan)
-            organisation.propose(plan, _name_from(path), self._live())
+            name = _name_from(path) + "-stats" * (config.model.kind == STATS)
+            organisation.propose(plan, name, self._live())
         return next(job for job in self.jobs if job.text == plan_text(plan))
 
     def require_can_approve(self, job: Job) -> None:

@@ -173,9 +173,15 @@ def _data(party: Party, config: Config) -> str:
         raise ConfigError(str(error).replace("data.path:", f"{key} in {POLICY}:", 1)) from None
     declared = party.plan.sites[party.name].weight
     capped = declared is not None and party.plan.filtered and declared < examples
-    return f"{examples:,} examples" + (
+    if capped and party.plan.opens_histograms:
+        raise ConfigError(
+            f"it has {examples:,} rows to train on, and trees need a declared weight of at least "
+            f"that, not {declared:,g}: have {party.name} enrolled again with a larger --weight"
+        )
+    found = f"{examples:,} examples" + (
         f", which count as the plan's {declared:,g}" if capped else ""
     )
+    return "; ".join([found, *(f"warning: {each}" for each in trainer.data_warnings(site))])
 
 
 def _clock(theirs: str, now: float) -> str:

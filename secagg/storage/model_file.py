@@ -19,6 +19,7 @@ from secagg.validation import reading_file
 
 MODEL = "model.safetensors"
 BEST = "best.safetensors"
+RESOLVED = "resolved.toml"  # the config of the run, beside its model
 LOCAL = "local.safetensors"  # the tensors that one site keeps to itself
 
 _CARD = "secagg"  # one key, since safetensors writes several in no fixed order

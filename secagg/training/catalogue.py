@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from secagg.config.model import STATS, TREES
 from secagg.config.schema import Config
 from secagg.training.trainer import Trainer
 
@@ -17,6 +18,14 @@ def trainers() -> dict[type, Callable[[Config, Any], Trainer]]:
 
 def load_trainer(config: Config) -> Trainer:
     """Return the trainer for the config's task. It raises a ConfigError if they cannot work."""
+    if config.model.kind == TREES:
+        from secagg.training.trees.trainer import TreeTrainer
+
+        return TreeTrainer(config)
+    if config.model.kind == STATS:
+        from secagg.training.stats.trainer import StatsTrainer
+
+        return StatsTrainer(config)
     from secagg.training.task_loading import load_task
 
     kinds = trainers()

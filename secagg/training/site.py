@@ -19,6 +19,7 @@ from secagg.training.catalogue import load_trainer
 from secagg.training.control_variates import COUNTED, Control, train_with_control
 from secagg.training.local_tensors import LocalTensors
 from secagg.training.scores import SCORES
+from secagg.training.site_notes import tell_site
 from secagg.training.trainer import Trainer
 
 Settings = Mapping[str, object]  # what the coordinator sends beside the model
@@ -60,10 +61,12 @@ class SiteTraining:
             )
         local.keep(round_, before, {name: trained[name] for name in before})
         shared = {name: values for name, values in trained.items() if name not in before}
+        if round_ == 1 and not self.config.baseline:
+            tell_site(site_folder(self.federation, site), trainer, site)
         return shared, {
+            WEIGHT_KEY: trainer.weight(site),
             **metrics,
             **riding_scores.as_metrics(sums),
-            WEIGHT_KEY: trainer.weight(site),
         }
 
     def tally(self, site: int, model: Tensors, settings: Settings) -> Tensors:
@@ -85,12 +88,7 @@ class SiteTraining:
 
     def _trainer_for(self, model: Tensors, settings: Settings) -> Trainer:
         trainer = cached_trainer(self.config.model_dump_json(), self.federation)
-        # The sketch of a far smaller model would give away the whole update.
-        if _shapes(model) != _shapes(trainer.initial_model()):
-            raise PeerError(COORDINATOR, "sent another model than the one in the plan")
-        given = Statistics.model_validate_json(str(settings["statistics"]))
-        declared = trainer.statistics.model_dump(include={"mean", "scale"})
-        trainer.statistics = given.model_copy(update=declared if self.config.data.scaling else {})
+        trainer.accept(model, Statistics.model_validate_json(str(settings["statistics"])))
         return trainer
 
 
@@ -115,7 +113,3 @@ def limit_probing(folder: Path, given: Statistics) -> None:
         if len(seen) >= _MOST_MEANS * len(means):
             raise Declined(f"it has summed variances about {_MOST_MEANS} other means in this plan")
         store.put(key, seen + means)
-
-
-def _shapes(model: Tensors) -> dict[str, tuple[int, ...]]:
-    return {name: values.shape for name, values in model.items()}

@@ -11,7 +11,7 @@ import torch
 from pydantic import JsonValue
 
 from secagg.config.schema import SCAFFOLD, Config
-from secagg.data.census import Census, Statistics
+from secagg.data.census import Moments, Statistics
 from secagg.data.images import Indices, batch_positions
 from secagg.data.poisons import Poison, Target, TrainingBatch
 from secagg.data.sources import Batch, DataSource, Examples, ImageSource, TaskSource, pooled
@@ -47,6 +47,8 @@ class _Batches:
 class TorchTrainer(Trainer):
     """This trainer fits a `Task`'s module to a data source, by default the one the config names."""
 
+    census: Moments | None
+
     def __init__(self, config: Config, task: Task, source: DataSource | None = None) -> None:
         super().__init__(config)
         self.task, self._name = task, config.task.import_string
@@ -73,6 +75,9 @@ class TorchTrainer(Trainer):
 
     def weight(self, site: int) -> int:
         return len(self._examples(site)[0])
+
+    def empty_columns(self, site: int) -> Sequence[str]:
+        return self._examples(site)[0].empty_columns()
 
     def initial_model(self) -> Tensors:
         return self._initial
@@ -165,9 +170,7 @@ class TorchTrainer(Trainer):
             card["frozen"] = self._frozen
         if self.config.training.class_weights:
             card["weighted"] = True
-        if layout := self._source.layout:
-            card["table"] = layout | self.statistics.model_dump(include={"mean", "scale"})
-        return card
+        return card | self._source.card(self.statistics)
 
     def _examples(self, site: int) -> tuple[Examples, Examples]:
         """Return the site's training and held-out examples, which are read only once."""
@@ -180,7 +183,7 @@ class TorchTrainer(Trainer):
         with user_traceback(self._name):
             return target_of(self.task, self._source, self._examples(site)[0])
 
-    def _needed_census(self) -> Census | None:
+    def _needed_census(self) -> Moments | None:
         """Check the class weights, and return what the sites must sum before training."""
         wanted, columns = self.config.training.class_weights, self._source.unscaled_columns
         if wanted and not self.classes:
@@ -192,7 +195,7 @@ class TorchTrainer(Trainer):
         if self.config.privacy.epsilon:
             key = "data.scaling" if columns else "training.class_weights"
             raise ConfigError(f"privacy: sums for {key} would have no noise, so declare it instead")
-        return Census(columns, self.classes if wanted == "balanced" else 0)
+        return Moments(columns, self.classes if wanted == "balanced" else 0)
 
     def _predictions(self, inputs: Array) -> torch.Tensor:
         """Return a batch's outputs. An own loss may train others, whose meaning is unknown."""

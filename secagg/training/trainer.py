@@ -2,15 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from pydantic import JsonValue
 
+from secagg.config.data import schema_of
 from secagg.config.schema import Config
 from secagg.data.census import Census, Statistics
+from secagg.data.comparison import Difference
 from secagg.data.poisons import Poison
-from secagg.errors import ConfigError
+from secagg.errors import ConfigError, PeerError, printable
+from secagg.protocol.plan import COORDINATOR
 from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
+
+if TYPE_CHECKING:
+    from secagg.data.tables.reader import Table
 
 Trained = tuple[Tensors, dict[str, float]]  # a site's new model, and its training metrics
 
@@ -65,6 +72,18 @@ class Trainer(ABC):
     def initial_model(self) -> Tensors:
         """Return the shared tensors that the first round starts from, the same for every party."""
 
+    def origin(self, model: Tensors) -> Tensors:
+        """Return what the result of `train` is measured from, and so what that must look like."""
+        return model
+
+    def accept(self, model: Tensors, statistics: Statistics) -> None:
+        """At a site, check the model that the coordinator sent, and take up its statistics."""
+        # The sketch of a far smaller model would give away the whole update.
+        if shapes_of(model) != shapes_of(self.initial_model()):
+            raise PeerError(COORDINATOR, "sent another model than the one in the plan")
+        declared = self.statistics.model_dump(include={"mean", "scale"})
+        self.statistics = statistics.model_copy(update=declared if self.config.data.scaling else {})
+
     @abstractmethod
     def train(
         self, model: Tensors, site: int, round_: int, poison: Poison | None = None
@@ -97,6 +116,12 @@ class Trainer(ABC):
     def predict(self, model: Tensors, batches: Iterable[Array]) -> Array:
         """Return a row for each input: each class's probability, or the predicted number."""
 
+    def inputs_of(self, table: "Table", rows: Array) -> Array:
+        """Return those rows of a table as a batch for `predict`."""
+        from secagg.data.table_source import features  # pandas is slow to import
+
+        return features(table, rows, schema_of(self.config.data), self.statistics)
+
     def evaluate(self, model: Tensors) -> dict[str, float]:
         """Return the model's metrics on the central test set, if `config.has_test_set`."""
         return {}
@@ -116,6 +141,17 @@ class Trainer(ABC):
         """
         self.weight(site)
         return ()
+
+    def empty_columns(self, site: int) -> Sequence[str]:
+        """Return the names of a table's features that have no value at the site."""
+        return ()
+
+    def data_warnings(self, site: int) -> list[str]:
+        """Return what the site should know of its own data. That is for nobody else."""
+        return [
+            printable(f"the column {name!r} has no value in any row that is used")
+            for name in self.empty_columns(site)
+        ]
 
     def require_metric_among(self, names: Collection[str]) -> None:
         """Raise a ConfigError unless the score that picks the best model is one of these."""
@@ -144,7 +180,26 @@ class Trainer(ABC):
     def card(self) -> dict[str, JsonValue]:
         """Return the model card: what someone needs to know to use the model's file.
 
-        `secagg predict` reads its keys `task`, `hidden`, `classes`, `table`, `frozen` and
-        `weighted`.
+        `secagg predict` reads its keys `kind`, `task`, `hidden`, `classes`, `table`, `missing`,
+        `frozen`, `weighted`, `trees` and `cuts`.
         """
         return {}
+
+
+class SummingTrainer(Trainer):
+    """A trainer whose sites send sums over their rows, and no model.
+
+    `train` returns a site's sums divided by its weight, and `origin` gives zeros of their shapes.
+    """
+
+    @abstractmethod
+    def advanced(self, model: Tensors, total: Tensors) -> Tensors:
+        """Return the next model, from the accepted sites' sums."""
+
+    def compare(self, site: int) -> Sequence[Difference]:
+        """Return how each of the site's columns differs from the other sites'."""
+        return ()
+
+
+def shapes_of(model: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape for name, values in model.items()}

@@ -5,6 +5,7 @@ import os
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -49,6 +50,8 @@ def head(tmp_path_factory):
     (home / ".ray/auth_token").write_text(secrets.token_hex())
     variables = {"HOME": str(home), "RAY_AUTH_MODE": "token", RAY_BEYOND_LOOPBACK: "1"}
     with ExitStack() as stack:
+        # Ray leaves its address here, and any other Ray that found it would try to join.
+        variables["RAY_TMPDIR"] = stack.enter_context(TemporaryDirectory())
         head, second = (Host(home / name, stack, **variables) for name in NODES)
         head.run(f"ip address add {HUB_ADDRESS}/32 dev lo; mkdir unshared")
         second.wire_to(head, 1)

@@ -36,7 +36,7 @@ LIES = [
     ("train", {"length": 40}, "announced an update about"),
     (
         "train",
-        {"metrics": dict.fromkeys("ab", say.Metric(size=4000, magnitude=0))},
+        {"metrics": dict.fromkeys("ab", say.Metric(size=say.MAX_METRIC_VALUES, magnitude=0))},
         "metric values",
     ),
     ("upload", {"context": bytes(32)}, "another model or other scales"),

@@ -415,7 +415,7 @@ def test_shares_other_than_those_that_a_dealer_committed_to_cost_only_that_deale
     assert tuple(run(federation.tamper(4, "sketch", spoil)).weights) == names(0, 1, 2, 3)
 
 
-@pytest.mark.parametrize("key", [b"", b"\xff" * 1216], ids=["empty", "not valid"])
+@pytest.mark.parametrize("key", [b"x", b"\xff" * 1216], ids=["short", "not valid"])
 def test_a_juror_whose_key_nobody_can_use_costs_no_update(key):
     federation = jury_of()
     federation.lie(4, "roster", spoiled_halves(federation, [0, 1], juror_key=key))

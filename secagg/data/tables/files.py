@@ -17,7 +17,7 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped, unused-ignore]
 
 from secagg.data.images import sklearn_file
 from secagg.data.tables.cells import CellError, as_text, listed, normalise, quoted, refuse
-from secagg.data.tables.text import open_text, read_text
+from secagg.data.tables.text import IF_HEADLESS, open_text, read_text
 from secagg.errors import ConfigError, printable
 from secagg.protocol.policy import Reading
 
@@ -90,11 +90,13 @@ def _sheet(
             raise CellError(
                 f"columns {places[name] + 1} and {place + 1} are both called {quoted(name)}. "
                 "Rename one, or set data.reading.header if that row is not the header"
+                f"{IF_HEADLESS if separator else ''}"
             )
         if name and not _INDEX.fullmatch(name):
             places[name] = place
     names = {name: header[place].strip() for name, place in places.items()}
     advice = ". If those are not its columns, set data.reading.separator or data.reading.header"
+    advice += IF_HEADLESS
     for name, reason in needed.items():
         if name not in names:
             near = get_close_matches(name, names, 1, 0.8)

@@ -24,8 +24,9 @@ from secagg.data.tables.files import Sheet, open_sheet
 from secagg.data.tables.schema import infer_schema
 from secagg.protocol.policy import Reading
 
-__all__ = ["Table", "infer_schema", "load_table"]
+__all__ = ["UNKNOWN", "Table", "infer_schema", "load_table"]
 
+UNKNOWN = -2  # a category that the schema lacks, in rows to predict
 _NO_LABEL = "is no label. Fill it in, or delete the row if it has totals, a note or no outcome"
 _IF_FEATURE = "If the column holds categories, list them in data.columns"
 _IF_LABEL = "If the label is a class, set data.predict"
@@ -36,7 +37,7 @@ class Table:
     """A table holds one file's rows as arrays, with the features in the schema's order."""
 
     numbers: NDArray[np.float64]  # rows by the schema's number columns; NaN for an empty cell
-    codes: NDArray[np.int16]  # rows by its categorical columns; -1 for an empty cell
+    codes: NDArray[np.int16]  # rows by its categorical columns; -1 for an empty cell, or UNKNOWN
     labels: NDArray[np.int64] | NDArray[np.float64] | None  # the class's index, or the number
     groups: NDArray[np.int64] | None  # a row with an empty data.group is a group of its own
     parts: NDArray[np.int64] | None  # data.by, numbered in the order of its values
@@ -63,7 +64,7 @@ def load_table(data: Data, schema: Schema, path: Path | None, *, labelled: bool 
         readers[label] = NumberReader(reading, _IF_LABEL)
     with open_sheet(path, reading, needed | dict.fromkeys(features, "a feature")) as sheet:
         kept = needed if labelled else set(map(normalise, [data.group or "", *data.drop]))
-        numbers, codes, text = _read(sheet, readers, categorical, kept, reading)
+        numbers, codes, text = _read(sheet, readers, categorical, kept, reading, strict=labelled)
         if not labelled:
             lines = text.index.to_series(name="row")
             identifiers = pd.concat([lines, text.rename(columns=sheet.names)], axis=1)
@@ -86,6 +87,8 @@ def _read(
     categorical: dict[str, list[str]],
     kept: Container[str],
     reading: Reading,
+    *,
+    strict: bool,
 ) -> tuple[NDArray[np.float64], NDArray[np.int16], pd.DataFrame]:
     """Return the number columns as floats, the categorical as codes, and the `kept` as text."""
     # These grow in place, where joining chunks at the end would hold the table twice.
@@ -94,7 +97,7 @@ def _read(
         read = [reader.read(chunk[name]) for name, reader in readers.items()]
         floats += np.array(read, np.float64).T.tobytes()
         encoded = [
-            _encode(chunk[name], known, reading, "data.columns")
+            _encode(chunk[name], known, reading, "data.columns" if strict else None)
             for name, known in categorical.items()
         ]
         places += np.array(encoded, np.int16).T.tobytes()
@@ -107,10 +110,17 @@ def _read(
     return numbers, np.frombuffer(places, np.int16).reshape(len(text), len(categorical)), text
 
 
-def _encode(cells: Cells, known: Sequence[str], reading: Reading, key: str) -> NDArray[np.int64]:
-    """Return each cell's place among the known categories, or -1 for an empty one."""
+def _encode(
+    cells: Cells, known: Sequence[str], reading: Reading, key: str | None
+) -> NDArray[np.int64]:
+    """Return each cell's place among the known categories, or -1 for an empty one.
+
+    With no `key` under which to list another category, that is no error, and gives UNKNOWN.
+    """
     places = {category(each): place for place, each in enumerate(known)} | {"": -1}
     codes = as_categories(cells, reading).astype("category").map(places)
+    if key is None:
+        return codes.astype(float).fillna(UNKNOWN).to_numpy().astype(np.int64)
     refuse(
         cells,
         codes.isna().to_numpy(),

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from secagg.config.data import Columns, Data, Schema
+from secagg.config.data import SITE, Columns, Data, Schema
 from secagg.data.tables.cells import (
     NOT_AVAILABLE,
     Cells,
@@ -22,7 +22,8 @@ from secagg.data.tables.cells import (
     quoted,
 )
 from secagg.data.tables.files import SAMPLE_LABEL, file_name, open_sheet
-from secagg.errors import ConfigError
+from secagg.data.tables.spellings import Holders, spelt_twice, unshared
+from secagg.errors import ConfigError, logger
 
 MAX_INFERRED = 100  # categories or classes
 MAX_DECLARED = np.iinfo(np.int16).max
@@ -40,11 +41,17 @@ class _Survey:
     is_label: bool = False
     numbers: int = 0
     texts: int = 0
-    values: set[str] = field(default_factory=set)  # stops growing once there are too many
+    gaps: bool = False
+    holders: Holders = field(default_factory=dict)  # stops growing once there are too many values
     first_number: str = ""
     first_text: str = ""
 
-    def add(self, cells: Cells, data: Data, file: str) -> None:
+    @property
+    def values(self) -> set[str]:
+        return set(self.holders)
+
+    def add(self, cells: Cells, data: Data, file: str, sites: Cells | None = None) -> None:
+        """Count a chunk's cells. `sites` says who holds each row, if the file is not one site's."""
         numbers, texts = numbers_and_texts(cells, data.reading)
         if numbers.any() and not self.numbers:
             self.first_number = f"{file}: {locate(cells, numbers)}"
@@ -52,9 +59,14 @@ class _Survey:
             self.first_text = f"{file}: {locate(cells, texts)}"
         self.numbers += int(numbers.sum())
         self.texts += int(texts.sum())
-        wanted = cells if self.is_label else cells[~numbers]
-        if len(wanted) and len(self.values) <= MAX_INFERRED:
-            self.values |= set(as_categories(wanted, data.reading).unique()) - {""}
+        self.gaps = self.gaps or not numbers.all()
+        if (self.is_label or not numbers.all()) and len(self.holders) <= MAX_INFERRED:
+            wanted = np.ones(len(cells), bool) if self.is_label else ~numbers
+            values = as_categories(cells[wanted], data.reading)
+            found = [(file, values)] if sites is None else values.groupby(sites[wanted])
+            for holder, own in found:
+                for value in set(own.unique()) - {""}:
+                    self.holders.setdefault(value, set()).add(str(holder))
 
     def require_categories(self, key: str, instead: str) -> None:
         """Refuse text that would be misread as categories."""
@@ -86,7 +98,11 @@ class _Survey:
 
 
 def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
-    """Read every file, and return the one schema that they all fit."""
+    """Read every file, and return the one schema that they all fit.
+
+    It has an indicator for each number column that may have an empty cell.
+    """
+    sees_all = data.split != "own" or SITE in (data.path or "")
     label = _label(data, paths)
     roles = _roles(data, label)
     declared = _declared(data, roles)
@@ -105,8 +121,10 @@ def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
                 if name not in roles and name not in declared:
                     surveys.setdefault(name, _Survey())
             for chunk in sheet.chunks:
+                by = chunk.get(normalise(data.by or ""))
+                sites = None if by is None else "site " + as_categories(by, data.reading)
                 for name in surveys.keys() & sheet.names:
-                    surveys[name].add(chunk[name], data, file)
+                    surveys[name].add(chunk[name], data, file, sites)
     files = ", ".join(found)
     labels = surveys.pop(label, None)
     _require_same_columns(found, roles, sorted(surveys))
@@ -119,7 +137,11 @@ def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
         classes = _classes(labels, data, f"{files}: the label {quoted(label)}")
     if classes is not None and len(classes) < 2:
         raise ConfigError(f"data.classes: there must be two or more, not {len(classes)}")
-    return Schema(columns=dict(sorted(columns.items())), label=label, classes=classes)
+    # Of a declared column, and of the other sites' files, nothing is known.
+    complete = {name for name in surveys if not surveys[name].gaps} if sees_all else set()
+    schema = Schema(columns=dict(sorted(columns.items())), label=label, classes=classes)
+    gaps = [name for name in schema.numbers if name not in complete]
+    return schema.model_copy(update={"indicators": gaps})
 
 
 def _label(data: Data, paths: Sequence[Path | None]) -> str:
@@ -190,6 +212,8 @@ def _feature(name: str, survey: _Survey, files: str) -> Literal["number"] | list
     """Return "number" or the categories of a feature, or refuse a column that is neither."""
     if survey.texts:
         survey.require_categories("data.columns", "Change the column, or add it to data.drop")
+        if twins := spelt_twice(survey.holders):
+            logger.warning("secagg: the column %s has %s", quoted(name), twins)
         return in_order(survey.values)
     if not survey.numbers:
         raise ConfigError(
@@ -224,6 +248,11 @@ def _classes(survey: _Survey, data: Data, label: str) -> list[str] | None:
     elif len(values) > MAX_INFERRED:
         raise ConfigError(
             f'{label} has over {MAX_INFERRED} values. Set data.predict to "number", or list them '
+            "in data.classes"
+        )
+    if fault := spelt_twice(survey.holders) or unshared(survey.holders):
+        raise ConfigError(
+            f"{label} has {fault}. Spell each class one way or, if they do differ, list them all "
             "in data.classes"
         )
     return values

@@ -9,7 +9,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -23,6 +23,7 @@ from secagg.protocol.policy import Reading
 SEPARATORS = ",;\t|"
 HEAD_LINES = 100  # how far down the header is looked for
 CHUNK_CELLS = 400_000
+IF_HEADLESS = ". If it has no header, list its columns in data.reading.names"
 
 _TOTALS = r"(?:grand )?(?:totals?|sum|average|mean):?"
 
@@ -34,8 +35,9 @@ class Layout:
     """A layout says how a file's rows are split, and which line is its header."""
 
     separator: str
-    line: int
+    line: int  # of the header, or of the first row if the config gives the names
     header: list[str]
+    in_file: bool = True  # whether the header is
 
 
 def open_text(path: Path, reading: Reading) -> TextIO:
@@ -63,6 +65,10 @@ def read_text(
     rows = _split(
         lines, layout.line, delimiter=layout.separator, skipinitialspace=spaced, strict=True
     )
+    if not layout.in_file:
+        rows = chain([(0, layout.header)], rows)
+    elif reading.names and reading.header:
+        layout = replace(layout, header=reading.names)
     return layout, _chunks(_checked(rows, layout), layout)
 
 
@@ -90,6 +96,11 @@ def _find_layout(head: list[str], reading: Reading, expected: Set[str]) -> Layou
             if reading.header
             else "it is empty"
         )
+    given = set(map(normalise, reading.names))
+    if given and not reading.header:
+        rows = [
+            row for row in rows if 2 * len(given & set(map(normalise, row.header))) > len(given)
+        ] or [_with_names(rows, reading.names)]
 
     def likeness(row: Layout) -> tuple[int, int, int]:
         names = [name for name in map(normalise, row.header) if name]
@@ -105,8 +116,22 @@ def _find_layout(head: list[str], reading: Reading, expected: Set[str]) -> Layou
         if above and _filled(row.header) >= max(_filled(best.header), 2):
             raise CellError(
                 f"line {row.line} or line {best.line} may be the header. Set data.reading.header"
+                f"{IF_HEADLESS}"
             )
     return best
+
+
+def _with_names(rows: list[Layout], names: list[str]) -> Layout:
+    """Return the layout of a file with no header: it begins at the first row below any title."""
+    widest = max(rows, key=lambda row: _filled(row.header))
+    own = [row for row in rows if row.separator == widest.separator]
+    first = next(row for row in own if _filled(row.header) > 1 or row is widest)
+    if len(first.header) < len(names) or _filled(first.header[len(names) :]):
+        raise CellError(
+            f"line {first.line} has {len(first.header)} cells, and data.reading.names has "
+            f"{len(names)}. Name each column, in order, or check data.reading.separator"
+        )
+    return replace(first, header=names, in_file=False)
 
 
 def _split(lines: Iterable[str], first: int, **dialect: Any) -> Iterator[Row]:
@@ -169,8 +194,8 @@ def _chunks(rows: Iterator[Row], layout: Layout) -> Iterator[pd.DataFrame]:
 
 
 def _ragged(line: int, row: list[str], layout: Layout) -> CellError:
+    header = f"the header on line {layout.line}" if layout.in_file else "data.reading.names"
     return CellError(
-        f"line {line} has {len(row)} cells, and the header on line {layout.line} has "
-        f"{len(layout.header)}. Correct or delete the row, or set data.reading.separator or "
-        "data.reading.header"
+        f"line {line} has {len(row)} cells, and {header} has {len(layout.header)}. Correct or "
+        "delete the row, or set data.reading.separator or data.reading.header"
     )

@@ -37,7 +37,7 @@ from secagg.tensors.noise import clipped_and_noised
 
 KEY = "update"
 CHANGE = f"{KEY}/change"
-_EXTRAS = f"{KEY}/extras"
+EXTRAS = f"{KEY}/extras"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class Assignment:
     reproducible: bool = True  # as an experiment must be, which rules out secret randomness
 
 
-class _Extras(Record):
+class Extras(Record):
+    """What a site keeps beside its change."""
+
     metrics: dict[str, tuple[float, ...]]
     # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
     dither: bytes
@@ -122,7 +124,7 @@ def announce(
         }
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     dither = secrets.token_bytes(SEED_BYTES)
-    _Extras(metrics=flat, dither=dither, check=(key, gmac.tag())).save(store, _EXTRAS)
+    Extras(metrics=flat, dither=dither, check=(key, gmac.tag())).save(store, EXTRAS)
     length, *more = (
         magnitude(math.sqrt(sum(extents[slot].squares for slot in group.slots)))
         for group in layout.groups
@@ -159,7 +161,7 @@ def read_change(store: Store, *, just_written: bool) -> Bytes:
     The first release flushed it, and kept no tag.
     """
     change = stored(store, CHANGE)
-    if not just_written and (check := _Extras.load(store, _EXTRAS).check):
+    if not just_written and (check := Extras.load(store, EXTRAS).check):
         key, tag = check
         if Gmac(key).update(change).tag() != tag:
             raise SiteFault("its stored update is damaged")
@@ -182,7 +184,7 @@ def encoded(
         factor = terms.factor(site, layout.groups.index(group))
         own = dict(zip(layout.slots, pieces, strict=True))
         return encode((own[slot], factor) for slot in group.slots)
-    extras = _Extras.load(store, _EXTRAS)
+    extras = Extras.load(store, EXTRAS)
     pieces += [np.array(extras.metrics[segment.slot.name]) for segment in terms.metrics]
     scaled = [*_with_factors(terms, site, pieces), (np.zeros(CANARY_WORDS), 1.0)]
     if not terms.sixteen_bit_values:
@@ -195,13 +197,13 @@ def encoded(
 
 def counts(store: Store) -> bytes:
     """Return the counts among its metrics, in the form in which a tally of them is stored."""
-    metrics = _Extras.load(store, _EXTRAS).metrics
+    metrics = Extras.load(store, EXTRAS).metrics
     return b"".join(np.array(metrics[name]).tobytes() for name in metrics if name.startswith(COUNT))
 
 
 def erase_plain(store: Store) -> None:
     store.erase(CHANGE)
-    store.erase(_EXTRAS)
+    store.erase(EXTRAS)
 
 
 def _with_factors(terms: Terms, site: str, pieces: list[Array]) -> list[tuple[Array, float]]:

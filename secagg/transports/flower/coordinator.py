@@ -132,7 +132,8 @@ class GridCoordinator:
             sample(ready) if sample else ready,
             self._transport(message_type, content),
         )
-        model = None if instructions.tally else records.all_tensors(content)
+        is_bare = instructions.tally or self.plan.opens_histograms
+        model = None if is_bare else records.all_tensors(content)
         outcome = self._run.aggregate(transport, cohort, tensors, instructions, absent, model)
         _log_outcome(outcome)
         return outcome

@@ -26,7 +26,7 @@ from secagg.errors import (
 )
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.protocol.reasons import Cause
 from secagg.protocol.site.contribution import Assignment, Update
 from secagg.protocol.site.machine import Site
@@ -136,7 +136,7 @@ class _OpenSite:
                     app,
                     message,
                     context,
-                    party.plan.weight_key,
+                    party.plan,
                 ),
                 records.settings_digest(context.run_config),
                 instructions.tally,
@@ -154,13 +154,15 @@ class _OpenSite:
         return records.packet_records(reply)
 
 
-def _train(app: ClientAppCallable, message: Message, context: Context, weight_key: str) -> Update:
+def _train(app: ClientAppCallable, message: Message, context: Context, plan: Plan) -> Update:
+    """Where the plan opens histograms, a reply holds sums over rows, and is no changed model."""
     model = records.all_tensors(message.content)
     sent = set(message.content.array_records)
     content = _call(app, message, context)
     if legacy.is_fit_result(content):
         return legacy.update_in(content, model)
-    if len(given := sorted(content.array_records)) > 1 and set(given) != sent:
+    given = sorted(content.array_records)
+    if len(given) > 1 and set(given) != sent and not plan.opens_histograms:
         raise UpdateError(
             f"its ClientApp's reply holds the ArrayRecords {given}, and the strategy sent "
             f"{sorted(sent)}: it must send each that is summed, if only as zeros"
@@ -175,20 +177,20 @@ def _train(app: ClientAppCallable, message: Message, context: Context, weight_ke
         raise UpdateError("its ClientApp's reply must hold exactly one MetricRecord")
     (record,) = content.metric_records.values()
     metrics = dict(record)
-    weight = metrics.pop(weight_key, None)
+    weight = metrics.pop(plan.weight_key, None)
     if not isinstance(weight, int | float):
         raise UpdateError(
-            f"its ClientApp's reply has no number named {weight_key!r} to weigh it by"
+            f"its ClientApp's reply has no number named {plan.weight_key!r} to weigh it by"
         )
-    return Update(tensors, model, weight, metrics)
+    return Update(tensors, None if plan.opens_histograms else model, weight, metrics)
 
 
 def _train_silently(
-    app: ClientAppCallable, message: Message, context: Context, weight_key: str
+    app: ClientAppCallable, message: Message, context: Context, plan: Plan
 ) -> Update:
     """Under privacy, a failure that a crafted model sets off would tell of the data."""
     try:
-        return _train(app, message, context, weight_key)
+        return _train(app, message, context, plan)
     except PeerError:
         raise
     except Exception:

@@ -144,6 +144,11 @@ def array_record(tensors: layout.Tensors) -> ArrayRecord:
     return ArrayRecord({name: Array(np.asarray(values)) for name, values in tensors.items()})
 
 
+def array_records(tensors: layout.Tensors) -> dict[str, ArrayRecord]:
+    """Return the records from which `all_tensors` would give these."""
+    return {key: array_record(own) for key, own in by_record(tensors).items()}
+
+
 def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
     if len(found := _summed(content)) != 1:
         raise VerificationError(f"it holds {len(found)} ArrayRecords, not one")
