@@ -1,5 +1,6 @@
 """The config's keys for what is made of the data: a network, trees, or statistics."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -65,13 +66,14 @@ class Trees(StrictModel):
 
     depth: Annotated[int, Field(ge=1, le=10)] = 6
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    min_rows: Annotated[int, Field(ge=1)] = 20
+    min_rows: Annotated[int, Field(ge=1)] = 10
     bins: Annotated[int, Field(ge=2, le=MAX_BINS)] = 64
+    column_share: Annotated[float, Field(gt=0, le=1)] = 0.4
     l2: Annotated[float, Field(gt=0)] = 1.0
 
     def rate(self, rounds: int) -> float:
         """Return the learning rate. By default a short run takes longer steps."""
-        return self.learning_rate or min(max(5 / rounds, 0.1), 0.3)
+        return self.learning_rate or min(max(1.2 / math.sqrt(rounds), 0.05), 0.3)
 
 
 class Stats(StrictModel):

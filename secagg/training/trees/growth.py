@@ -27,17 +27,20 @@ class _Splits:
 
 @dataclass(frozen=True)
 class Growth:
+    """The coordinator's part: it finds the splits and the leaves' values."""
+
     settings: Trees
     rate: float
     numbers: int  # the features after these are categories
     classes: int
+    seed: int
 
     def grown(self, forest: Forest, sums: Sequence[Sums]) -> Forest:
         """Return the forest after the round whose sums, one for each feature, these are."""
         start = np.zeros(forest.outputs)
         if not len(forest):
             start, sums = self._from_the_mean(sums)
-        splits = self._best(sums, 8 * forest.right.shape[-1])
+        splits = self._best(sums, self._offered(forest, len(sums)), 8 * forest.right.shape[-1])
         feature, right = forest.growing_feature.copy(), forest.growing_right.copy()
         for level in range(forest.depth):
             nodes = slice(2**level - 1, 2 ** (level + 1) - 1)
@@ -72,7 +75,16 @@ class Growth:
         shift, curve = (mean - now)[:, None, None], curve[:, None, None]
         return start, [Sums(s.gradient + shift * s.rows, curve * s.rows, s.rows) for s in sums]
 
-    def _best(self, sums: Sequence[Sums], width: int) -> _Splits:
+    def _offered(self, forest: Forest, features: int) -> Array:
+        """Return which features each node may split on.
+
+        Trees that grow together see nearly the same gradients, and would all make one split.
+        """
+        places = np.broadcast_to(np.arange(features), (*forest.feature.shape[1:], features))
+        drawn = np.random.default_rng([self.seed, len(forest)]).permuted(places, axis=-1)
+        return np.asarray(drawn < max(round(self.settings.column_share * features), 2))
+
+    def _best(self, sums: Sequence[Sums], offered: Array, width: int) -> _Splits:
         by_bin = [np.stack([getattr(own, each.name) for each in fields(own)]) for own in sums]
         whole, shape = by_bin[0].sum(axis=-1), sums[0].rows.shape[:2]
         best = _Splits(
@@ -83,7 +95,7 @@ class Growth:
         )
         for feature, own in enumerate(by_bin):
             for order in self._orders(feature, own):
-                self._try(best, feature, own, order)
+                self._try(best, feature, own, order, offered[..., feature])
         return best
 
     def _orders(self, feature: int, by_bin: Array) -> list[Array]:
@@ -95,7 +107,9 @@ class Growth:
         in_order = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
         return [in_order, np.roll(in_order, -1, axis=-1)] if rows[..., 0].any() else [in_order]
 
-    def _try(self, best: _Splits, feature: int, by_bin: Array, order: Array) -> None:
+    def _try(
+        self, best: _Splits, feature: int, by_bin: Array, order: Array, offered: Array
+    ) -> None:
         left = np.take_along_axis(by_bin, order[None], axis=-1).cumsum(axis=-1)
         right = left[..., -1:] - left
         gains = self._worth(left) + self._worth(right) - self._worth(left[..., -1:])
@@ -103,7 +117,7 @@ class Growth:
         # Of bins that are empty here, half go to each side.
         tied = gains >= gains.max(axis=-1, keepdims=True)
         last = (tied.cumsum(axis=-1) > (tied.sum(axis=-1, keepdims=True) - 1) // 2).argmax(axis=-1)
-        outputs, nodes = np.nonzero(gains.max(axis=-1) > best.gain)
+        outputs, nodes = np.nonzero(offered & (gains.max(axis=-1) > best.gain))
         chosen = outputs, nodes, last[outputs, nodes]
         sides = np.stack([left[:, *chosen], right[:, *chosen]], axis=-1)
         goes_right = np.argsort(order[outputs, nodes], axis=-1) > chosen[2][:, None]

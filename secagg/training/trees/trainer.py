@@ -82,7 +82,8 @@ class TreeTrainer(TableTrainer):
         self._sizes = [settings.bins] * self._ordered + [*map(len, self.schema.categories.values())]
         self._outputs = self.classes if self.classes > 2 else 1
         self._require_room()
-        self._growth = Growth(settings, settings.rate(config.rounds), self._ordered, self.classes)
+        rate = settings.rate(config.rounds)
+        self._growth = Growth(settings, rate, self._ordered, self.classes, config.seed)
         self._empty = partial(Forest.empty, settings.depth, self._outputs, max(self._sizes) + 1)
         self._prepared: tuple[Statistics, Histograms] | None = None
         self._samples: dict[tuple[int, int], _Sample] = {}
