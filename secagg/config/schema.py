@@ -63,6 +63,7 @@ _IN_PLAN = {
     "faults",
 }
 _SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites"}  # keys of [aggregation]
+_LATE_DEFAULTS = (("data", "indicators"), ("training", "stride"))
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _LOWER_IS_BETTER = ("loss", "brier", "mae", "rmse")
 _HIGHER_IS_BETTER = ("accuracy", "sensitivity", "specificity", "auroc", "auprc", "r2")
@@ -175,22 +176,27 @@ class Training(StrictModel):
     device: Literal["auto", "cpu"] = "auto"
     schedule: Literal["cosine", "linear"] | _Factors | None = Field(None, exclude_if=is_unset)
     warmup: _Positive | None = Field(None, exclude_if=is_unset)
+    stride: Annotated[float, Field(ge=0)] | None = Field(None, exclude_if=is_unset)
 
-    def rate_in(self, round_: int, rounds: int) -> float:
-        """Return the learning rate in one of a run's `rounds`, which count from 1."""
+    def rate_in(self, round_: int, rounds: int, steps: int = 1) -> float:
+        """Return the rate for a site's `steps` in one of a run's `rounds`, which count from 1.
+
+        A site with many rows would drift far from the others, so `stride` slows it down.
+        """
         # The coordinator names the round, and must not get a rate that the plan does not have.
         done, warmup = min(max(round_, 1), rounds) - 1, self.warmup or 0
+        rate = min(self.learning_rate, (self.stride or math.inf) * (1 - done / rounds) / steps)
         if done < warmup:
-            return self.learning_rate * (done + 1) / (warmup + 1)
+            return rate * (done + 1) / (warmup + 1)
         if isinstance(self.schedule, list):
-            return self.learning_rate * self.schedule[min(done - warmup, len(self.schedule) - 1)]
+            return rate * self.schedule[min(done - warmup, len(self.schedule) - 1)]
         share = (done - warmup) / (rounds - warmup)
         factors = {None: 1, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
-        return self.learning_rate * factors[self.schedule]
+        return rate * factors[self.schedule]
 
     def reach(self, round_: int, rounds: int) -> float:
         """Return how far a round's `steps` of SGD go along a gradient of 1."""
-        return (self.steps or 0) * self.rate_in(round_, rounds)
+        return (self.steps or 0) * self.rate_in(round_, rounds, self.steps or 1)
 
 
 class Aggregation(StrictModel):
@@ -398,6 +404,11 @@ class Config(StrictModel):
         return self.data.name != "table" and not own
 
     @property
+    def has_default_network(self) -> bool:
+        """Whether the network is secagg's own, and so takes defaults that fit the table."""
+        return self.model.kind == NETWORK and not (self.task.name or self.model.init_sha256)
+
+    @property
     def sites_score(self) -> bool:
         """Whether the sites score the model on the examples that they hold out."""
         return not (self.has_test_set or self.privacy.epsilon or self.model.kind == STATS)
@@ -449,9 +460,13 @@ class Config(StrictModel):
 
     def with_defaults_of(self, first: "Config") -> "Config":
         """Return it without the defaults that came after `first`, an earlier form of itself."""
-        if first.data.indicators is not None:
-            return self
-        return self.model_copy(update={"data": self.data.model_copy(update={"indicators": None})})
+        kept = self
+        for name, key in _LATE_DEFAULTS:
+            table = getattr(self, name)
+            if getattr(table, key) and getattr(getattr(first, name), key) is None:
+                logger.warning("secagg: it began without %s.%s, and goes on so", name, key)
+                kept = kept.model_copy(update={name: table.model_copy(update={key: None})})
+        return kept
 
     def _judged_as(self, began: Aggregation) -> "Config":
         own = self.aggregation

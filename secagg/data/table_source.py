@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secagg.config.data import SITE, Data, Schema, schema_of
-from secagg.config.model import NETWORK
 from secagg.config.schema import Config
 from secagg.data.census import Statistics
 from secagg.data.images import Indices, split
@@ -69,9 +68,7 @@ def with_schema(config: Config) -> Data:
 
 def _indicators(config: Config, schema: Schema) -> list[str] | None:
     if (given := config.data.indicators) is None:
-        # A task or a checkpoint of one's own was made for the inputs without them.
-        own = config.task.name or config.model.init_sha256 or config.model.kind != NETWORK
-        return None if own else schema.indicators or None
+        return schema.indicators if schema.indicators and config.has_default_network else None
     names = set(map(normalise, given))
     if odd := sorted(names - set(schema.numbers)):
         raise ConfigError(f"data.indicators: {quoted(odd[0])} is not a feature that holds numbers")

@@ -121,8 +121,11 @@ def draft_plan(
     check_rule(plan.filter.rule, plan.filter.options, len(names))
     if not plan.filtered:
         return plan.replace(jury=None)
-    if judge is None and not plan.referee and plan.seats >= plan.steady_jurors:
-        plan = plan.replace(jury=True)
+    # A sketch of histograms gives them away, however many there are.
+    wants_jury = plan.seats >= plan.steady_jurors or plan.opens_histograms
+    if judge is None and not plan.referee and wants_jury:
+        with as_config_error():
+            plan = Plan.model_validate({**dict(plan), "jury": True})
     return plan.replace(format=2)
 
 

@@ -107,7 +107,8 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
             False,
             "Histograms were opened",
             "The coordinator saw how many of all sites' rows fell in narrow bins, small counts "
-            "included. That can tell of single rows, though not at which site they are.",
+            "included. That can tell of single rows, and a dishonest coordinator can find out at "
+            "which site they are.",
         )
     if not config.privacy.epsilon:
         yield Guarantee(

@@ -29,6 +29,7 @@ _HISTOGRAMS = {
         "  rows in each bin of each column, and their errors. Small counts are among them. From",
         "  many rounds the coordinator can rebuild pooled rows, to the bins' width, with labels.",
         "  A round that lacks a site, beside one that has it, shows that site's own histograms.",
+        "  Whoever can READ a site's 512 measurements, as said above, can read those too.",
     ),
     STATS: (
         "  HISTOGRAMS of all sites' rows are opened, for each column and class. The result hides",

@@ -7,6 +7,8 @@ from secagg.config.model import STATS, TREES
 from secagg.config.schema import Config
 from secagg.training.trainer import Trainer
 
+_STRIDE = 3.0
+
 
 def trainers() -> dict[type, Callable[[Config, Any], Trainer]]:
     """Return each kind of model's trainer, under the base class of the tasks that it trains."""
@@ -34,9 +36,14 @@ def load_trainer(config: Config) -> Trainer:
 
 
 def resolved(config: Config) -> Config:
-    """Return the config with a table's columns and classes filled in, so all parties read alike."""
+    """Return the config with a table's columns, and the defaults that depend on them, filled in."""
     if config.data.name != "table":
         return config
     from secagg.data.table_source import with_schema
 
-    return config.changed(data=with_schema(config))
+    data, training = with_schema(config), config.training
+    paced = training.stride is not None or training.steps or training.schedule
+    # Squared errors let sites with unlike rows drift much further apart than classes do.
+    if config.has_default_network and data.classes is None and not paced:
+        training = training.model_copy(update={"stride": _STRIDE})
+    return config.changed(data=data, training=training)

@@ -241,7 +241,9 @@ class TorchTrainer(Trainer):
         config, network, task = self.config, self.network, self.task
         whole, seed = {**self.initial_local, **model}, [self.seed, site, round_]
         with user_traceback(self._name), network.training(whole, seed):
-            optimizer = self._optimizer(config.training.rate_in(round_, config.rounds))
+            optimizer = self._optimizer(
+                config.training.rate_in(round_, config.rounds, len(batches))
+            )
             task._training_weights = self._class_weights()
             shifts = [
                 (parameter := network.module.get_parameter(name), torch.tensor(each).to(parameter))

@@ -175,6 +175,7 @@ def test_the_reading_keys_settle_what_the_file_leaves_open(save):
 @pytest.mark.parametrize(("last", "values"), [("0,5", [7, 1001, 0.5]), ("0.5", [7, 1.001, 0.5])])
 def test_a_later_chunk_settles_the_decimal_mark(save, monkeypatch, last, values):
     monkeypatch.setattr(table_text, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(table_text, "FEWEST_ROWS", 0)
     assert read(save(column(["7", "1.001", last])))[1].numbers.ravel().tolist() == values
 
 
@@ -185,6 +186,7 @@ def test_a_column_that_shows_no_decimal_mark_takes_the_labels(save):
 
 def test_total_is_a_category_unless_only_the_last_row_has_it(save, monkeypatch):
     monkeypatch.setattr(table_text, "CHUNK_CELLS", 1)
+    monkeypatch.setattr(table_text, "FEWEST_ROWS", 0)
     schema, _ = read(save("x,outcome\ntotal,a\npartial,b\ntotal,a\n"), drop=[])
     assert schema.columns == {"x": ["partial", "total"]}
 

@@ -40,6 +40,8 @@ _WRITTEN_WITH = {
     for mark, other in _OTHER.items()
 }
 NUMBER = re.compile("|".join(_WRITTEN_WITH.values()))
+_SURELY_A_POINT = re.compile(r"-?(0\.[0-9]+|[0-9]+\.([0-9]{1,2}|[0-9]{4,}))")
+_PEEK = 32  # cells in which that is looked for, before the slower patterns are tried
 _DECIMAL = re.compile(r"(-?[0-9]+)(?:\.|,(?![0-9]{3}$))([0-9]+)")
 
 
@@ -156,9 +158,13 @@ class NumberReader:
 
     def _parse(self, cells: Cells) -> NDArray[np.float64]:
         text, filled = _trimmed(cells, self._reading)
-        whole = self.mark != "." and not text.str.contains(".", regex=False).any()
-        if (self.mark == "." or whole) and (values := _plain(text, filled)) is not None:
-            return values
+        if (values := _plain(text, filled)) is not None:
+            first = zip(text.iloc[:_PEEK].tolist(), filled, strict=False)
+            telling = np.array([has and bool(_SURELY_A_POINT.fullmatch(t)) for t, has in first])
+            if self.mark is None and telling.any():
+                self.mark, self._because = ".", locate(cells, telling)
+            if self.mark == "." or not text.str.contains(".", regex=False).any():
+                return values
         fits = {mark: filled & _match(text, form) for mark, form in _WRITTEN_WITH.items()}
         numbers = fits["."] | fits[","]
         texts = _unexplained(text, filled & ~numbers, self._reading)

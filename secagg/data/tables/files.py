@@ -23,6 +23,7 @@ from secagg.protocol.policy import Reading
 
 SAMPLE_LABEL = "diagnosis"
 CHUNK_ROWS = 20_000
+MAX_COLUMNS = 16_000  # a census has a tensor for each, and a message lists 16,384 at most
 
 _WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers"}
 _INDEX = re.compile(r"unnamed: [0-9]+(\.[0-9]+)?|__index_level_[0-9]+__")  # as pandas names it
@@ -85,6 +86,8 @@ def _sheet(
 ) -> Sheet:
     """Return the sheet, once its header is known to name each needed column and none twice."""
     places: dict[str, int] = {}
+    if len(header) > MAX_COLUMNS:
+        raise CellError(f"it has {len(header):,} columns, and the limit is {MAX_COLUMNS:,}")
     for place, name in enumerate(map(normalise, header)):
         if name in places:
             raise CellError(

@@ -113,12 +113,13 @@ def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
     if classes is None and data.predict != "number":
         surveys[label] = _Survey(is_label=True)
     found: dict[str, set[str]] = {}
+    watched = {name for name, kind in declared.items() if kind == "number" and not data.indicators}
     needed = {label: "data.label"} | dict.fromkeys(declared, "data.columns")
     for path in paths:
         with open_sheet(path, data.reading, needed, roles) as sheet:
             found[file := file_name(path)] = set(sheet.names)
             for name in sheet.names:
-                if name not in roles and name not in declared:
+                if name not in roles and (name not in declared or name in watched):
                     surveys.setdefault(name, _Survey())
             for chunk in sheet.chunks:
                 by = chunk.get(normalise(data.by or ""))
@@ -128,7 +129,8 @@ def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
     files = ", ".join(found)
     labels = surveys.pop(label, None)
     _require_same_columns(found, roles, sorted(surveys))
-    inferred = {name: _feature(name, surveys[name], files) for name in sorted(surveys)}
+    undeclared = sorted(surveys.keys() - declared.keys())
+    inferred = {name: _feature(name, surveys[name], files) for name in undeclared}
     if not (columns := declared | inferred):
         raise ConfigError(
             f"{files}: no column is left to learn from. Check data.drop and data.reading.separator"
@@ -137,7 +139,6 @@ def infer_schema(data: Data, paths: Sequence[Path | None]) -> Schema:
         classes = _classes(labels, data, f"{files}: the label {quoted(label)}")
     if classes is not None and len(classes) < 2:
         raise ConfigError(f"data.classes: there must be two or more, not {len(classes)}")
-    # Of a declared column, and of the other sites' files, nothing is known.
     complete = {name for name in surveys if not surveys[name].gaps} if sees_all else set()
     schema = Schema(columns=dict(sorted(columns.items())), label=label, classes=classes)
     gaps = [name for name in schema.numbers if name not in complete]

@@ -23,6 +23,7 @@ from secagg.protocol.policy import Reading
 SEPARATORS = ",;\t|"
 HEAD_LINES = 100  # how far down the header is looked for
 CHUNK_CELLS = 400_000
+FEWEST_ROWS = 2000  # in a chunk, since each of its columns has a fixed cost
 IF_HEADLESS = ". If it has no header, list its columns in data.reading.names"
 
 _TOTALS = r"(?:grand )?(?:totals?|sum|average|mean):?"
@@ -180,10 +181,14 @@ def _chunks(rows: Iterator[Row], layout: Layout) -> Iterator[pd.DataFrame]:
     for first in rows:
         lines, width = [], len(first[1])
         cells: list[str] = []  # flat, since a list for each row keeps the garbage collector busy
-        for line, row in chain([first], islice(rows, CHUNK_CELLS // width)):
+        packed = []
+        for line, row in chain([first], islice(rows, max(CHUNK_CELLS // width, FEWEST_ROWS))):
             lines.append(line)
             cells += row
-        flat = pd.array(pa.array(cells, pa.large_string()), TEXT)  # faster than pandas alone
+            if len(cells) > CHUNK_CELLS:
+                packed, cells = [*packed, pa.array(cells, pa.large_string())], []
+        joined = pa.concat_arrays([*packed, pa.array(cells, pa.large_string())])
+        flat = pd.array(joined, TEXT)  # faster than pandas alone
         index = pd.Index(lines, name="line")
         frame = pd.DataFrame({place: flat[place::width] for place in range(width)}, index)
         totals += list(index[frame[leading].str.strip().str.lower().str.fullmatch(_TOTALS)][:2])

@@ -103,8 +103,11 @@ def decide_here(ledger: Ledger, given: Submission) -> say.Verdict:
 def readable(terms: Terms, reader: str, most: int) -> list[str]:
     """Return a warning if the model, or one of its records, has at most `most` parameters."""
     parameters = min(each.size for each in terms.layout.records)
+    remedy = 'with judge = "sites", nobody sees a sketch'
+    if terms.plan.opens_histograms:  # at first they hold few distinct numbers
+        return [f"a sketch can show the {reader} a site's own histograms: {remedy}"]
     warning = (
         f"with only {parameters} parameters, a sketch shows the {reader} much or all of a site's "
-        'update: with judge = "sites", nobody sees a sketch'
+        f"update: {remedy}"
     )
     return [warning] if parameters <= most else []

@@ -32,7 +32,7 @@ from secagg.tensors import sixteen_bits
 from secagg.tensors.blur import Blurred
 from secagg.tensors.change import in_range, magnitude, pack_sizes, peak, stream_change
 from secagg.tensors.fixed_point import encode
-from secagg.tensors.layout import Array, Group, Layout, Tensors
+from secagg.tensors.layout import Array, Group, Layout, Tensors, specs_of
 from secagg.tensors.noise import clipped_and_noised
 
 KEY = "update"
@@ -93,6 +93,9 @@ def announce(
     if current is not None:
         _require_layout_of(current, statistics.model_layout)
     statistics.model_layout.require_match(update.tensors)
+    # Rounded to float32, a site's counts would leave fractions by which to find them in the sum.
+    if plan.opens_histograms and set(specs_of(update.tensors)) != set(train.tensors):
+        raise PeerError(COORDINATOR, "asked for sums in another type than that of the plan's model")
     if party.plan.filtered:
         _require_floats_sketched(update.tensors, statistics.model_layout)
     if plan.privacy:

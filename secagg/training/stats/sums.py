@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from secagg.data import ruler
-from secagg.errors import UpdateError
 from secagg.tensors.layout import Array
 
 _BINS = 14  # at most, from the first quantile to the last
 _DIGIT_BITS, _DIGITS, _FRACTION_BITS = 16, 32, 256
+_FURTHEST = 1e30
 MOMENTS = 2 * _DIGITS  # how many values follow a number column's counts
 
 
@@ -43,14 +43,14 @@ class Grid:
         return len(self.edges) + 1
 
 
-def of_numbers(values: Array, grid: Grid, centre: float, name: str) -> Array:
+def of_numbers(values: Array, grid: Grid, centre: float) -> Array:
     """Return the bins' counts, and then the sums of distances from `centre` and of squares."""
     known = values[~np.isnan(values)]
     counts = np.bincount(np.searchsorted(grid.edges, known, "right"), minlength=len(grid))
     with np.errstate(over="ignore"):
-        sums = [float(each.sum()) for each in (known - centre, np.square(known - centre))]
-    if not sums[1] < 2.0 ** (_DIGIT_BITS * _DIGITS - _FRACTION_BITS):
-        raise UpdateError(f"the column {name!r} has numbers too large to sum")
+        # To refuse instead would tell a coordinator that chose the centre how many values it has.
+        distances = (known - centre).clip(-_FURTHEST, _FURTHEST)
+    sums = [float(each.sum()) for each in (distances, np.square(distances))]
     return np.concatenate([counts, *map(_digits, sums)])
 
 

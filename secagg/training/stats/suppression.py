@@ -5,9 +5,11 @@ import numpy as np
 from secagg.tensors.layout import Array
 
 
-def hidden_in(table: Array, least: int) -> Array:
+def hidden_in(table: Array, least: int, whole_rows: Array | None = None) -> Array:
     """Return which counts to hide. The first row and the first column hold the others' totals."""
     hidden = (table > 0) & (table < least)
+    if whole_rows is not None:
+        hidden[whole_rows] = True
     lines = [*zip(table, hidden, strict=True), *zip(table.T, hidden.T, strict=True)]
     while any([_hide_another(counts, mask, least) for counts, mask in lines]):  # noqa: C419
         pass

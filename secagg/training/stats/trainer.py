@@ -24,6 +24,7 @@ from secagg.training.trainer import Trained, shapes_of
 MAX_SERIES = 10_000  # each takes up to 4,000 counts in a pass of the census
 _SUMS = "sums"
 _COMPARED_BINS = 20
+_LARGEST = 2**40  # of a sum, so that adding up what hostile sites gave cannot overflow
 
 
 class StatsTrainer(TableTrainer):
@@ -75,7 +76,12 @@ class StatsTrainer(TableTrainer):
         return {_SUMS: np.concatenate(parts).astype(np.float64)}, {WEIGHT_KEY: 1}
 
     def advanced(self, model: Tensors, total: Tensors) -> Tensors:
-        whole = np.rint(total[_SUMS]).astype(np.int64).reshape(self._groups, -1)
+        whole = (
+            np.rint(total[_SUMS])
+            .clip(-_LARGEST, _LARGEST)
+            .astype(np.int64)
+            .reshape(self._groups, -1)
+        )
         rows, *parts = np.split(whole, np.cumsum(self._widths())[:-1], axis=1)
         rows, grids = rows[:, 0].clip(0), self._grids()
         columns = [self._number(at, grid, parts[at], rows) for at, grid in enumerate(grids)]
@@ -120,7 +126,7 @@ class StatsTrainer(TableTrainer):
 
     def _part(self, columns: Array, grids: list[sums.Grid], group: int) -> Array:
         numbers = (
-            sums.of_numbers(columns[at], grid, self._centre(at, group), self.numbers[at])
+            sums.of_numbers(columns[at], grid, self._centre(at, group))
             for at, grid in enumerate(grids)
         )
         return np.concatenate([columns.shape[1:], *numbers, *self.census.of_categories(columns)])
@@ -134,7 +140,7 @@ class StatsTrainer(TableTrainer):
         series = list(self._series(np.transpose(in_runs), rows))
         for group, own in enumerate(series):
             own.counts = own.counts[: len(runs)]
-            if (count := int(counts[group].sum())) >= self._least:
+            if count := own.count:  # with a hidden count, means would give a small class's
                 centre, own.quantiles = self._centre(place, group), self._quantiles(place, group)
                 own.mean, own.deviation = sums.mean_and_deviation(moments[group], count, centre)
         bins = [Bin(low=ends[run.start], high=ends[run.stop], steps=len(run)) for run in runs]
@@ -143,7 +149,9 @@ class StatsTrainer(TableTrainer):
     def _series(self, counts: Array, rows: Array) -> Iterator[Series]:
         """Yield each group's counts as they may be shown."""
         table = np.hstack([counts.sum(axis=1, keepdims=True), counts])
-        shown = np.where(hidden_in(table, self._least), None, table).tolist()  # type: ignore[call-overload]
+        # A class whose size is hidden is hidden in every column.
+        small = hidden_in(rows[None], self._least)[0] if len(rows) > 1 else np.zeros(1, bool)
+        shown = np.where(hidden_in(table, self._least, small), None, table).tolist()  # type: ignore[call-overload]
         for (count, *cells), size in zip(shown, rows.tolist(), strict=True):
             missing = None if count is None or size < self._least else 1 - count / size
             yield Series(count=count, missing=missing, counts=cells)

@@ -11,7 +11,6 @@ from secagg.training.trees.forest import Forest
 from secagg.training.trees.histograms import Sums
 
 _LONGEST_STEP = 5.0  # in log-odds, before the learning rate
-_FEW_ROWS = 10  # a category with fewer in a node goes with most rows
 _RAREST = 1e-6
 
 
@@ -94,21 +93,36 @@ class Growth:
             np.stack([whole, np.zeros_like(whole)], axis=-1),
         )
         for feature, own in enumerate(by_bin):
+            hosts = self._rehouse_rare(feature, own)
             for order in self._orders(feature, own):
-                self._try(best, feature, own, order, offered[..., feature])
+                self._try(best, feature, own, order, hosts, offered[..., feature])
         return best
+
+    def _rehouse_rare(self, feature: int, by_bin: Array) -> Array:
+        """Move each category with too few rows to decide its side into the node's commonest.
+
+        Among numbers, the rows with no value move to the median's bin. Return each bin's host.
+        """
+        rows, bins = by_bin[2], np.arange(by_bin.shape[-1])
+        rare, host = rows < self.settings.min_rows, rows.argmax(axis=-1)
+        if feature < self.numbers:
+            up_to = rows[..., 1:].cumsum(axis=-1)
+            rare, host = rare & (bins == 0), 1 + (2 * up_to >= up_to[..., -1:]).argmax(axis=-1)
+        moved = (by_bin * rare).sum(axis=-1)
+        by_bin[:, rare] = 0
+        by_bin[:, bins == host[..., None]] += moved.reshape(3, -1)
+        return np.where(rare, host[..., None], bins)
 
     def _orders(self, feature: int, by_bin: Array) -> list[Array]:
         """Return the orders of the bins in which a split may put the first ones on the left."""
         gradient, hessian, rows = by_bin
         if feature >= self.numbers:
-            pull = np.where(rows >= _FEW_ROWS, gradient / (hessian + self.settings.l2), 0)
-            return [np.argsort(pull, axis=-1, kind="stable")]
+            return [np.argsort(gradient / (hessian + self.settings.l2), axis=-1, kind="stable")]
         in_order = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape)
         return [in_order, np.roll(in_order, -1, axis=-1)] if rows[..., 0].any() else [in_order]
 
     def _try(
-        self, best: _Splits, feature: int, by_bin: Array, order: Array, offered: Array
+        self, best: _Splits, feature: int, by_bin: Array, order: Array, hosts: Array, offered: Array
     ) -> None:
         left = np.take_along_axis(by_bin, order[None], axis=-1).cumsum(axis=-1)
         right = left[..., -1:] - left
@@ -121,10 +135,7 @@ class Growth:
         chosen = outputs, nodes, last[outputs, nodes]
         sides = np.stack([left[:, *chosen], right[:, *chosen]], axis=-1)
         goes_right = np.argsort(order[outputs, nodes], axis=-1) > chosen[2][:, None]
-        unordered = slice(None if feature >= self.numbers else 1)
-        unseen = by_bin[2, outputs, nodes, unordered] == 0
-        larger = (sides[2, :, 1] > sides[2, :, 0])[:, None]
-        goes_right[:, unordered] = np.where(unseen, larger, goes_right[:, unordered])
+        goes_right = np.take_along_axis(goes_right, hosts[outputs, nodes], axis=-1)
         best.gain[outputs, nodes], best.feature[outputs, nodes] = gains[chosen], feature
         best.sides[:, outputs, nodes], best.right[outputs, nodes] = sides, False
         best.right[outputs, nodes, : goes_right.shape[-1]] = goes_right
