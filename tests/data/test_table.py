@@ -257,3 +257,65 @@ def test_predictions_hold_no_formula_and_numbers_stay_numbers(tmp_path):
         ["3", "007", "'+ve", "2.0"],
         ["4", "'\r=1", "-1", "0.0"],
     ]
+
+
+NAMES = ["id", "age", "body mass", "ward", "outcome"]
+HEADLESS = CLEAN.partition("\n")[2]
+
+
+@pytest.mark.parametrize(
+    ("content", "more"),
+    [
+        (HEADLESS, {}),
+        (GERMAN.partition("\n")[2], {}),
+        ("Ward list,,,,\n\n" + each_line(lambda line: line).partition("\n")[2], {}),
+        (HEADLESS.replace("\n", ",,\n"), {}),
+        (SAVED["reordered"].upper(), {}),
+        ("a,b,c,d,e\n" + HEADLESS, {"header": 1}),
+    ],
+    ids=["plain", "semicolons", "title", "empty columns", "has a header", "renamed"],
+)
+def test_the_config_can_name_the_columns(save, content, more):
+    check_is_clean(*read(save(content), reading={"names": NAMES, **more}))
+
+
+def test_a_file_with_no_header_says_which_key_names_its_columns(save):
+    with pytest.raises(ConfigError, match=r"list its columns in data\.reading\.names"):
+        read(save(HEADLESS))
+    with pytest.raises(ConfigError, match=r"line 1 has 5 cells, and data\.reading\.names has 4"):
+        read(save(HEADLESS), reading={"names": NAMES[1:]})
+
+
+@pytest.mark.parametrize("spelt", [("yes.", "no."), ("y", "n"), ("1", "0")])
+def test_labels_that_one_site_spells_its_own_way_are_shown_with_their_sites(save, spelt):
+    odd = CLEAN.replace("yes", spelt[0]).replace(",no\n", f",{spelt[1]}\n")
+    data = Data(name="table", label="outcome", drop=["id"], predict="class")
+    paths = [save(CLEAN, "a.csv"), save(CLEAN, "b.csv"), save(odd, "c.csv")]
+    with pytest.raises(ConfigError) as error:
+        infer_schema(data, paths)
+    assert f'"{spelt[1]}", "{spelt[0]}" in {paths[2]}' in str(error.value)
+    assert f'"no", "yes" in {paths[0]}, {paths[1]}' in str(error.value)
+    declared = data.model_copy(update={"classes": ["no", "yes", *spelt]})
+    assert len(infer_schema(declared, paths).classes) == 4
+
+
+def test_in_one_file_the_column_of_sites_shows_who_spells_a_label_how(save):
+    path = save("site,x,outcome\na,1,yes\na,2,no\nb,3,yes.\nb,4,no\n")
+    with pytest.raises(ConfigError, match=r'"yes" in site a; "yes\." in site b'):
+        read(path, drop=[], split="column", by="site")
+
+
+def test_signs_and_sites_that_lack_a_class_are_no_misspelling(save):
+    data = Data(name="table", label="outcome", drop=["id"])
+    files = {"a": ("a+", "a-"), "b": ("a-", "a"), "c": ("<=5", "<=5"), "d": (">5", ">5")}
+    paths = [save(column("12", labels), name) for name, labels in files.items()]
+    assert len(infer_schema(data, paths).classes) == 5
+
+
+def test_a_wide_table_is_read_in_few_chunks_and_a_wider_one_is_refused(save, monkeypatch):
+    monkeypatch.setattr(table_text, "CHUNK_CELLS", 6)
+    with table_files.open_sheet(save(CLEAN), Data().reading, {"outcome": ""}) as sheet:
+        assert [chunk.shape for chunk in sheet.chunks] == [(4, 5)]
+    check_is_clean(*read(save(CLEAN)))
+    with pytest.raises(ConfigError, match="16,001 columns, and the limit is 16,000"):
+        read(save(",".join(f"c{n}" for n in range(16_001)) + "\n"))

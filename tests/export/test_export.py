@@ -63,7 +63,7 @@ def test_the_manuals_programs_predict_as_secagg_does_without_it():
     train(TABLE % ("outcome", "days"), "FrozenBody")
     secagg("export run --format onnx --out model.onnx --config run.toml")
     secagg("export run --format torch --out model.pt2 --config run.toml")
-    onnx, program = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    onnx, program, _ = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     script = [
         "import sys, numpy; sys.modules['secagg'] = sys.modules['tests'] = None",
         f"{onnx}\nnumpy.save('onnx', probabilities)",
