@@ -49,7 +49,9 @@ def test_the_tutorial_runs(tmp_path):
     script = re.sub(
         r"(secagg run \S+)", r"\1 --set rounds=1", "".join(blocks("docs/tutorial.md", "sh"))
     )
-    assert "p(malignant)" in output_of(["bash", "-ec", script], tmp_path)
+    shown = output_of(["bash", "-ec", script], tmp_path)
+    assert shown.count("at site-3, the column 'mean radius' is far") == shown.count(" is far") == 1
+    assert "p(malignant)" in shown and (tmp_path / "model.json").exists()
     assert len((tmp_path / "second.csv").read_text().splitlines()) == 70
 
 

@@ -39,7 +39,7 @@ def describe(frame, label="outcome", more=""):
     Path("study.toml").write_text(CONFIG % (label, "stay" if label == "outcome" else "outcome"))
     shown = secagg(f"stats study.toml --out out {more}")
     figures, counts = (
-        pd.read_csv(f"out/{name}.csv", float_precision="round_trip").fillna({"class": ""})
+        pd.read_csv(f"out/{name}.csv", dtype={"class": str}).fillna({"class": ""})
         for name in ("statistics", "counts")
     )
     return figures.set_index(["column", "class"]), counts, shown

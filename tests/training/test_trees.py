@@ -89,7 +89,7 @@ def test_a_few_rows_do_not_decide_their_own_side(numbers):
 
 
 def test_a_secure_run_gives_the_trees_of_the_pooled_rows_and_all_that_a_network_has():
-    settings = config("trees", *SMALL, "rounds=5")
+    settings = config("trees", *SMALL, "rounds=5", "trees.column_share=1")
     summary = run(settings, Path("out"))
     assert [report.excluded for report in summary.rounds] == [{}] * 5
     trainer, model = after_census(settings), read_model(Path("out/model.safetensors"))[0]
