@@ -190,7 +190,8 @@ def _experiment(plan: Plan) -> Iterator[str]:
     config = Config.of_plan(plan)
     data = "each site's OWN data" if config.data.split == "own" else "data that all sites hold"
     yield f"What is trained, on {data}:"
-    yield f"  A run has {config.rounds} rounds. Only max_rounds in a site's policy limits the runs."
+    rounds = f"{config.rounds} round{'s' * (config.rounds > 1)}"
+    yield f"  A run has {rounds}. Only max_rounds in a site's policy limits the runs."
     if (sums := config.most_sums) > config.rounds:
         yield f"  With its census and scores, a run counts as up to {sums}, unless one is repeated."
     usual = Config().experiment()

@@ -176,7 +176,7 @@ def _data(party: Party, config: Config) -> str:
     if capped and party.plan.opens_histograms:
         raise ConfigError(
             f"it has {examples:,} rows to train on, and trees need a declared weight of at least "
-            f"that, not {declared:,g}: have {party.name} enrolled again with a larger --weight"
+            f"that, not {declared:,g}: declare more with --weight, and propose again"
         )
     found = f"{examples:,} examples" + (
         f", which count as the plan's {declared:,g}" if capped else ""

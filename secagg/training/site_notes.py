@@ -7,6 +7,7 @@ from pathlib import Path
 from secagg.data.comparison import Difference
 from secagg.errors import logger, printable
 from secagg.storage.disk import write_private
+from secagg.storage.party_folder import read_party_key
 from secagg.storage.spreadsheet import csv_bytes
 from secagg.training.trainer import SummingTrainer, Trainer
 
@@ -23,7 +24,9 @@ def tell_site(folder: Path, trainer: Trainer, site: int) -> None:
         write_private(folder / COMPARISON, csv_bytes(header, rows))
         warnings += warnings_in(folder / COMPARISON)
     for warning in warnings:
-        logger.warning("secagg: at %s, %s", folder.name, warning, extra={"event": "data"})
+        logger.warning(
+            "secagg: at %s, %s", read_party_key(folder)[0], warning, extra={"event": "data"}
+        )
 
 
 def warnings_in(comparison: Path) -> list[str]:

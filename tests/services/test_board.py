@@ -208,6 +208,20 @@ def test_a_job_that_the_sites_policy_forbids_is_not_approved(joined):
     refused(f"job approve --code {code_at('north')} --dir east", "does not allow the scheme")
 
 
+def test_a_site_approves_histograms_only_by_its_policy_and_trees_only_with_its_weight(joined):
+    secagg("job propose tabular --stats --dir north")
+    approve = f"job approve --code {code_at('north')} --dir east"
+    assert "tabular-stats" in secagg("job list --dir east")
+    refused(approve, "share_histograms = true")
+    Path("east/site/policy.toml").write_text("share_histograms = true")
+    assert "HISTOGRAMS" in secagg(approve)
+
+    secagg("job cancel --dir north")
+    secagg("join --dir east --weight 9")
+    secagg("job propose tabular --set model.kind=trees --dir east")
+    refused(f"job approve --code {code_at('north')} --dir east", "at least that, not 9")
+
+
 def test_an_older_bulletin_does_not_undo_a_cancellation(joined):
     secagg(f"{PROPOSE} --dir north")
     approve_everywhere()

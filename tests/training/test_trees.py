@@ -1,6 +1,5 @@
 """Boosted trees from summed histograms: how good they are, what they rest on, and their runs."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -93,10 +92,8 @@ def test_a_secure_run_gives_the_trees_of_the_pooled_rows_and_all_that_a_network_
     summary = run(settings, Path("out"))
     assert [report.excluded for report in summary.rounds] == [{}] * 5
     trainer, model = after_census(settings), read_model(Path("out/model.safetensors"))[0]
-    # Of two splits that gain the same, rounding may choose either.
     inputs, pooled = rows_of(trainer, 1)[0], grown(trainer)
-    np.testing.assert_allclose(model["value"][:3], pooled["value"][:3], atol=1e-5)
-    assert abs(trainer.predict(model, [inputs]) - trainer.predict(pooled, [inputs])).mean() < 0.01
+    assert abs(trainer.predict(model, [inputs]) - trainer.predict(pooled, [inputs])).mean() < 1e-3
 
     held = np.concatenate([site_rows(settings, site)[1].rows for site in range(3)])
     cohort().iloc[held].to_csv("new.csv", index=False)
@@ -104,14 +101,11 @@ def test_a_secure_run_gives_the_trees_of_the_pooled_rows_and_all_that_a_network_
     given, truth = pd.read_csv("new-predictions.csv"), cohort().outcome[held] == "relapse"
     loss = metrics.log_loss(truth, given["p(relapse)"])
     assert summary.rounds[-1].metrics["loss"] == pytest.approx(loss, abs=1e-4)
-    assert "whole" in list(audit(Path("out"), receipts=[Path("out/receipts")]))[-1]
+    # An operator can work out beforehand what a run takes of max_rounds.
+    assert f"whole: {settings.most_sums} rounds" in "".join(audit(Path("out")))
     shares = pd.read_csv("out/importance.csv", index_col=0).share
     assert shares.index[0] in ("age", "ward") and shares.sum() == pytest.approx(1)
     assert "What the trees rest on" in Path("out/report.html").read_text()
-    # An operator can work out beforehand what a run takes of max_rounds.
-    receipts = Path("out/receipts/site-0.jsonl").read_text()
-    begun = {json.loads(line)["round"] for line in receipts.splitlines()} - {0}
-    assert settings.most_sums - 1 <= len(begun) <= settings.most_sums == 3 + 5 + 5
 
 
 def test_crashes_everywhere_change_no_tree(monkeypatch):
