@@ -20,9 +20,10 @@ COLUMNS = {
 }
 
 
-def census_of(values, passes=6):
+def census_of(values, passes=6, at_most=6):
     census, known = Quantiles(1, [], 0, SHARES, 32, 10, passes), Statistics()
     while what := census.next_pass(known):
+        assert known.passes < at_most
         parts = (census.part(own[None], own, known) for own in np.split(values, [10, 900]))
         total = {"counts": sum(part["counts"] for part in parts)}
         assert census.fault(what, total, known, len(values)) is None
@@ -49,7 +50,7 @@ def test_each_of_a_few_values_gets_its_own_bin():
 
 
 def test_sites_are_told_nothing_of_a_column_with_a_few_values():
-    known = census_of(np.r_[[61.5, 72.25, 80.125], np.full(2997, np.nan)])
+    known = census_of(np.r_[[61.5, 72.25, 80.125], np.full(2997, np.nan)], 2, at_most=1)
     assert (known.quantiles, known.bins[0].cuts, known.bins[0].shares) == ([[]], [], [1, 0])
 
 

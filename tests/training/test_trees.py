@@ -11,7 +11,7 @@ from sklearn import ensemble, metrics
 from secagg import SecAggError
 from secagg.config.model import Trees
 from secagg.data.census import Bins
-from secagg.data.quantiles import binned
+from secagg.data.quantiles import Quantiles, binned
 from secagg.data.table_source import site_rows
 from secagg.errors import PeerError
 from secagg.reports.auditing import audit
@@ -85,6 +85,25 @@ def test_a_few_rows_do_not_decide_their_own_side(numbers):
         return unpacked(first.right)[0, 0, 0, :3].tolist()
 
     assert sides(-9.0) == sides(9.0) == [0, 0, 1]
+
+
+def test_a_split_that_would_set_a_few_rows_apart_gives_way_to_the_next_best():
+    rows, gradient = np.array([[[0.0, 3, 60, 40]]]), np.array([[[0.0, 90, -60, -30]]])
+    first = Growth(Trees(depth=1), 1.0, 1, 0, 0).grown(
+        Forest.empty(1, 1, 4), [Sums(gradient, rows, rows)]
+    )
+    assert first.rows.tolist() == [[[63, 40]]]
+
+
+def test_a_census_of_more_rows_than_the_plan_declares_stops_the_run(monkeypatch):
+    honest = Quantiles.part
+
+    def tenfold(*given):
+        return {name: 10 * counts for name, counts in honest(*given).items()}
+
+    monkeypatch.setattr(Quantiles, "part", tenfold)
+    with pytest.raises(SecAggError, match="counted 12,000 rows, and the plan declares 1,200"):
+        run(config("trees"), Path("out"))
 
 
 def test_a_secure_run_gives_the_trees_of_the_pooled_rows_and_all_that_a_network_has():
