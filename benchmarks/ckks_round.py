@@ -53,6 +53,8 @@ def main():
     for name, settings in {
         "CKKS, no filter": {"scheme": "ckks", "filter": "none"},
         "CKKS, auto": {"scheme": "ckks"},
+        "multi-key, no filter": {"scheme": "mk-ckks", "filter": "none"},
+        "multi-key, auto": {"scheme": "mk-ckks"},
         "masks, auto, referee": {"referee": True},
         "masks, auto": {"judge": "coordinator"},
     }.items():

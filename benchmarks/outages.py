@@ -148,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rounds", type=int, default=200)
-    parser.add_argument("--scheme", choices=("mask", "ckks"), default="mask")
+    parser.add_argument("--scheme", choices=("mask", "mk-ckks", "ckks"), default="mask")
     parser.add_argument("--seed", type=int, default=0, help="for the moments of the faults")
     given = parser.parse_args()
     given.folder.mkdir()

@@ -71,6 +71,7 @@ OURS = {
     IN_MEMORY: {"judge": "coordinator"},
     "masks, `auto`, a jury": {},
     "masks, `auto`, a referee": {"referee": True},
+    "multi-key CKKS, `auto`": {"scheme": "mk-ckks", "judge": "coordinator"},
     "CKKS, `auto`": {"scheme": "ckks"},
 }
 QUICK = ["masks", "masks, `auto`", "masks, `auto`, a jury", "masks, `auto`, a referee"]

@@ -31,6 +31,13 @@ def fashion_mnist():
     return folder
 
 
+@pytest.fixture
+def seeded_scheme(request, monkeypatch):
+    """Each scheme whose sum is opened by seeds, as the simulator's default."""
+    monkeypatch.setattr("tests.simulator.Simulator.scheme", request.param)
+    return request.param
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

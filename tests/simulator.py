@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from secagg.crypto.hashing import digest
 from secagg.crypto.signing import SigningKey
@@ -18,6 +19,7 @@ from secagg.protocol.derivations import bulk_digest
 from secagg.protocol.messages import Upload
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
+from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site.contribution import CHANGE, EXTRAS, Assignment, Extras, Update
 from secagg.protocol.site.machine import Progress, Site
 from secagg.protocol.steps import MOVES, RIDES
@@ -26,6 +28,7 @@ from secagg.protocol.wire import Packet, Signed
 from secagg.tensors.layout import kind_of
 
 MODEL = digest("a model")
+SEEDED_SCHEMES = ["mask", pytest.param("mk-ckks", marks=pytest.mark.long)]
 
 
 def name(site):
@@ -43,11 +46,13 @@ def read(kind, packet):
 class Simulator:
     """Every machine is built anew from its store for every message."""
 
+    scheme = "mask"
+
     def __init__(
         self, sites=5, rule="none", store=lambda party: MemoryStore(), format=None, **plan
     ):
-        plan = {"scheme": "mask", "colluders": 1, "min_sites": None, **plan}
-        if plan["scheme"] == "mask" and not plan.get("referee"):
+        plan = {"scheme": self.scheme, "colluders": 1, "min_sites": None, **plan}
+        if plan["scheme"] != "ckks" and not plan.get("referee"):
             plan.setdefault("judge", "coordinator")  # whose sketches a test can read and rewrite
         self.plan = draft_plan(sites, filter=rule, **plan)
         self.plan = self.plan.replace(format=format or self.plan.format)
@@ -76,6 +81,9 @@ class Simulator:
     @property
     def ledger(self):
         return Ledger(*self.coordinator)
+
+    def session(self, site):
+        return Session.load(self.stores[name(site)], SESSION)
 
     def change(self, who, **changes):
         self.parties[name(who)] = replace(self.parties[name(who)], **changes)

@@ -74,7 +74,7 @@ def load_attack(config: Config) -> partial[Vectors]:
         )
     has_seeds = TRAITS[config.aggregation.scheme].pair_secrets
     if name in ("bad-seeds", "bad-shares") and not has_seeds:
-        raise ConfigError(f'attack.name: {name} needs aggregation.scheme = "mask"')
+        raise ConfigError(f'attack.name: {name} needs aggregation.scheme = "mask" or "mk-ckks"')
     if config.model.kind != NETWORK and name in (*_ON_ONE_TENSOR, *_RUN_THE_RULE):
         raise ConfigError(f"attack.name: {name} is an attack on a network")
     if config.attack.count and attack.func in _ON_ONE_TENSOR.values():

@@ -1,6 +1,6 @@
-"""The checksum that tells the sum of all accepted ciphertexts from anything else.
+"""The checksum that tells the referee the accepted sum, and the tag that tells the coordinator.
 
-It is linear, so sites' checksums add up to that of their sum. Each includes a fresh uniform pad,
+Checksums are linear, so sites' add up to that of their sum. Each includes a fresh uniform pad,
 encrypted in the same ciphertext. Only the site knows the pad, so a ciphertext that is left out,
 repeated or moved changes the checksum in a way that nobody can make up for.
 """
@@ -18,6 +18,7 @@ CHECKSUM_BYTES = 8
 PAD_SLOTS = 3
 _PAD_BITS = 21  # in each slot, so that the pads of 1,024 sites still sum to less than 2³¹
 _LIMB_BITS = 16  # of a coefficient, so that a block's products sum within int64
+_MOST_PRODUCTS = 2**15  # that sum within int64
 
 Block = NDArray[np.int64]
 
@@ -32,7 +33,7 @@ class Checksum:
 
     def __call__(self, block: Block) -> int:
         products = _join((self._limbs @ block[: self._values]).tolist(), _LIMB_BITS)
-        return (products + _join(block[self._values :].tolist(), _PAD_BITS)) % PRIME
+        return (products + pad_in(block[self._values :])) % PRIME
 
     def blocks(self, chunks: Iterable[Words]) -> Iterator[Block]:
         """Cut a vector into blocks, each with a fresh pad. Zeros fill up the last one."""
@@ -46,10 +47,45 @@ class Checksum:
             yield _padded(np.pad(rest, (0, self._values - len(rest))))
 
 
-def _padded(values: Block) -> Block:
+class Tag:
+    """The inner product of a vector with one that the referee does not know, plus a pad.
+
+    The pad hides the product. It is encrypted after the vector, so only the pads' sum is opened.
+    """
+
+    def __init__(self, seed: bytes) -> None:
+        self._stream, self.value = key_stream(seed), 0
+
+    def add(self, values: Words) -> None:
+        """Take in the vector's next values."""
+        for start in range(0, len(values), _MOST_PRODUCTS):
+            part = values[start : start + _MOST_PRODUCTS].astype(np.int64)
+            limbs = np.frombuffer(self._stream.update(bytes(8 * len(part))), "<u2").reshape(-1, 4)
+            products = [int(part @ limb.astype(np.int64)) for limb in limbs.T]
+            self.value = (self.value + _join(products, _LIMB_BITS)) % PRIME
+
+    def padded(self, chunks: Iterable[Words]) -> Iterator[Words]:
+        """Pass a vector on, and then a fresh pad. After that, `value` is its tag."""
+        for chunk in chunks:
+            self.add(chunk)
+            yield chunk
+        pad = _fresh_pad()
+        self.value = (self.value + pad_in(pad)) % PRIME
+        yield pad
+
+
+def pad_in(slots: Block | Words) -> int:
+    """Return the pad, or the sum of pads, that those slots hold. Unreduced, it would leak."""
+    return _join(slots.tolist(), _PAD_BITS) % PRIME
+
+
+def _fresh_pad() -> Words:
     pad = secrets.randbelow(PRIME)
-    limbs = [(pad >> (_PAD_BITS * slot)) % 2**_PAD_BITS for slot in range(PAD_SLOTS)]
-    return np.append(values, limbs)
+    return np.array([(pad >> (_PAD_BITS * n)) % 2**_PAD_BITS for n in range(PAD_SLOTS)], np.int32)
+
+
+def _padded(values: Block) -> Block:
+    return np.append(values, _fresh_pad())
 
 
 def _join(limbs: list[int], bits: int) -> int:

@@ -4,20 +4,17 @@ One set of parameters serves every plan. A sum stays within 32 bits and has at m
 its noise stays far below a half, and there is nothing for a user to choose.
 """
 
-import os
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
-import zstandard
 from numpy.typing import NDArray
 from tenseal import sealapi as seal
 
 from secagg.crypto.hashing import Bytes
-from secagg.errors import SecAggError, VerificationError
+from secagg.crypto.seal_port import context_of, open_port, prime_of
+from secagg.errors import VerificationError
 
 DEGREE = 4096
 SLOTS = DEGREE  # half as many complex slots, with two values in each
@@ -27,64 +24,18 @@ SCALE = 2.0 ** (PRIME_BITS - 1 - 31 - 2)
 GRID_TOLERANCE = 0.25
 
 _COEFFICIENT_BYTES = 2 * DEGREE * 8
-_SEAL_HEADER_BYTES = 16
-_COMPRESSION_AT = 5
-_LENGTH_AT = 8
+_PRIME = prime_of(DEGREE, PRIME_BITS)
 
 
-@cache
 def _context() -> Any:
-    parameters = seal.EncryptionParameters(seal.SCHEME_TYPE.CKKS)
-    parameters.set_poly_modulus_degree(DEGREE)
-    parameters.set_coeff_modulus(seal.CoeffModulus.Create(DEGREE, [PRIME_BITS]))
-    context = seal.SEALContext(parameters, True, seal.SEC_LEVEL_TYPE.TC128)
-    if not context.parameters_set():
-        raise SecAggError("SEAL does not rate the CKKS parameters at 128 bits of security")
-    return context
-
-
-class _Port:
-    """SEAL saves and loads only through a path. What passes here is its uncompressed form.
-
-    That form has a fixed size and header, so a stranger's bytes can be checked whole before SEAL,
-    which would inflate anything that it is given, sees them.
-    """
-
-    def __init__(self, descriptor: int, path: str) -> None:
-        self._descriptor = descriptor
-        self._path = path
-        self._inflater = zstandard.ZstdDecompressor()
-
-    def save(self, value: Any) -> bytes:
-        value.save(self._path)
-        saved = os.pread(self._descriptor, 2 * _COEFFICIENT_BYTES, 0)
-        body = self._inflater.decompressobj().decompress(saved[_SEAL_HEADER_BYTES:])
-        header = bytearray(saved[:_SEAL_HEADER_BYTES])
-        header[_COMPRESSION_AT] = 0
-        header[_LENGTH_AT:] = (_SEAL_HEADER_BYTES + len(body)).to_bytes(8, "little")
-        return bytes(header) + body
-
-    def load(self, value: Any, data: Bytes) -> Any:
-        os.pwrite(self._descriptor, data, 0)
-        value.load(_context(), self._path)
-        return value
-
-
-@contextmanager
-def _port() -> Iterator[_Port]:
-    if hasattr(os, "memfd_create"):
-        with os.fdopen(os.memfd_create("seal"), "rb") as memory:
-            yield _Port(memory.fileno(), f"/proc/self/fd/{memory.fileno()}")
-    else:
-        with tempfile.NamedTemporaryFile() as file:
-            yield _Port(file.fileno(), file.name)
+    return context_of(DEGREE, PRIME_BITS)
 
 
 def generate_keys() -> tuple[bytes, bytes]:
     """A secret key and its public key."""
     generator, public = seal.KeyGenerator(_context()), seal.PublicKey()
     generator.create_public_key(public)
-    with _port() as port:
+    with open_port(_context()) as port:
         return port.save(generator.secret_key()), port.save(public)
 
 
@@ -115,9 +66,8 @@ def _check(data: Bytes, header: bytes, what: str) -> None:
     if len(data) != len(header) + _COEFFICIENT_BYTES or data[: len(header)] != header:
         raise VerificationError(f"{what} has other CKKS parameters than the plan's")
     coefficients = np.frombuffer(data, "<u8", offset=len(header))
-    prime = _context().first_context_data().parms().coeff_modulus()[0].value()
     # SEAL raises on the first, and on a sum of the second, which hides nothing.
-    if coefficients.max() >= prime or not coefficients[DEGREE:].any():
+    if coefficients.max() >= _PRIME or not coefficients[DEGREE:].any():
         raise VerificationError(f"{what} has coefficients that no encryption gives")
 
 
@@ -134,7 +84,7 @@ def encrypt(public: bytes, blocks: Iterable[NDArray[np.int64]]) -> Iterator[byte
 
 def _encrypt(public: bytes, blocks: Iterable[NDArray[np.int64]]) -> Iterator[bytes]:
     encoder, plain, ciphertext = seal.CKKSEncoder(_context()), seal.Plaintext(), seal.Ciphertext()
-    with _port() as port:
+    with open_port(_context()) as port:
         encryptor = seal.Encryptor(_context(), port.load(seal.PublicKey(), public))
         for block in blocks:
             encoder.encode(block.astype(np.float64).view(np.complex128).tolist(), SCALE, plain)
@@ -143,25 +93,24 @@ def _encrypt(public: bytes, blocks: Iterable[NDArray[np.int64]]) -> Iterator[byt
 
 
 def add(vectors: Iterable[Bytes]) -> Iterator[bytes]:
-    """Add checked vectors of ciphertexts position by position, holding one beside the sum."""
-    evaluator, addend = seal.Evaluator(_context()), seal.Ciphertext()
-    totals: list[Any] = []
-    with _port() as port:
-        for vector in vectors:
-            if not totals:
-                totals = [port.load(seal.Ciphertext(), each) for each in _split(vector)]
-            else:
-                _accumulate(evaluator, totals, (port.load(addend, each) for each in _split(vector)))
-            del vector
-        yield from map(port.save, totals)
+    """Add checked vectors of ciphertexts position by position, holding one beside the sum.
 
-
-def _accumulate(evaluator: Any, totals: list[Any], addends: Iterable[Any]) -> None:
-    try:
-        for total, addend in zip(totals, addends, strict=True):
-            evaluator.add_inplace(total, addend)
-    except RuntimeError:
-        raise VerificationError("two sites' ciphertexts cancel each other") from None
+    That is to add their coefficients, which takes far less than loading them into SEAL.
+    """
+    header, totals = _headers()[1], list[NDArray[np.uint64]]()
+    for vector in vectors:
+        addends = (np.frombuffer(each, "<u8", offset=len(header)) for each in _split(vector))
+        if not totals:
+            totals = [each.copy() for each in addends]
+        else:
+            for total, addend in zip(totals, addends, strict=True):
+                total += addend
+                np.minimum(total, total - np.uint64(_PRIME), out=total)  # below zero, it wraps
+            del addend
+        del vector, addends
+    if not all(total[DEGREE:].any() for total in totals):
+        raise VerificationError("two sites' ciphertexts cancel each other")
+    yield from (header + total.tobytes() for total in totals)
 
 
 def decrypt(secret: bytes, data: Bytes) -> Iterator[tuple[NDArray[np.int64], bool]]:
@@ -170,7 +119,7 @@ def decrypt(secret: bytes, data: Bytes) -> Iterator[tuple[NDArray[np.int64], boo
     Only rounded values leave here: the noise in a decryption gives away the key.
     """
     encoder, plain, ciphertext = seal.CKKSEncoder(_context()), seal.Plaintext(), seal.Ciphertext()
-    with _port() as port:
+    with open_port(_context()) as port:
         decryptor = seal.Decryptor(_context(), port.load(seal.SecretKey(), secret))
         for each in _split(data):
             decryptor.decrypt(port.load(ciphertext, each), plain)

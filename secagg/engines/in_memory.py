@@ -78,9 +78,9 @@ class InMemoryFederation:
 
     Args:
         sites: How many sites there are.
-        scheme: How updates are hidden: "mask" or "ckks".
+        scheme: How updates are hidden: "mask", "mk-ckks" or "ckks".
         filter: A rule's name or import string, "none", or a mapping like a config's [filter].
-        referee: Whether a referee judges the sketches. CKKS always has one.
+        referee: Whether a referee judges the sketches. "ckks" always has one.
         judge: With no referee: "sites", a jury that shows nobody a sketch, or "coordinator". By
             default it is the sites, if there are at least `3 * colluders + 2`, and five.
         colluders: How many sites may collude with the coordinator.

@@ -112,6 +112,7 @@ def draft_plan(
         },
         "jury": judge == SITES or None,
         "scheme": scheme,
+        "tagged": needs_referee(scheme) or None,
         "filter": dict(filter) if isinstance(filter, Mapping) else {"rule": filter},
         "colluders": colluders,
         "min_sites": colluders + 2 if min_sites is None else min_sites,

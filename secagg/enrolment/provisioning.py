@@ -37,9 +37,9 @@ def provision(
     Args:
         folder: Where to write.
         sites: How many sites there are, or their names.
-        scheme: How updates are hidden: "mask" or "ckks".
+        scheme: How updates are hidden: "mask", "mk-ckks" or "ckks".
         filter: A rule's name or import string, "none", or a mapping like a config's [filter].
-        referee: Whether a referee judges the sketches. CKKS always has one.
+        referee: Whether a referee judges the sketches. "ckks" always has one.
         judge: With no referee: "sites", a jury that shows nobody a sketch, or "coordinator". By
             default it is the sites, if there are at least `3 * colluders + 2`, and five.
         weights: The weight that each site is known to have, usually its number of examples.
@@ -106,6 +106,7 @@ def _earlier_plan(path: Path, wanted: Plan, any_judge: bool) -> Plan | None:
         return None
     plan = files.parse_plan(path, files.read_file(path))
     wanted = wanted.replace(format=plan.format, federation=plan.federation, roots=plan.roots)
+    wanted = wanted.replace(tagged=plan.tagged)
     wanted = wanted.replace(jury=plan.jury) if any_judge else wanted
     for field in Plan.model_fields:
         if getattr(plan, field) != getattr(wanted, field):

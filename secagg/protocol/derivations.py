@@ -105,6 +105,19 @@ def checksum_seed(context: bytes) -> bytes:
     return digest("checksum seed", context)
 
 
+def ring_seed(context: bytes) -> bytes:
+    """Return the seed of the polynomials that all sites share under multi-key CKKS."""
+    return digest("ring seed", context)
+
+
+def tag_seed(nonce: bytes) -> bytes:
+    return derive(nonce, "tag seed")
+
+
+def tag_commitment(seed: bytes) -> bytes:
+    return digest("tag commitment", seed)
+
+
 def referee_binding(what: str, context: bytes, site: str) -> bytes:
     return frame("for the referee", what, context, site)
 

@@ -213,6 +213,7 @@ class Train(Request):
     tally: bool = False  # a sum of statistics or scores, which no filter judges
     log: Digest  # the head of the audit log, for which the whole cohort thereby signs
     proposal: Proposal | None = Field(None, exclude_if=is_unset)
+    tag: Digest | None = Field(None, exclude_if=is_unset)  # commits to the seed of the tags
 
     @model_validator(mode="after")
     def _is_one_model(self) -> Self:
@@ -273,6 +274,7 @@ class Announcements(Request):
     announcements: BySite[Signed]
     key: Signed | None = None  # the referee's, under CKKS
     early: Literal[True] | None = Field(None, exclude_if=is_unset)  # if the early uploads stand
+    tag_seed: Seed | None = Field(None, exclude_if=is_unset)  # which the referee must not see
 
 
 class SealedShares(Record):
@@ -366,6 +368,7 @@ class VerdictRequest(Request):
         tuple[_TrendValue, ...], Field(max_length=MAX_RECORDS * sketch.SIZE)
     ]  # by record
     early: Literal[True] | None = Field(None, exclude_if=is_unset)  # as in `Announcements`
+    benched: Names = Field((), exclude_if=is_unset)  # to leave out, in the search for a spoiler
 
     @classmethod
     def label(cls) -> str:
@@ -432,6 +435,9 @@ class Opened(Statement):
     """The referee's answer to `Open`."""
 
     sum: Digest | None  # likewise; None if the ciphertexts were not the accepted sites' sum
+    pad: Annotated[int, Field(ge=0, lt=2**61)] | None = Field(
+        None, exclude_if=is_unset
+    )  # of the tags
 
 
 class Close(Request):

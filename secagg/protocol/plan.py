@@ -89,6 +89,7 @@ class Plan(Record):
     sites: BySite[PlannedSite]
     jury: Literal[True] | None = Field(None, exclude_if=is_unset)  # whether the sites judge
     scheme: SchemeName = "mask"
+    tagged: Literal[True] | None = Field(None, exclude_if=is_unset)  # so a key holder cannot cheat
     bits: Literal[16, 32] = 32
     filter: Filter = Filter()
     colluders: Annotated[int, Field(ge=0, le=MAX_SITES)] = 1
@@ -117,6 +118,8 @@ class Plan(Record):
             raise ValueError(f"sites: the names {COORDINATOR!r} and {REFEREE!r} are reserved")
         if self.traits.key_holder and not self.referee:
             raise ValueError(f"referee: {self.traits.title} needs one, to hold the key")
+        if self.tagged and not self.traits.key_holder:
+            raise ValueError(f"tagged: under {self.traits.title} nobody holds a key")
         if self.referee in (self.coordinator, *(site.organisation for site in self.sites.values())):
             raise ValueError("referee: its organisation may run neither a site nor the coordinator")
         if self.bits == 16 and (self.filtered or self.privacy):

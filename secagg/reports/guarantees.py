@@ -97,8 +97,8 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
         yield Guarantee(
             False,
             "The referee held the key",
-            "It learned each sum, and was trusted to report it truly. Together with the "
-            "coordinator it could have read every update.",
+            "It learned each sum. With a site's help, or under a plan with no tags, it could have "
+            "changed one. Together with the coordinator it could have read every update.",
         )
     if _filtered(config):
         yield Guarantee(False, _judge(config).seen, _judge(config).caveat)

@@ -23,6 +23,10 @@ _REPEATS = (
     "  but a slightly changed model passes. A crafted model can also silence the other sites.",
     "  Only differential privacy bounds what many sums show together.",
 )
+_ALTERS = {
+    True: "cannot change the sum unnoticed, unless a site helps it",
+    False: "is trusted to report the sum truly",
+}
 _HISTOGRAMS = {
     TREES: (
         "  HISTOGRAMS of all sites' rows are opened in every round: for each node of a tree, the",
@@ -64,6 +68,7 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | N
     plan = config.plan(names=names, organisations=homes)
     if earlier:
         plan = plan.replace(format=earlier.format, federation=earlier.federation)
+        plan = plan.replace(tagged=earlier.tagged) if plan.tagged else plan
         plan = plan if config.aggregation.judge or plan.referee else plan.replace(jury=earlier.jury)
     if plan.referee and REFEREE not in homes:
         raise ConfigError(
@@ -139,6 +144,8 @@ def _promises(plan: Plan) -> Iterator[str]:
     sites, fewest, scheme = len(plan.sites), plan.min_sites, SCHEMES[plan.scheme]
     yield "What is protected:"
     yield f"  {scheme.promise}"
+    if plan.traits.key_holder:
+        yield f"  The referee {_ALTERS[bool(plan.tagged)]}."
     yield f"  A sum holds at least {fewest} of the {sites} sites."
     yield f"  This holds while at most {plan.colluders} of them collude with the coordinator."
     yield from _shared_owners(plan)

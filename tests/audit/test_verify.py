@@ -102,9 +102,9 @@ def finished_run(folder, *overrides):
     return Run(out, folder / "keys", secrets)
 
 
-@pytest.fixture(scope="module")
-def masked(tmp_path_factory):
-    return finished_run(tmp_path_factory.mktemp("masked"))
+@pytest.fixture(scope="module", params=["mask", "mk-ckks"])
+def masked(tmp_path_factory, request):
+    return finished_run(tmp_path_factory.mktemp("masked"), f"aggregation.scheme={request.param}")
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ from secagg import InMemoryFederation, RoundAborted, SecAggError
 from secagg.crypto.masks import CHUNK
 
 
-@pytest.fixture(scope="module", params=["mask", "ckks"])
+@pytest.fixture(
+    scope="module", params=["mask", "ckks", pytest.param("mk-ckks", marks=pytest.mark.long)]
+)
 def scheme(request):
     return request.param
 

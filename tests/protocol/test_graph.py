@@ -9,7 +9,12 @@ from hypothesis import strategies as st
 
 from secagg.errors import PeerError
 from secagg.protocol import graph
-from tests.simulator import Simulator
+from tests.simulator import SEEDED_SCHEMES, Simulator
+
+pytestmark = [
+    pytest.mark.usefixtures("seeded_scheme"),
+    pytest.mark.parametrize("seeded_scheme", SEEDED_SCHEMES, indirect=True),
+]
 
 
 def is_connected(edges, sites):

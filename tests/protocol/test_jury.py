@@ -17,7 +17,12 @@ from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause
 from secagg.tensors import sketch
 from tests.engines.test_real_models import SITES, model_and_updates
-from tests.simulator import MODEL, Simulator, names
+from tests.simulator import MODEL, SEEDED_SCHEMES, Simulator, names
+
+pytestmark = [
+    pytest.mark.usefixtures("seeded_scheme"),
+    pytest.mark.parametrize("seeded_scheme", SEEDED_SCHEMES, indirect=True),
+]
 
 
 def updates_of(sites, size=200, seed=0):

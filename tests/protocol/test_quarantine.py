@@ -1,14 +1,9 @@
-"""Quarantine, probation, a filter that is only watched, and the search by halves."""
+"""Quarantine, probation, and a filter that is only watched."""
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from secagg import InMemoryFederation, Ruling
-from secagg.crypto import ckks
-from secagg.protocol.coordinator.bisection import Bisection
-from secagg.protocol.reasons import Cause
 from secagg.protocol.site.machine import Site
 from secagg.protocol.store import MemoryStore
 from secagg.storage.disk import DiskStore
@@ -97,36 +92,6 @@ def test_a_rules_memory_and_the_trend_survive_restarts(tmp_path, settings):
     assert reasons == ["1 0.00 0.00", "2 0.20 -1.00", "3 0.36 -1.00"]
 
 
-def test_under_ckks_halving_finds_the_site_that_keeps_spoiling_rounds_and_the_run_goes_on():
-    (foreign,) = ckks.encrypt(ckks.generate_keys()[1], [np.zeros(ckks.SLOTS)])
-    federation = Simulator(8, scheme="ckks").replace_upload(5, lambda bulk: foreign)
-    for _ in range(40):
-        outcome = federation.begin().finish()
-        if any(why.cause is Cause.SUSPENDED for why in outcome.excluded.values()):
-            break
-    assert [site for site, why in outcome.excluded.items() if why.cause is Cause.SUSPENDED] == [
-        "site-5"
-    ]
-    assert tuple(federation.begin().finish().weights) == names(0, 1, 2, 3, 4, 6, 7)
-
-
-@given(st.integers(5, 40), st.data())
-def test_halving_suspends_only_spoilers_and_in_the_end_all_of_them(count, data):
-    sites = {f"site-{index}" for index in range(count)}
-    spoilers = data.draw(st.sets(st.sampled_from(sorted(sites)), min_size=1, max_size=count // 5))
-    search = Bisection()
-    for _ in range(200 * len(spoilers)):
-        cohort = search.choose(sites, fewest=3)
-        assert len(cohort) >= 3
-        if not cohort & spoilers:
-            search = search.after_success(cohort)
-            continue
-        search, found = search.after_failure(cohort)
-        assert found is None or found in spoilers
-        sites -= {found}
-    assert not sites & spoilers
-
-
 def reject_the_last(seen):
     return Ruling({seen.sites[-1]: "last"})
 
@@ -136,24 +101,6 @@ def test_quarantine_never_holds_half_of_the_sites():
     federation = Simulator(8, {"rule": f"{__name__}:reject_the_last", "quarantine": terms})
     outcomes = [federation.begin().finish() for _ in range(6)]
     assert [len(outcome.weights) for outcome in outcomes] == [7, 6, 5, 4, 4, 4]
-
-
-def test_a_suspect_that_stays_away_does_not_keep_the_others_benched():
-    federation = Simulator(8).add_to_upload(5, {101: 1})
-    while federation.begin().finish().failure is None or len(federation.ledger.accepted) == 8:
-        pass
-    federation.lies.clear()
-    federation.drop(5, "train")
-    sizes = [len(federation.begin().finish().weights) for _ in range(14)]
-    assert sizes[-1] == 7
-
-
-def test_a_search_gives_up_in_the_end():
-    search = Bisection(suspects=names(0, 1))
-    for _ in range(13):
-        search = search.after_round(absent=(), sites=8)
-    assert search == Bisection()
-    assert Bisection(suspects=names(0)).after_round(absent=names(0), sites=8) == Bisection()
 
 
 def test_a_rejected_site_that_forces_a_repeat_still_gets_its_strike():

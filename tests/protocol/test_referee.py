@@ -34,7 +34,7 @@ def encrypted_until(step, rule="none", **more):
 
 
 def uploads(federation):
-    return [bytes(reply.bulk) for _, reply in federation.received if reply.step == "upload"]
+    return [bytes(reply.bulk[:-8]) for _, reply in federation.received if reply.step == "upload"]
 
 
 def add(vectors):
@@ -292,7 +292,8 @@ def test_the_referee_cannot_pose_as_a_site():
 
 
 def with_ciphertexts(federation, change):
-    return federation.replace_upload(4, change).begin(UPDATES).finish()
+    federation.replace_upload(4, lambda bulk: change(bulk[:-8]) + bulk[-8:])  # but for its tag
+    return federation.begin(UPDATES).finish()
 
 
 def other_parameters(bulk):
@@ -404,7 +405,10 @@ def test_a_ciphertext_made_to_cancel_anothers_voids_the_round():
         coefficients = np.frombuffer(first[ONE - 65536 : ONE], "<u8")
         return first[: ONE - 65536] + ((PRIME - coefficients) % PRIME).tobytes() + bulk[ONE:]
 
-    assert "cancel" in federation.replace_upload(1, negated_first).begin(UPDATES).finish().failure
+    assert (
+        "does not match the sites' checksums"
+        in federation.replace_upload(1, negated_first).begin(UPDATES).finish().failure
+    )
 
 
 def test_the_referee_opens_no_sum_that_is_off_the_grid_even_if_its_checksums_hold():

@@ -18,6 +18,11 @@ from secagg.storage import disk as disk_store
 from secagg.storage.disk import DiskStore
 from tests.simulator import Simulator, names
 
+pytestmark = [
+    pytest.mark.usefixtures("seeded_scheme"),
+    pytest.mark.parametrize("seeded_scheme", ["mask", "mk-ckks"], indirect=True),
+]
+
 
 def on_disk(tmp_path, **more):
     return Simulator(store=lambda who: DiskStore(tmp_path / who), **more)
@@ -32,7 +37,9 @@ def looks_uniform(words):
 
 def test_each_upload_still_looks_uniform_once_every_revealed_mask_is_removed():
     updates = [np.full(20_000, value) for value in (1.0, 1.0, 1.0, 1.0, 1.0, 1.0, -10.0)]
-    federation = Simulator(7, rule="norm").begin(updates).drop(5, "sketch").drop(4, "unmask")
+    federation = (
+        Simulator(7, rule="norm", scheme="mask").begin(updates).drop(5, "sketch").drop(4, "unmask")
+    )
     outcome = federation.finish()
     assert list(outcome.excluded) == list(names(5, 6))
     ledger = federation.ledger
@@ -107,7 +114,7 @@ def test_damaged_state_is_an_error_and_not_a_fresh_start(tmp_path):
             federation.ask(site)
 
 
-def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path, monkeypatch):
+def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path, monkeypatch, seeded_scheme):
     monkeypatch.setattr(disk_store, "_MAPPED_BYTES", 2**40)  # tracemalloc sees no mapped file
     size = 1_000_000
     federation = on_disk(tmp_path, sites=8).begin([np.ones(size, np.float32)] * 8)
@@ -125,7 +132,7 @@ def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (federation.machine().outcome().average.change["x"] == 1).all()
-    assert peak < 2.5 * 4 * size
+    assert peak < {"mask": 2.5, "mk-ckks": 4}[seeded_scheme] * 4 * size
 
 
 def test_the_same_replies_in_another_order_give_the_same_bytes():

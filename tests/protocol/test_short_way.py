@@ -16,10 +16,15 @@ from secagg.protocol.session import SESSION, Session
 from secagg.protocol.site.machine import Progress
 from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Signed
-from tests.simulator import Simulator, name, names, read
+from tests.simulator import SEEDED_SCHEMES, Simulator, name, names, read
 
 LONG = ["train", "upload", "confirm"]
 PRIVACY = {"epsilon": 50.0, "delta": 1e-5, "clip": 1.0, "noise": 1.0}
+
+pytestmark = [
+    pytest.mark.usefixtures("seeded_scheme"),
+    pytest.mark.parametrize("seeded_scheme", SEEDED_SCHEMES, indirect=True),
+]
 
 
 def steady(sites=4, rule="none", begin=None, **plan):
@@ -417,7 +422,7 @@ def test_a_power_cut_after_an_early_upload_costs_the_site_only_that_round():
 
 
 def test_a_site_that_lies_in_an_early_upload_is_named():
-    federation = steady(5, "norm").begin()
+    federation = steady(5, "norm", scheme="mask").begin()
 
     def sketch_another(reply):
         federation.replace_change(2, np.full(100, 2.5))

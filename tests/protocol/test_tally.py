@@ -13,9 +13,14 @@ from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.wire import Scope
-from tests.simulator import Simulator, names
+from tests.simulator import SEEDED_SCHEMES, Simulator, names
 
 UPDATES = [*np.random.default_rng(0).normal(size=(4, 3000)), np.full(3000, 50.0)]
+
+pytestmark = [
+    pytest.mark.usefixtures("seeded_scheme"),
+    pytest.mark.parametrize("seeded_scheme", SEEDED_SCHEMES, indirect=True),
+]
 
 
 @pytest.mark.parametrize("plan", [{}, {"scheme": "ckks"}], ids=["mask", "ckks"])

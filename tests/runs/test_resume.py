@@ -17,8 +17,14 @@ from secagg.runs.checkpoint import SPARE_LOG, STATE
 from secagg.storage.audit_files import mend_audit_log
 from secagg.storage.party_folder import open_party
 from secagg.training.torch_trainer import TorchTrainer
+from tests.simulator import SEEDED_SCHEMES
 
 SMALL = ["engine=inprocess", "sites=4", "rounds=2", "training.steps=2", "model.hidden=[]"]
+
+
+@pytest.fixture(autouse=True, params=SEEDED_SCHEMES)
+def scheme(request, monkeypatch):
+    monkeypatch.setitem(globals(), "SMALL", [*SMALL, f"aggregation.scheme={request.param}"])
 
 
 class Crash(BaseException):
@@ -176,7 +182,7 @@ def test_a_site_that_was_accepted_need_not_come_back_for_its_round_to_count(tmp_
 
 
 def test_the_evidence_against_a_liar_outlives_the_runs_keys(tmp_path):
-    run(config("attack.name=false-sketch"), tmp_path)
+    run(config("attack.name=false-sketch", "aggregation.scheme=mask"), tmp_path)
     assert {path.name for path in tmp_path.glob("evidence/*/*")} == {"statements", "upload-site-3"}
 
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from secagg.crypto import multi_key
 from secagg.crypto.hashing import digest, sha256
 from secagg.crypto.masks import Masker
 from secagg.crypto.shared_vectors import Sharing
@@ -144,11 +145,15 @@ def watched(setting):
     label and bytes, and the attacker signs only through `Federation.sign`.
     """
     make_masker, encode, draw = Masker.__init__, SiteRound.encoded, Sharing.polynomials
-    shut = Lock.shut
+    shut, add_keys = Lock.shut, multi_key.key_of
 
     def masker(self, masks, start=0):
         _truth.masks = tuple(masks)
         make_masker(self, _truth.masks, start)
+
+    def key_of(masks):
+        _truth.masks = tuple(masks)
+        return add_keys(_truth.masks)
 
     def encoded(self, group=None):
         chunks = [chunk.copy() for chunk in encode(self, group)]
@@ -177,6 +182,7 @@ def watched(setting):
         stack.enter_context(mock.patch.object(SigningKey, "sign", sign))
         stack.enter_context(mock.patch.object(VerifyingKey, "verify", verify))
         stack.enter_context(mock.patch.object(Masker, "__init__", masker))
+        stack.enter_context(mock.patch.object(multi_key, "key_of", key_of))
         stack.enter_context(mock.patch.object(SiteRound, "encoded", encoded))
         stack.enter_context(mock.patch.object(Sharing, "polynomials", polynomials))
         stack.enter_context(mock.patch.object(Lock, "shut", locked))

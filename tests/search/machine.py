@@ -25,6 +25,9 @@ SETTINGS = {
     "referee": Setting(5, judge="referee"),
     "jury": Setting(5, judge="sites"),
     "jury-two-colluders": Setting(7, colluders=2, judge="sites"),
+    "mk-ckks": Setting(5, scheme="mk-ckks"),
+    "mk-ckks-jury": Setting(5, scheme="mk-ckks", judge="sites"),
+    "mk-ckks-referee": Setting(5, scheme="mk-ckks", judge="referee"),
     "ckks": Setting(4, scheme="ckks"),
     "ckks-filtered": Setting(5, scheme="ckks", judge="referee"),
 }

@@ -60,6 +60,7 @@ TRICKS = {
     Step.ARBITRATE: (),
     Step.DISPUTE: (),
 }
+_TAG_SEED = digest("tag seed")
 _PLAYED_BY_COLLUDERS = (Step.TRAIN, Step.UPLOAD, Step.SKETCH)  # the rest they forge
 _PERSONAL = (Step.RECOVER, Step.DISPUTE)  # in which each site gets a request of its own
 
@@ -285,6 +286,7 @@ class Coordinator:
             "commitment": derivations.nonce_commitment(story.scope, digest("nonce")),
             "tally": twist.trick == "a tally",
             "log": digest("log"),
+            "tag": derivations.tag_commitment(_TAG_SEED) if self.plan.tagged else None,
             "proposal": None if story.way == "long" else self._proposal(story, twist),
         }
 
@@ -308,7 +310,12 @@ class Coordinator:
         if Step.KEY in self.steps:
             key = self._asked(story, Step.KEY).replies[REFEREE].signed
         early = (story.way in _EARLY and not key) != (twist.trick == "the other uploads")
-        return {"announcements": _signed(heard), "key": key, "early": early or None}
+        return {
+            "announcements": _signed(heard),
+            "key": key,
+            "early": early or None,
+            "tag_seed": key and _TAG_SEED,
+        }
 
     def _sketch(self, story, twist, greedy):
         uploads = self._uploads(story, greedy, twist.without)
@@ -388,7 +395,7 @@ class Coordinator:
     def _open(self, story, twist, greedy):
         accepted = self._asked(story, Step.JUDGE).replies[REFEREE].said.accepted
         heard = self._heard(story, Step.UPLOAD, greedy, twist.without)
-        addends = [reply.bulk for site, reply in heard.items() if greedy or site in accepted]
+        addends = [reply.bulk[:-8] for site, reply in heard.items() if greedy or site in accepted]
         if not addends:
             raise Untold
         bulk = b"".join(ckks.add(addends + addends[: twist.trick == "one site twice"]))

@@ -8,7 +8,7 @@ from tests.search.machine import SETTINGS, search
 from tests.search.removals import REMOVALS
 from tests.search.tracker import Hole
 
-QUICK_SETTINGS = ("masks", "ring", "coordinator", "referee", "jury", "ckks")
+QUICK_SETTINGS = ("masks", "ring", "coordinator", "referee", "jury", "mk-ckks", "ckks")
 QUICK_REMOVALS = ("quorum", "fewest-sites", "allowed-shares", "threshold", "fresh-pair-seeds")
 
 
@@ -19,7 +19,7 @@ def long_unless(quick, names):
 @pytest.mark.parametrize("name", long_unless(QUICK_SETTINGS, SETTINGS))
 def test_a_hostile_coordinator_opens_only_sums_that_hide_each_site(name):
     setting, counts = SETTINGS[name], Counter()
-    least = Counter({"sums": 4, "sums of early uploads": int(setting.scheme == "mask")})
+    least = Counter({"sums": 4, "sums of early uploads": int(setting.scheme != "ckks")})
     for seed in range(10):
         search(setting, seed, counts, examples=7)
         if counts >= least:

@@ -13,7 +13,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from secagg.crypto import field, shamir
+from secagg.crypto import field, multi_key, shamir
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
 from secagg.crypto.masks import WORD, Masker
 from secagg.crypto.sealing import SealingKey, decrypt
@@ -190,7 +190,7 @@ class Tracker:
         whole = math.lcm(*(factor.denominator for factor in row.values()))
         parts = {s: int(by * whole) * s.truth.plain[:size].astype(int) for s, by in row.items()}
         if all(secret.truth.masks for secret in row):
-            opened = sum(int(by * whole) * self._unmasked(s)[:size] for s, by in row.items())
+            opened = self._opened_by_seeds({s: int(by * whole) for s, by in row.items()}, size)
             assert not np.any((opened - sum(parts.values())) % 2**32), "the tracker is wrong"
         edges = [0, *itertools.accumulate(TENSORS.values())]
         for start, stop in itertools.pairwise([*edges, *range(edges[-1] + 1, size + 1)]):
@@ -198,6 +198,17 @@ class Tracker:
             large = {site for site, peak in peaks.items() if peak * _DWARFED > max(peaks.values())}
             sites = min(sites, large or sites, key=len)
         return sites
+
+    def _opened_by_seeds(self, factors, size):
+        if self._federation.plan.scheme == "mask":
+            return sum(by * self._unmasked(upload)[:size] for upload, by in factors.items())
+        (context,) = {upload.said.context for upload in factors}
+        terms = [upload for upload, by in factors.items() for _ in range(by)]
+        known = [
+            mask for upload in terms for mask in upload.truth.masks if mask.seed in self._seeds
+        ]
+        key, public = multi_key.key_of(known), derivations.ring_seed(context)
+        return multi_key.open_sum(key, public, [each.bulk for each in terms], size).astype(int)
 
     def _unmasked(self, upload):
         words = np.frombuffer(upload.bulk, WORD).copy()

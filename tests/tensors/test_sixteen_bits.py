@@ -8,7 +8,7 @@ from secagg.tensors import sixteen_bits
 from tests.simulator import Simulator
 
 
-@pytest.mark.parametrize("scheme", ["mask", "ckks"])
+@pytest.mark.parametrize("scheme", ["mask", "ckks", "mk-ckks"])
 def test_the_mean_is_close_and_counters_and_metrics_stay_exact(scheme):
     rng = np.random.default_rng(0)
     updates = [

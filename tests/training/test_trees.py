@@ -134,7 +134,10 @@ def test_crashes_everywhere_change_no_tree(monkeypatch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("other", ["engine=simulation", "engine=local", "aggregation.scheme=ckks"])
+@pytest.mark.parametrize(
+    "other",
+    ["engine=simulation", "engine=local", "aggregation.scheme=ckks", "aggregation.scheme=mk-ckks"],
+)
 def test_every_engine_and_scheme_grows_the_same_trees(other):
     plain = (*SMALL, "filter.rule=none")
     here, there = config("trees", *plain), config("trees", *plain, other)

@@ -90,7 +90,7 @@ def test_sixteen_bits():
     assert sixteen_bits.unpacked(packed, len(values)).tolist() == values
 
 
-@pytest.mark.parametrize("scheme", ["mask", "ckks"])
+@pytest.mark.parametrize("scheme", ["mask", "ckks", "mk-ckks"])
 @pytest.mark.parametrize("rule", VECTORS["means"]["by_filter"])
 def test_a_round_opens_the_released_mean_to_the_last_bit(scheme, rule):
     vector = VECTORS["means"]

@@ -1,59 +1,59 @@
 """Where a failed check names nobody, later rounds narrow the suspects down to one.
 
-This is evidence, not proof: a site that spoils only the rounds it chooses can put it on another.
+Only failures convict. A lone spoiler is in every sum that fails, so it is never cleared, however
+well it behaves between them. Who sits out is drawn once the uploads are in, so a site cannot choose
+the company in which it spoils. Several spoilers that take turns can still put it on another site.
 """
 
 import secrets
 from collections.abc import Collection
 
+from pydantic import Field
+
 from secagg.protocol.wire import Record
 
-_ROUNDS_PER_HALVING = 3
+_EAGER_ROUNDS = 4  # after so many without a failure, sites sit out ever more seldom
+_FORGOTTEN_AFTER = 100
+_MOST_HALVINGS = 10
+_RANDOM = secrets.SystemRandom()
 
 
 class Bisection(Record):
     """The search for a site that spoils rounds, as it stands between two of them."""
 
-    suspects: tuple[str, ...] = ()  # the latest spoiled round's sites that are not cleared
-    cleared: tuple[str, ...] = ()  # those in a round that opened since the search began
-    age: int = 0
+    suspects: tuple[str, ...] = ()  # the sites that were in every failed sum
+    passed: tuple[str, ...] = Field((), alias="cleared")  # in a sum that opened since it began
+    age: int = 0  # the sums with a suspect in them that have opened since the last failure
+    halvings: int = 1  # of the sites in doubt; more where failures follow each other
 
-    def choose(self, available: Collection[str], fewest: int) -> set[str]:
-        """Return the sites to ask: the cleared, and half of the suspects."""
-        suspects = _shuffled(set(self.suspects).intersection(available))
-        if not suspects:
-            return set(available)
-        cleared = set(self.cleared).intersection(available)
-        tried = suspects[: (len(suspects) + 1) // 2]
-        if len(cleared) + len(tried) < fewest:
-            # Too few are cleared to go on, so look for a smallest set without a spoiler.
-            tried = _shuffled(set(available) - cleared)[: fewest - len(cleared)]
-        return cleared.union(tried)
+    def to_bench(self, present: Collection[str]) -> tuple[str, ...]:
+        """Draw the sites that sit this round out, in the order in which they should."""
+        if not self.suspects or _RANDOM.random() * (self.age + 1) > _EAGER_ROUNDS:
+            return ()
+        doubted = self._in_doubt(present)
+        tried = int(len(doubted) / 2**self.halvings + _RANDOM.random())
+        return tuple(_RANDOM.sample(doubted, len(doubted) - max(tried, len(doubted) > 1)))
 
     def after_success(self, accepted: Collection[str]) -> "Bisection":
-        suspects = tuple(site for site in self.suspects if site not in accepted)
-        return (
-            self.replace(suspects=suspects, cleared=(*{*self.cleared, *accepted},))
-            if suspects
-            else Bisection()
+        if not self.suspects or self.age >= _FORGOTTEN_AFTER:
+            return Bisection()
+        return self.replace(
+            passed=(*sorted({*self.passed, *accepted}),),
+            age=self.age + (not set(self.suspects).isdisjoint(accepted)),
+            halvings=max(self.halvings - 1, 1),
         )
 
     def after_failure(self, accepted: Collection[str]) -> tuple["Bisection", str | None]:
-        """The search, and the site that it has found, if any."""
-        suspects = tuple(site for site in accepted if site not in self.cleared)
-        if len(suspects) == 1:
-            return Bisection(), suspects[0]
-        if not suspects:  # a site that was cleared has begun to spoil
-            return self.replace(suspects=tuple(accepted), cleared=()), None
-        return self.replace(suspects=suspects), None
+        """Return the search, and the site that it has found, if any."""
+        if not (self.suspects and (doubted := self._in_doubt(accepted))):
+            return Bisection(suspects=tuple(accepted)), None
+        if len(doubted) == 1:  # it stays the suspect, so its next failure convicts it at once
+            return self.replace(suspects=tuple(doubted), age=0, halvings=1), doubted[0]
+        suspects = tuple(site for site in self.suspects if site in doubted) or tuple(doubted)
+        halvings = min(self.halvings + 1, _MOST_HALVINGS)
+        return self.replace(suspects=suspects, age=0, halvings=halvings), None
 
-    def after_round(self, absent: Collection[str], sites: int) -> "Bisection":
-        """Drop absent suspects, and end a search that has gone on too long."""
-        suspects = tuple(site for site in self.suspects if site not in absent)
-        if not suspects or self.age >= _ROUNDS_PER_HALVING * sites.bit_length():
-            return Bisection()
-        return self.replace(suspects=suspects, age=self.age + 1)
-
-
-def _shuffled(sites: Collection[str]) -> list[str]:
-    return secrets.SystemRandom().sample(sorted(sites), len(sites))
+    def _in_doubt(self, sites: Collection[str]) -> list[str]:
+        """A site is cleared once a sum has failed without it, and one has opened with it."""
+        cleared = set(self.passed) - set(self.suspects)
+        return sorted(set(sites) - cleared)

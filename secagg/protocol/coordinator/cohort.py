@@ -26,10 +26,7 @@ def kept_out(
             reasons[site] = penalties.notice
         elif not directory.sites[site].member.lasts(party.clock()):
             reasons[site] = Reason("its token is about to expire", Cause.ABSENT)
-    available = set(wanted) - reasons.keys()
-    benched = available - reputation.search.choose(available, party.plan.min_sites)
-    searching = Reason("left out, to find the site that spoiled a round", Cause.BENCHED)
-    return reasons | dict.fromkeys(benched, searching)
+    return reasons
 
 
 def settle_cohort(ledger: Ledger) -> None:

@@ -92,4 +92,5 @@ class Conversation:
             announcements=ledger.all_signed(Step.TRAIN, ledger.terms.cohort),
             key=ledger.signed(Step.KEY, REFEREE) if setup.key else None,
             early=setup.early or None,
+            tag_seed=ledger.tag_seed if ledger.party.plan.tagged else None,
         )

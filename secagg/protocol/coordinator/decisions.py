@@ -13,6 +13,7 @@ from secagg.protocol.coordinator.evidence import keep_evidence
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import update_trend
 from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.judges.verdict import BENCHED
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.reasons import Cause, Reason
 from secagg.protocol.restraints import held_to_sizes
@@ -99,6 +100,8 @@ class Decisions:
                 self._scheme.require_enough(step)
                 uploads = ledger.replies(say.Upload)
                 ledger.change(uploads={site: upload.hidden for site, upload in uploads.items()})
+                if ledger.state.all_current and not self._tally:  # an old referee cannot bench
+                    ledger.change(benched=ledger.state.reputation.search.to_bench(uploads))
                 self._judge.before_draw(ledger)
             case Step.SKETCH:
                 self._scheme.require_enough(step)
@@ -165,6 +168,8 @@ class Decisions:
         ledger, verdict = self._ledger, say.Verdict.unpack(signed.body)
         unnamed = {s: why for s, why in verdict.rejected.items() if s not in ledger.state.liars}
         ledger.exclude(unnamed, Cause.REJECTED)
+        benched = [site for site in ledger.state.benched if unnamed.get(site) == BENCHED]
+        ledger.exclude(dict.fromkeys(benched, BENCHED), Cause.BENCHED)
         ledger.change(flagged=verdict.flagged)
         ledger.require_minimum(verdict.accepted, "were accepted")
         # Only a referee's verdict can fail this, and under some schemes no site confirms it.
@@ -206,9 +211,7 @@ class Decisions:
         search, found = ledger.state.reputation.search.after_failure(ledger.accepted)
         ledger.remember(search=search)
         if found:
-            ledger.suspend(
-                found, "a round failed with it and opened without it; it may still be honest"
-            )
+            ledger.suspend(found, "it alone was in every round that failed; it may still be honest")
 
     def _close(self) -> list[str]:
         """Return who must be told to erase. Most sites did so with their last answer."""
@@ -216,10 +219,6 @@ class Decisions:
         if ledger.state.liars:
             keep_evidence(ledger)
         trained = () if ledger.state.step in (None, Step.KEY) else ledger.state.setup.train.cohort
-        absent = ledger.state.excluded.keys() & trained
-        ledger.remember(
-            search=ledger.state.reputation.search.after_round(absent, len(self._plan.sites))
-        )
         holding = set(trained) - set(self._scheme.have_erased())
         for old in Directory.read(ledger.store).outdated((*trained, REFEREE)):
             ledger.warn(f"{old} runs an earlier release of secagg, so rounds take more trips")

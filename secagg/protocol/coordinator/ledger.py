@@ -81,6 +81,7 @@ class RoundState(Record):
     lost: dict[str, Reason] = {}  # those asked in this step whose reply was missing or bad
     excluded: dict[str, Reason] = {}
     uploads: dict[str, bytes] = {}
+    benched: tuple[str, ...] = ()  # drawn once the uploads are in
     verdict: Signed | None = None
     accepted: tuple[str, ...] = ()
     flagged: dict[str, str] = {}
@@ -140,6 +141,10 @@ class Ledger:
     @property
     def sketch_seed(self) -> bytes:
         return derivations.sketch_seed(self.terms.context, self.state.nonce, self.state.uploads)
+
+    @property
+    def tag_seed(self) -> bytes:
+        return derivations.tag_seed(self.state.nonce)
 
     @property
     def transcript(self) -> bytes:

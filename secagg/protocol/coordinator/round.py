@@ -110,6 +110,8 @@ class Round:
             log=log,
             tally=tally,
         )
+        if party.plan.tagged:
+            train = train.replace(tag=derivations.tag_commitment(derivations.tag_seed(nonce)))
         all_current = not directory.outdated(party.plan.members)
         if all_current:
             proposal = reputation.forecast(tally).proposal(party, train)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from secagg.crypto.hashing import Bytes
@@ -94,6 +95,7 @@ class Judge(ABC):
 def decide_here(ledger: Ledger, given: Submission) -> say.Verdict:
     """Return the coordinator's own verdict, and note what the rule saw and will remember."""
     memory = ledger.state.reputation.memory
+    given = replace(given, benched=ledger.state.benched)
     decision = decide(ledger.terms, ledger.scope, COORDINATOR, given, memory)
     ledger.remember(memory=decision.memory)
     ledger.change(scores=decision.scores)

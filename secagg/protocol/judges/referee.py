@@ -47,6 +47,7 @@ class RefereeJudge(Judge):
             reports=ledger.all_signed(Step.SKETCH, ledger.answered(Step.SKETCH)),
             trend=trend_sketch(ledger),
             early=ledger.terms.is_early or None,
+            benched=ledger.state.benched,
         )
         return {REFEREE: request}
 

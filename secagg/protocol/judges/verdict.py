@@ -30,6 +30,7 @@ from secagg.tensors.running_statistics import COUNTERS, matches
 
 # All sites share one scale, so a bound this far above the median would cost the others 8 bits.
 ANNOUNCEMENT_CAP = 256
+BENCHED = "left out, to find the site that spoiled a round"
 SCORES = ("length", "trend_cosine", "nearest_cosine")
 Scores = dict[str, dict[str, float]]  # by site
 _SMALL_COUNT, _FEW_STEPS = 4096, 64
@@ -118,6 +119,7 @@ class Submission:
     candidates: Collection[str]
     measured: Measurements
     faulty: Mapping[str, str] = field(default_factory=dict)  # set aside already, with the reason
+    benched: Sequence[str] = ()  # to leave out too, as far as enough sites remain
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ def decide(
         ruling = Ruling({**ruling.rejected, **more}, ruling.memory)
     # The caps hold even for a rule that is only being watched, since the check rests on them.
     rejected = {**given.faulty, **too_long, **(ruling.rejected if plan.filter.enforce else {})}
-    rejected |= prune(terms, set(given.candidates) - rejected.keys())
+    rejected |= _left_out(terms, set(given.candidates) - rejected.keys(), given.benched)
     accepted = plan.ordered(set(given.candidates) - rejected.keys())
     can_open = len(accepted) >= plan.min_sites and not is_imprecise(terms, accepted)
     total = given.measured.sum_digest(accepted) if can_open and plan.filtered else None
@@ -173,6 +175,17 @@ def decide(
         dict(ruling.memory if can_open else memory),
         _scores(seen) if seen else {},
     )
+
+
+def _left_out(terms: Terms, sound: set[str], benched: Sequence[str]) -> dict[str, str]:
+    """Return the sites that sit out, and those whose limits the rest would not meet."""
+    fewest = terms.plan.min_sites
+    benched = [site for site in benched if site in sound][: max(len(sound) - fewest, 0)]
+    while True:
+        left_out = dict.fromkeys(benched, BENCHED) | prune(terms, sound - set(benched))
+        if not benched or len(sound) - len(left_out) >= fewest:
+            return left_out
+        benched = benched[: len(benched) // 2]
 
 
 def _ruling(

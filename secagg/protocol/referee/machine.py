@@ -96,7 +96,8 @@ def _judge(round_: RefereeRound, scheme: RefereePart, request: say.VerdictReques
     sketches = {
         site: sketch.from_bytes(plain["sketch", site]) for site in sound if terms.plan.filtered
     }
-    given = Submission(request.uploads, sound, Sketches(terms, sketches, request.trend), faulty)
+    measured = Sketches(terms, sketches, request.trend)
+    given = Submission(request.uploads, sound, measured, faulty, request.benched)
     decision = decide(terms, request.scope, REFEREE, given, state.memory)
     round_.change(memory=decision.memory)
     if decision.can_open:

@@ -1,7 +1,8 @@
 """CKKS: sites encrypt to the referee's key, the coordinator adds, and the referee decrypts once.
 
 Each site also seals checksums to the referee, by which it tells the sum of the accepted sites from
-anything else that the coordinator might ask it to decrypt.
+anything else that the coordinator might ask it to decrypt. In turn, a tag after each upload lets
+the coordinator tell that sum from anything else that the referee might give it.
 """
 
 import math
@@ -10,15 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from secagg.crypto import ckks
-from secagg.crypto.checksum import CHECKSUM_BYTES, PAD_SLOTS, PRIME, Block, Checksum
+from secagg.crypto.checksum import CHECKSUM_BYTES, PAD_SLOTS, PRIME, Block, Checksum, Tag, pad_in
 from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Words
 from secagg.crypto.sealing import SEAL_OVERHEAD
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
-from secagg.protocol.referee.state import SUM, ExpectedSum, Sealed, Unsealed
+from secagg.protocol.referee.state import SUM, ExpectedSum, RefereeRound, Sealed, Unsealed
 from secagg.protocol.schemes.interface import (
     CheckFailed,
     CoordinatorPart,
@@ -28,25 +30,39 @@ from secagg.protocol.schemes.interface import (
     SitePart,
 )
 from secagg.protocol.site import contribution
-from secagg.protocol.site.round import HiddenUpdate
+from secagg.protocol.site.round import HiddenUpdate, SiteRound
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.wire import Packet, Signed, Statement, stored
 from secagg.tensors.layout import raw
 
-_CIPHERTEXTS = f"{contribution.KEY}/upload"  # erased along with the update
 _CHECKSUMS = "checksums"
 
 
 def ciphertext_count(terms: Terms) -> int:
-    return math.ceil(terms.size / (ckks.SLOTS - PAD_SLOTS))
+    return math.ceil((terms.size + PAD_SLOTS * bool(terms.plan.tagged)) / (ckks.SLOTS - PAD_SLOTS))
+
+
+def _ciphertext_bytes(terms: Terms) -> int:
+    return ciphertext_count(terms) * ckks.ciphertext_bytes()
+
+
+def _tag_bytes(terms: Terms) -> int:
+    return CHECKSUM_BYTES * bool(terms.plan.tagged)
 
 
 class _AtSite(SitePart):
     public_key: bytes
+    tag: Tag | None = None
 
-    def take_key(self, key: Signed | None) -> None:
-        if key is None:
+    def take_key(self, request: say.Announcements) -> None:
+        if self.round.party.plan.tagged:
+            seed = request.tag_seed
+            # Under different seeds, the tags' sum would be an equation on one site's update.
+            if not seed or derivations.tag_commitment(seed) != self.round.state.setup.train.tag:
+                raise PeerError(COORDINATOR, "sent a seed for the tag that it had not committed to")
+            self.tag = Tag(seed)
+        if (key := request.key) is None:
             raise PeerError(COORDINATOR, "sent no key of the referee's to encrypt to")
         self.public_key = self.round.verify_peer(say.RoundKey, key, REFEREE).key
         self.round.change(setup=self.round.state.setup.replace(key=key.digest))
@@ -54,23 +70,28 @@ class _AtSite(SitePart):
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
         round_, terms, checksums = self.round, self.round.terms, []
         checksum = Checksum(derivations.checksum_seed(terms.context), ckks.SLOTS)
-        hidden = HiddenUpdate(round_, ciphertext_count(terms) * ckks.ciphertext_bytes())
+        hidden = HiddenUpdate(round_, _ciphertext_bytes(terms) + _tag_bytes(terms))
+        chunks = self.tag.padded(round_.encoded()) if self.tag else round_.encoded()
 
         def blocks() -> Iterator[Block]:
-            for block in checksum.blocks(round_.encoded()):
+            for block in checksum.blocks(chunks):
                 checksums.append(checksum(block))
                 yield block
 
         for ciphertext in ckks.encrypt(self.public_key, blocks()):
             hidden.write(ciphertext)
-        round_.store.put(_CIPHERTEXTS, hidden.value)  # since SEAL's noise cannot be made again
+        if self.tag:  # not in the statement, which the referee sees
+            hidden.write(self.tag.value.to_bytes(CHECKSUM_BYTES, "little"))
+        round_.store.put(
+            contribution.UPLOAD, hidden.value
+        )  # since SEAL's noise cannot be made again
         sealed = round_.seal_to_referee(_CHECKSUMS, np.array(checksums, "<u8").tobytes())
         return hidden, {"checksums": sealed}
 
     def hidden_again(self) -> Bytes:
         if Step.SKETCH in self.round.state.answers:
             raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
-        return stored(self.round.store, _CIPHERTEXTS)
+        return stored(self.round.store, contribution.UPLOAD)
 
     def after_answer(self, request: Statement) -> None:
         """Erase the update after its last use, so that the site need not be sent `close`."""
@@ -85,9 +106,10 @@ class _AtCoordinator(CoordinatorPart):
     def whom_to_ask(self, step: Step) -> Sequence[str] | None:
         ledger = self.ledger
         if step is Step.OPEN:
-            size = ciphertext_count(ledger.terms) * ckks.ciphertext_bytes()
+            size = _ciphertext_bytes(ledger.terms)
+            vectors = (memoryview(ledger.hidden(site))[:size] for site in ledger.accepted)
             try:
-                ledger.keep_hidden_sum(ckks.add(map(ledger.hidden, ledger.accepted)), size)
+                ledger.keep_hidden_sum(ckks.add(vectors), size)
             except VerificationError as error:
                 raise CheckFailed(str(error)) from None
         return [REFEREE] if step in (Step.KEY, Step.OPEN) else None
@@ -111,7 +133,8 @@ class _AtCoordinator(CoordinatorPart):
                 ckks.check_public_key(reply.key)
             case say.Upload():
                 count = ciphertext_count(self.ledger.terms)
-                ckks.check_ciphertexts(packet.bulk, count)
+                end = max(len(packet.bulk) - _tag_bytes(self.ledger.terms), 0)
+                ckks.check_ciphertexts(memoryview(packet.bulk)[:end], count)
                 if len(reply.checksums) != count * CHECKSUM_BYTES + SEAL_OVERHEAD:
                     raise VerificationError("it does not hold one checksum for each ciphertext")
                 # It goes on to the referee, who allows no room for shares.
@@ -134,12 +157,24 @@ class _AtCoordinator(CoordinatorPart):
         if step is Step.KEY:
             ledger.change(setup=ledger.state.setup.replace(key=ledger.signed(step, REFEREE).digest))
             return None
-        if ledger.reply(say.Opened, REFEREE).sum is None:
+        if (opened := ledger.reply(say.Opened, REFEREE)).sum is None:
             raise CheckFailed(
                 "the referee found that the sum does not match the sites' checksums: a site sent a "
                 "ciphertext under another key, or a wrong checksum"
             )
-        return np.frombuffer(ledger.hidden(REFEREE), WORD)
+        total = np.frombuffer(ledger.hidden(REFEREE), WORD)
+        if ledger.party.plan.tagged and not self._has_the_tags(total, opened.pad or 0):
+            raise CheckFailed(
+                "the sum does not match the sites' tags: the referee altered it, or a site sent a "
+                "wrong tag"
+            )
+        return total
+
+    def _has_the_tags(self, total: Words, pad: int) -> bool:
+        ledger, tag = self.ledger, Tag(self.ledger.tag_seed)
+        tag.add(total)
+        tags = (ledger.hidden(site)[-CHECKSUM_BYTES:] for site in ledger.accepted)
+        return not (sum(int.from_bytes(own, "little") for own in tags) - tag.value - pad) % PRIME
 
 
 class _AtReferee(RefereePart):
@@ -180,11 +215,15 @@ class _AtReferee(RefereePart):
         if derivations.bulk_digest(context, COORDINATOR, ciphertexts) != request.ciphertexts:
             raise PeerError(COORDINATOR, "sent ciphertexts other than those that it signed")
         total = _decrypted(state.secret_key, expected, ciphertexts)
-        opened = b"" if total is None else raw(total)
+        opened = b"" if total is None else raw(total[: expected.size])
         round_.store.put(SUM, opened)
         round_.change(secret_key=b"")
-        signed_for = None if total is None else derivations.bulk_digest(context, REFEREE, opened)
-        return round_.say(say.Opened, sum=signed_for)
+        if total is None:
+            return round_.say(say.Opened, sum=None)
+        pad = pad_in(total[expected.size :][:PAD_SLOTS]) if round_.party.plan.tagged else None
+        return round_.say(
+            say.Opened, sum=derivations.bulk_digest(context, REFEREE, opened), pad=pad
+        )
 
 
 def _decrypted(secret_key: bytes, expected: ExpectedSum, ciphertexts: Bytes) -> Words | None:
@@ -200,16 +239,24 @@ def _decrypted(secret_key: bytes, expected: ExpectedSum, ciphertexts: Bytes) -> 
     ):
         sound &= on_grid & (checksum(block) == wanted)
         row[:] = block[:-PAD_SLOTS]
-    return total.reshape(-1)[: expected.size] if sound else None
+    return total.reshape(-1) if sound else None
 
 
 class Ckks(Scheme):
     """Homomorphic encryption, under a key that the referee makes for each round."""
 
-    site, coordinator, referee = _AtSite, _AtCoordinator, _AtReferee
     max_values = say.MAX_ENCRYPTED_VALUES
     method, participle = "CKKS encryption", "encrypted"
     promise = "Updates are encrypted. The referee and the coordinator together could read them."
+
+    def site(self, round_: SiteRound) -> SitePart:
+        return _AtSite(round_)
+
+    def coordinator(self, ledger: Ledger) -> CoordinatorPart:
+        return _AtCoordinator(ledger)
+
+    def referee(self, round_: RefereeRound) -> RefereePart:
+        return _AtReferee(round_)
 
     def must_remain(self, plan: Plan, cohort: int) -> int:
         return plan.min_sites

@@ -34,7 +34,7 @@ class SitePart(ABC):
     def __init__(self, round_: SiteRound) -> None:
         self.round = round_
 
-    def take_key(self, key: Signed | None) -> None:  # noqa: B027
+    def take_key(self, request: say.Announcements) -> None:  # noqa: B027
         """Verify and note the referee's key for the round, if the scheme has one."""
 
     @abstractmethod
@@ -127,13 +127,19 @@ class RefereePart(ABC):
 class Scheme(ABC):
     """A way to hide updates: each party's part in it, and how it is described and audited."""
 
-    site: ClassVar[type[SitePart]]
-    coordinator: ClassVar[type[CoordinatorPart]]
-    referee: ClassVar[type[RefereePart]]
     max_values: ClassVar[int | None] = None  # in a model, if fewer than any round allows
     method: ClassVar[str]  # in a report's heading
     participle: ClassVar[str]  # as in "each update was masked"
     promise: ClassVar[str]  # in a plan's plain words
+
+    @abstractmethod
+    def site(self, round_: SiteRound) -> SitePart: ...
+
+    @abstractmethod
+    def coordinator(self, ledger: Ledger) -> CoordinatorPart: ...
+
+    @abstractmethod
+    def referee(self, round_: RefereeRound) -> RefereePart: ...
 
     @abstractmethod
     def must_remain(self, plan: Plan, cohort: int) -> int:

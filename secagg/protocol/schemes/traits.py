@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-SchemeName = Literal["mask", "ckks"]
+SchemeName = Literal["mask", "ckks", "mk-ckks"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Traits:
 TRAITS: dict[str, Traits] = {
     "mask": Traits("masks", pair_secrets=True, key_holder=False),
     "ckks": Traits("CKKS", pair_secrets=False, key_holder=True),
+    "mk-ckks": Traits("multi-key CKKS", pair_secrets=True, key_holder=False),
 }
 
 

@@ -37,6 +37,7 @@ from secagg.tensors.noise import clipped_and_noised
 
 KEY = "update"
 CHANGE = f"{KEY}/change"
+UPLOAD = f"{KEY}/upload"  # if it cannot be made again
 EXTRAS = f"{KEY}/extras"
 
 

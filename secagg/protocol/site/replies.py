@@ -130,7 +130,7 @@ class Replier:
         if early and not round_.state.setup.early:
             raise PeerError(COORDINATOR, "let the early uploads stand, and this site made none")
         round_.change(setup=round_.session.settle(round_.party, round_.state.setup, cohort, early))
-        self._scheme.take_key(request.key)
+        self._scheme.take_key(request)
         # The limits are checked again on the accepted set, but the sketch leaves before that.
         if found := objection(round_.terms, round_.terms.cohort):
             raise PeerError(COORDINATOR, f"put {found[0]} in the cohort, but {found[1]}")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from secagg.crypto.masks import WORD
+from secagg.crypto.masks import WORD, Masker
 from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
@@ -13,7 +13,7 @@ from secagg.protocol.coordinator.enrolment import signed_half
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.schemes.masks import claims
-from secagg.protocol.schemes.masks.unmasking import all_seeds, remove_masks
+from secagg.protocol.schemes.masks.unmasking import all_seeds, masks_of
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Statement
 
@@ -99,7 +99,7 @@ class Investigation:
         seeds, residuals = all_seeds(ledger), {}
         for site in ledger.answered(Step.BLAME):
             words = np.frombuffer(ledger.hidden(site), WORD, ledger.terms.layout.float_size).copy()
-            remove_masks(words, {site: seeds[site]})
+            Masker(-mask for mask in masks_of({site: seeds[site]})).apply(words)
             whole = ledger.terms.sketch_of(ledger.sketch_seed, words)
             residuals[site] = claims.wrapped(whole, self._coordinate)
         return residuals

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from secagg.crypto.masks import Words
 from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import messages as say
+from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.reasons import Cause
 from secagg.protocol.schemes.interface import CoordinatorPart
 from secagg.protocol.schemes.masks import unmasking
 from secagg.protocol.schemes.masks.blame import BLAME_STEPS, Investigation
+from secagg.protocol.schemes.masks.cover import Cover
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet, Signed, Statement
 
@@ -16,9 +18,13 @@ from secagg.protocol.wire import Packet, Signed, Statement
 class MasksAtCoordinator(CoordinatorPart):
     """Runs `confirm`, `unmask` and `recover`, and hands the steps of blame to an Investigation."""
 
+    def __init__(self, ledger: Ledger, cover: Cover) -> None:
+        super().__init__(ledger)
+        self._cover = cover
+
     @property
     def can_blame(self) -> bool:
-        return self.ledger.party.plan.filtered
+        return self.ledger.party.plan.filtered and self._cover.allows_blame
 
     def whom_to_ask(self, step: Step) -> Sequence[str] | None:
         ledger = self.ledger
@@ -55,7 +61,7 @@ class MasksAtCoordinator(CoordinatorPart):
         ledger = self.ledger
         match reply:
             case say.Upload():
-                unmasking.check_upload(ledger.terms, reply, packet.bulk)
+                unmasking.check_upload(ledger.terms, reply, packet.bulk, self._cover.value_bytes)
             case say.Confirmation() if reply.transcript != ledger.transcript:
                 raise VerificationError("it confirms another verdict")
             case say.Seeds() if reply.sender not in ledger.state.uploads:
@@ -95,8 +101,8 @@ class MasksAtCoordinator(CoordinatorPart):
         if step in BLAME_STEPS:
             Investigation(ledger).end(step)
         elif step is Step.RECOVER or not unmasking.vanished_uploads(ledger):
-            uploads = map(ledger.hidden, ledger.accepted)
-            return unmasking.open_sum(ledger.terms, uploads, unmasking.all_seeds(ledger))
+            masks = unmasking.masks_of(unmasking.all_seeds(ledger))
+            return self._cover.open(ledger.terms, masks, map(ledger.hidden, ledger.accepted))
         return None
 
     def _recovery(self, holder: str, vanished: Mapping[str, say.Upload]) -> say.Vanished:

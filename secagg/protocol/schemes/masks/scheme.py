@@ -1,15 +1,20 @@
 """The scheme of masks, put together from each party's part. The referee's is only in blame."""
 
+from typing import ClassVar
+
 from secagg.crypto.hashing import Bytes
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.plan import COORDINATOR, Plan
-from secagg.protocol.referee.state import BlameInputs, Unsealed
-from secagg.protocol.schemes.interface import Logged, RefereePart, Scheme
+from secagg.protocol.referee.state import BlameInputs, RefereeRound, Unsealed
+from secagg.protocol.schemes.interface import CoordinatorPart, Logged, RefereePart, Scheme, SitePart
 from secagg.protocol.schemes.masks import claims
 from secagg.protocol.schemes.masks.coordinator import MasksAtCoordinator
+from secagg.protocol.schemes.masks.cover import Cover, KeyStreams
 from secagg.protocol.schemes.masks.site import MasksAtSite
+from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.wire import Statement
@@ -51,9 +56,18 @@ class MasksAtReferee(RefereePart):
 class Masks(Scheme):
     """A self mask and pairwise masks, whose seeds are released once a quorum has confirmed."""
 
-    site, coordinator, referee = MasksAtSite, MasksAtCoordinator, MasksAtReferee
+    cover: ClassVar[Cover] = KeyStreams()
     method, participle = "masks", "masked"
     promise = "Updates are masked, and only their sum is opened."
+
+    def site(self, round_: SiteRound) -> SitePart:
+        return MasksAtSite(round_, self.cover)
+
+    def coordinator(self, ledger: Ledger) -> CoordinatorPart:
+        return MasksAtCoordinator(ledger, self.cover)
+
+    def referee(self, round_: RefereeRound) -> RefereePart:
+        return MasksAtReferee(round_)
 
     def must_remain(self, plan: Plan, cohort: int) -> int:
         return plan.quorum(cohort)

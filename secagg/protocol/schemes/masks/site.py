@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from secagg.crypto import shamir
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.masks import WORD, Mask, Masker
+from secagg.crypto.masks import Mask
 from secagg.crypto.sealing import decrypt, encrypt
 from secagg.errors import PeerError, SiteFault, VerificationError
 from secagg.protocol import derivations
@@ -17,15 +17,16 @@ from secagg.protocol.messages import SealedShares
 from secagg.protocol.plan import COORDINATOR, SITES
 from secagg.protocol.schemes.interface import SitePart
 from secagg.protocol.schemes.masks import claims
+from secagg.protocol.schemes.masks.cover import Cover
 from secagg.protocol.schemes.masks.unmasking import seeds_lock
 from secagg.protocol.session import SESSION, Link, require_minimum
 from secagg.protocol.site import contribution
-from secagg.protocol.site.round import HiddenUpdate
+from secagg.protocol.site.round import HiddenUpdate, SiteRound
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms, require_fair_reasons
-from secagg.protocol.wire import Statement
+from secagg.protocol.wire import Statement, stored
 from secagg.tensors import sketch
-from secagg.tensors.layout import raw, spans
+from secagg.tensors.layout import spans
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class Masking:
             return self.self_seed
         return derivations.pair_seed(self.links[other].secret, self.terms.upload_context)
 
-    def masker(self) -> Masker:
+    def masks(self) -> list[Mask]:
         others = self.terms.seeds_of(self.site)
-        return Masker(Mask(self.seed(other), subtract=other < self.site) for other in others)
+        return [Mask(self.seed(other), subtract=other < self.site) for other in others]
 
     def commitments(self) -> dict[str, bytes]:
         context = self.terms.upload_context
@@ -112,22 +113,28 @@ class Masking:
 class MasksAtSite(SitePart):
     """Masks the update, and answers `confirm`, `unmask`, `recover`, `blame` and `dispute`."""
 
+    def __init__(self, round_: SiteRound, cover: Cover) -> None:
+        super().__init__(round_)
+        self._cover = cover
+
     @property
     def _masking(self) -> Masking:
         round_ = self.round
         return Masking(round_.terms, round_.site, round_.state.self_seed, round_.session.links)
 
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
-        masking = self._masking
-        return self._masked(), {
-            "commitments": masking.commitments(),
-            "shares": masking.deal_shares(),
-        }
+        masking, hidden = self._masking, self._masked()
+        if not self._cover.repeats:  # if a power cut tears it, its digest shows that
+            with self.round.store.writer(
+                contribution.UPLOAD, len(hidden.value), durable=False
+            ) as keep:
+                keep(hidden.value)
+        return hidden, {"commitments": masking.commitments(), "shares": masking.deal_shares()}
 
     def hidden_again(self) -> Bytes:
         if Step.CONFIRM in self.round.state.answers:
             raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
-        hidden = self._masked()
+        hidden = self._masked() if self._cover.repeats else self._stored()
         # Two different uploads under the same masks would give away their difference.
         if hidden.digest != self.round.state.upload:
             raise SiteFault("its stored update is damaged")
@@ -142,7 +149,7 @@ class MasksAtSite(SitePart):
             case say.Vanished():
                 shares = self._masking.release_shares(request.shares, self.round.state.accepted)
                 return self.round.say(say.Shares, shares=shares)
-            case say.Blame():
+            case say.Blame() if self._cover.allows_blame:
                 return self._claim(request.coordinate)
             case say.Dispute():
                 return self._disclose(request)
@@ -164,11 +171,16 @@ class MasksAtSite(SitePart):
             round_.store.erase(contribution.KEY)
 
     def _masked(self) -> HiddenUpdate:
-        hidden = HiddenUpdate(self.round, self.round.terms.size * WORD.itemsize)
-        masker = self._masking.masker()
-        for chunk in self.round.encoded():
-            masker.apply(chunk)
-            hidden.write(raw(chunk))
+        round_, terms = self.round, self.round.terms
+        hidden = HiddenUpdate(round_, terms.size * self._cover.value_bytes)
+        for piece in self._cover.hide(terms, self._masking.masks(), round_.encoded()):
+            hidden.write(piece)
+        return hidden
+
+    def _stored(self) -> HiddenUpdate:
+        kept = stored(self.round.store, contribution.UPLOAD)
+        hidden = HiddenUpdate(self.round, len(kept))
+        hidden.write(kept)
         return hidden
 
     def _confirm(self, verdict: say.Verdict, digest: bytes) -> say.Confirmation:

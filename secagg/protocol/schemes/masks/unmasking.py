@@ -1,13 +1,10 @@
-"""The coordinator's checks of seeds and shares, and the arithmetic of unmasking."""
+"""The coordinator's checks of seeds and shares, and how it comes by each seed that it needs."""
 
-from collections.abc import Collection, Iterable, Mapping
-from functools import partial
-
-import numpy as np
+from collections.abc import Collection, Mapping
 
 from secagg.crypto import shamir
 from secagg.crypto.hashing import DIGEST_BYTES, Bytes
-from secagg.crypto.masks import WORD, Mask, Masker, Words
+from secagg.crypto.masks import Mask
 from secagg.crypto.sealing import ENCRYPT_OVERHEAD
 from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import derivations
@@ -17,16 +14,15 @@ from secagg.protocol.messages import Seeds, Shares, Upload
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms
 from secagg.protocol.wire import Packet
-from secagg.tensors.parallel import in_parts
 
 SeedsBySite = Mapping[str, Mapping[str, bytes]]
 _MOST_LOCKED = 64  # to open all locks takes time in the cube of the sites
 
 
-def check_upload(terms: Terms, upload: Upload, hidden: Bytes) -> None:
+def check_upload(terms: Terms, upload: Upload, hidden: Bytes, value_bytes: int) -> None:
     site = upload.sender
-    if len(hidden) != terms.size * WORD.itemsize:
-        raise VerificationError(f"it has {len(hidden)} bytes, not {terms.size * WORD.itemsize}")
+    if len(hidden) != terms.size * value_bytes:
+        raise VerificationError(f"it has {len(hidden)} bytes, not {terms.size * value_bytes}")
     seeds = terms.seeds_of(site)
     if upload.commitments.keys() != set(seeds):
         raise VerificationError("it does not commit to each of its seeds")
@@ -124,23 +120,8 @@ def recover_seeds(
     return seeds
 
 
-def open_sum(terms: Terms, uploads: Iterable[Bytes], seeds: SeedsBySite) -> Words:
-    """Return the sum of the uploads, less their masks. All wait for this, so it uses all cores."""
-    total = np.zeros(terms.size, WORD)
-    for hidden in uploads:
-        in_parts(terms.size, partial(_add, total, np.frombuffer(hidden, WORD)))
-        del hidden  # before the next one is read
-    in_parts(terms.size, lambda part: remove_masks(total[part], seeds, part.start))
-    return total
-
-
-def remove_masks(words: Words, seeds: SeedsBySite, start: int = 0) -> None:
-    masks = (Mask(seed, other < site) for site in seeds for other, seed in seeds[site].items())
-    Masker((-mask for mask in masks), start).apply(words)
-
-
-def _add(total: Words, hidden: Words, part: slice) -> None:
-    total[part] += hidden[part]
+def masks_of(seeds: SeedsBySite) -> list[Mask]:
+    return [Mask(seed, other < site) for site in seeds for other, seed in seeds[site].items()]
 
 
 def _as_committed(terms: Terms, upload: Upload, seeds: Mapping[str, bytes]) -> bool:

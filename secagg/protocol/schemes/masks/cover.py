@@ -1,0 +1,55 @@
+"""What a site makes of its seeds to hide a vector, and how the revealed ones open a sum."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from secagg.crypto.hashing import Bytes
+from secagg.crypto.masks import WORD, Mask, Masker, Words
+from secagg.protocol.terms import Terms
+from secagg.tensors.layout import raw
+from secagg.tensors.parallel import in_parts
+
+
+class Cover(ABC):
+    """A cover must be linear in the seeds' masks, so that a pair's two cancel in a sum."""
+
+    value_bytes: ClassVar[int]  # in an upload
+    repeats: ClassVar[bool]  # whether the same seeds give the same bytes, or else they are stored
+    allows_blame: ClassVar[bool]  # whether an upload is the update plus the seeds' key streams
+
+    @abstractmethod
+    def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
+        """Yield a site's upload in pieces, given all of its masks."""
+
+    @abstractmethod
+    def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
+        """Return the sum of the uploads, given the masks that do not cancel in it."""
+
+
+class KeyStreams(Cover):
+    """Each mask is a key stream, which is added to the vector modulo 2³²."""
+
+    value_bytes, repeats, allows_blame = WORD.itemsize, True, True
+
+    def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
+        masker = Masker(masks)
+        for chunk in chunks:
+            masker.apply(chunk)
+            yield raw(chunk)
+
+    def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
+        """All wait for this, so it uses all cores."""
+        total, undone = np.zeros(terms.size, WORD), [-mask for mask in masks]
+        for hidden in uploads:
+            in_parts(terms.size, partial(_add, total, np.frombuffer(hidden, WORD)))
+            del hidden  # before the next one is read
+        in_parts(terms.size, lambda part: Masker(undone, part.start).apply(total[part]))
+        return total
+
+
+def _add(total: Words, hidden: Words, part: slice) -> None:
+    total[part] += hidden[part]
