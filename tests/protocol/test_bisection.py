@@ -2,7 +2,9 @@
 
 import itertools
 import random
+from dataclasses import replace
 
+import msgpack
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,6 +14,7 @@ from secagg.protocol.coordinator import bisection
 from secagg.protocol.coordinator.bisection import Bisection
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause
+from secagg.protocol.schemes.masks.site import Masking
 from tests.simulator import Simulator, names
 
 # Each is told the search as it stands, which is more than a site knows.
@@ -106,3 +109,37 @@ def test_fewer_sit_out_if_the_sites_own_limits_need_that():
     federation.add_to_upload(5, {101: 1}).begin().finish()
     federation.lies.clear()
     assert len(federation.begin().finish().weights) == 5
+
+
+def test_a_spoiler_that_insists_on_all_the_others_sits_out_alone():
+    federation = Simulator(4).add_to_upload(3, {101: 1})
+    federation.change(3, policy=Policy(min_sites=4))
+    assert federation.begin().finish().failure
+    assert [tuple(federation.begin().finish().weights) for _ in range(3)] == [names(0, 1, 2)] * 3
+
+
+def test_a_site_cannot_end_the_search_by_seeming_to_be_of_an_earlier_release():
+    federation = Simulator(6).add_to_upload(5, {101: 1})
+    for step in ("train", "upload", "confirm", "unmask", "close"):
+        lie = federation.lies.get(("site-5", step), lambda reply: reply)
+        federation.tamper(5, step, lambda reply, lie=lie: replace(lie(reply), protocol=1))
+    federation.begin().finish()
+    federation.begin().finish()
+    assert not federation.ledger.state.all_current and len(federation.ledger.accepted) == 3
+
+
+def test_two_sites_that_disagree_on_their_seed_are_not_summed_together(monkeypatch):
+    true = Masking.seed
+
+    def seed(masking, other):
+        return bytes(32) if (masking.site, other) == names(4, 1) else true(masking, other)
+
+    monkeypatch.setattr(Masking, "seed", seed)
+    outcome = Simulator(rule="norm", scheme="mk-ckks").begin([np.ones(9)] * 5).finish()
+    assert outcome.average.change["x"][0] == 1 and tuple(outcome.excluded) in (names(1), names(4))
+    assert "site-1 or site-4 used a false seed for the mask that they share" in outcome.warnings
+
+
+def test_a_search_that_the_first_release_stored_begins_anew():
+    stored = msgpack.packb([1, {"suspects": ["a", "b"], "cleared": ["c"], "age": 1}])
+    assert Bisection.unpack(stored) == Bisection()

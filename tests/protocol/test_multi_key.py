@@ -73,6 +73,14 @@ def test_a_site_makes_no_claims_about_the_seeds_of_its_key():
         federation.ask(0, federation.packet("blame", blame))
 
 
+def test_a_juror_reveals_no_number_of_the_sketches():
+    federation = Simulator(rule="norm", scheme="mk-ckks", judge="sites").begin().run_until("unmask")
+    federation.ask(0)
+    request = say.CoordinateRequest.said(federation.ledger.scope, "coordinator", coordinate=0)
+    with pytest.raises(PeerError, match="no blame to lay"):
+        federation.ask(0, federation.packet("reveal", request))
+
+
 def test_a_repeated_request_gets_the_stored_bytes_or_none():
     federation = Simulator(scheme="mk-ckks").begin().run_until("upload")
     first = bytes(federation.ask(0).bulk)

@@ -181,7 +181,7 @@ def _chunks(rows: Iterator[Row], layout: Layout) -> Iterator[pd.DataFrame]:
     for first in rows:
         lines, width = [], len(first[1])
         cells: list[str] = []  # flat, since a list for each row keeps the garbage collector busy
-        packed = []
+        packed: list[Any] = []
         for line, row in chain([first], islice(rows, max(CHUNK_CELLS // width, FEWEST_ROWS))):
             lines.append(line)
             cells += row

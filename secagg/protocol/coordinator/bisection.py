@@ -7,8 +7,9 @@ the company in which it spoils. Several spoilers that take turns can still put i
 
 import secrets
 from collections.abc import Collection
+from typing import Any
 
-from pydantic import Field
+from pydantic import model_validator
 
 from secagg.protocol.wire import Record
 
@@ -22,9 +23,15 @@ class Bisection(Record):
     """The search for a site that spoils rounds, as it stands between two of them."""
 
     suspects: tuple[str, ...] = ()  # the sites that were in every failed sum
-    passed: tuple[str, ...] = Field((), alias="cleared")  # in a sum that opened since it began
-    age: int = 0  # the sums with a suspect in them that have opened since the last failure
+    passed: tuple[str, ...] = ()  # in a sum that opened since it began
+    age: int = 0  # the sums that have opened since the last failure
     halvings: int = 1  # of the sites in doubt; more where failures follow each other
+
+    @model_validator(mode="before")
+    @classmethod
+    def _begun_anew(cls, stored: Any) -> Any:
+        """The first release cleared any site in a good round, and so perhaps the spoiler."""
+        return {} if isinstance(stored, dict) and "cleared" in stored else stored
 
     def to_bench(self, present: Collection[str]) -> tuple[str, ...]:
         """Draw the sites that sit this round out, in the order in which they should."""
@@ -39,7 +46,7 @@ class Bisection(Record):
             return Bisection()
         return self.replace(
             passed=(*sorted({*self.passed, *accepted}),),
-            age=self.age + (not set(self.suspects).isdisjoint(accepted)),
+            age=self.age + 1,
             halvings=max(self.halvings - 1, 1),
         )
 

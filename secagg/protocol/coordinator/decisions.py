@@ -1,6 +1,6 @@
 """What the coordinator decides when each step of a round ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from secagg.crypto.masks import Words
 from secagg.errors import RoundAborted, Stalled
@@ -100,8 +100,7 @@ class Decisions:
                 self._scheme.require_enough(step)
                 uploads = ledger.replies(say.Upload)
                 ledger.change(uploads={site: upload.hidden for site, upload in uploads.items()})
-                if ledger.state.all_current and not self._tally:  # an old referee cannot bench
-                    ledger.change(benched=ledger.state.reputation.search.to_bench(uploads))
+                self._draw_bench(uploads)
                 self._judge.before_draw(ledger)
             case Step.SKETCH:
                 self._scheme.require_enough(step)
@@ -205,6 +204,13 @@ class Decisions:
     def _note_failure(self, error: RoundAborted) -> None:
         earlier = self._ledger.state.failure
         self._ledger.change(failure=f"{earlier}; {error}" if earlier else str(error))
+
+    def _draw_bench(self, present: Collection[str]) -> None:
+        ledger = self._ledger
+        # A referee of the first release would refuse the list. No site's word may turn it off.
+        if not (self._plan.referee and Directory.read(ledger.store).outdated([REFEREE])):
+            drawn = () if self._tally else ledger.state.reputation.search.to_bench(present)
+            ledger.change(benched=tuple(dict.fromkeys([*self._scheme.at_odds(), *drawn])))
 
     def _bisect(self) -> None:
         ledger = self._ledger

@@ -181,11 +181,15 @@ def _left_out(terms: Terms, sound: set[str], benched: Sequence[str]) -> dict[str
     """Return the sites that sit out, and those whose limits the rest would not meet."""
     fewest = terms.plan.min_sites
     benched = [site for site in benched if site in sound][: max(len(sound) - fewest, 0)]
-    while True:
-        left_out = dict.fromkeys(benched, BENCHED) | prune(terms, sound - set(benched))
-        if not benched or len(sound) - len(left_out) >= fewest:
-            return left_out
+    strict: dict[str, str] = {}
+    while benched:
+        strict = prune(terms, sound - set(benched))
+        if len(sound) - len(benched) - len(strict) >= fewest:
+            return dict.fromkeys(benched, BENCHED) | strict
         benched = benched[: len(benched) // 2]
+    # Or a site could keep all others in the sum by its limits, and spoil every round.
+    strict = strict if len(sound) - len(strict) >= fewest else {}
+    return strict | prune(terms, sound - strict.keys())
 
 
 def _ruling(

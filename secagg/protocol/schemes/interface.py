@@ -91,6 +91,10 @@ class CoordinatorPart(ABC):
     def have_erased(self) -> Sequence[str]:
         """Return the sites that erased their update when they answered, and need no `close`."""
 
+    def at_odds(self) -> Sequence[str]:
+        """Return sites that must sit out, since their uploads show that the sum would fail."""
+        return ()
+
     def unlocked(self) -> Mapping[str, Packet]:
         """Return the replies to `unmask` that rode with the confirmations. None is verified yet."""
         return {}

@@ -19,7 +19,7 @@ class UnderOwnKeys(Cover):
     """Each site encrypts under a key of its own, which is new for every upload."""
 
     value_bytes = multi_key.VALUE_BYTES
-    repeats, allows_blame = False, False  # SEAL's noise cannot be made again, or claimed
+    repeats = False  # SEAL's noise cannot be made again
 
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
         public = derivations.ring_seed(terms.upload_context)

@@ -13,10 +13,11 @@ class Traits:
     title: str  # as in "a round under CKKS"
     pair_secrets: bool  # whether sites share a secret with each neighbour
     key_holder: bool  # whether a referee holds a key that could open any one update
+    blame: bool = False  # whether a site can prove what its seeds added to its sketch
 
 
 TRAITS: dict[str, Traits] = {
-    "mask": Traits("masks", pair_secrets=True, key_holder=False),
+    "mask": Traits("masks", pair_secrets=True, key_holder=False, blame=True),
     "ckks": Traits("CKKS", pair_secrets=False, key_holder=True),
     "mk-ckks": Traits("multi-key CKKS", pair_secrets=True, key_holder=False),
 }

@@ -28,7 +28,7 @@ from secagg.protocol.wire import Packet, Signed, Statement
 from secagg.tensors import sketch
 from secagg.tensors.layout import spans
 
-_STILL_SERVE = (Cause.UNFIT, Cause.REJECTED, Cause.QUARANTINED, Cause.SUSPENDED)
+_STILL_SERVE = (Cause.UNFIT, Cause.REJECTED, Cause.QUARANTINED, Cause.SUSPENDED, Cause.BENCHED)
 _OTHER_JUDGE = 'or sign a plan with judge = "coordinator" or a referee'
 
 

@@ -127,6 +127,8 @@ class Juror(Turn[Seat]):
         )
 
     def _reveal(self, request: say.CoordinateRequest, digest: bytes) -> say.Coordinate:
+        if not self.party.plan.traits.blame:
+            raise PeerError(COORDINATOR, "asked for a number of the sketches, with no blame to lay")
         if not self.state.accepted:
             raise PeerError(COORDINATOR, "sent reveal before unmask")
         if request.coordinate >= self._trial.sharing.values:

@@ -1,5 +1,7 @@
 """The coordinator's part under masks: it gathers a quorum, then the seeds, and unmasks the sum."""
 
+import secrets
+import statistics
 from collections.abc import Mapping, Sequence
 
 from secagg.crypto.masks import Words
@@ -14,6 +16,8 @@ from secagg.protocol.schemes.masks.cover import Cover
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet, Signed, Statement
 
+_MOST_WARNINGS = 3
+
 
 class MasksAtCoordinator(CoordinatorPart):
     """Runs `confirm`, `unmask` and `recover`, and hands the steps of blame to an Investigation."""
@@ -24,7 +28,7 @@ class MasksAtCoordinator(CoordinatorPart):
 
     @property
     def can_blame(self) -> bool:
-        return self.ledger.party.plan.filtered and self._cover.allows_blame
+        return self.ledger.party.plan.filtered and self.ledger.party.plan.traits.blame
 
     def whom_to_ask(self, step: Step) -> Sequence[str] | None:
         ledger = self.ledger
@@ -92,6 +96,19 @@ class MasksAtCoordinator(CoordinatorPart):
 
     def have_erased(self) -> Sequence[str]:
         return self.ledger.answered(Step.CONFIRM)
+
+    def at_odds(self) -> Sequence[str]:
+        """Two sites that commit to different pair seeds fail only together, and so look alike."""
+        if self.can_blame:
+            return ()
+        pairs, out = unmasking.disagreeing(self.ledger.replies(say.Upload)), []
+        for one, other in pairs[:_MOST_WARNINGS]:
+            self.ledger.warn(f"{one} or {other} used a false seed for the mask that they share")
+        while pairs:
+            ends = [site for pair in pairs for site in pair]
+            out.append(secrets.choice(statistics.multimode(ends)))
+            pairs = [pair for pair in pairs if out[-1] not in pair]
+        return out
 
     def unlocked(self) -> Mapping[str, Packet]:
         return unmasking.unlocked(self.ledger)

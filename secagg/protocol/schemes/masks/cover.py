@@ -19,7 +19,6 @@ class Cover(ABC):
 
     value_bytes: ClassVar[int]  # in an upload
     repeats: ClassVar[bool]  # whether the same seeds give the same bytes, or else they are stored
-    allows_blame: ClassVar[bool]  # whether an upload is the update plus the seeds' key streams
 
     @abstractmethod
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
@@ -33,7 +32,7 @@ class Cover(ABC):
 class KeyStreams(Cover):
     """Each mask is a key stream, which is added to the vector modulo 2³²."""
 
-    value_bytes, repeats, allows_blame = WORD.itemsize, True, True
+    value_bytes, repeats = WORD.itemsize, True
 
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
         masker = Masker(masks)

@@ -149,7 +149,7 @@ class MasksAtSite(SitePart):
             case say.Vanished():
                 shares = self._masking.release_shares(request.shares, self.round.state.accepted)
                 return self.round.say(say.Shares, shares=shares)
-            case say.Blame() if self._cover.allows_blame:
+            case say.Blame() if self.round.party.plan.traits.blame:
                 return self._claim(request.coordinate)
             case say.Dispute():
                 return self._disclose(request)

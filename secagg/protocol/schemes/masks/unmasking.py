@@ -32,6 +32,16 @@ def check_upload(terms: Terms, upload: Upload, hidden: Bytes, value_bytes: int) 
         raise VerificationError("it does not deal shares to each of its neighbours")
 
 
+def disagreeing(uploads: Mapping[str, Upload]) -> list[tuple[str, str]]:
+    """Return the pairs of sites whose commitments to the seed that they share differ."""
+    return [
+        (site, other)
+        for site, said in uploads.items()
+        for other, own in said.commitments.items()
+        if site < other and other in uploads and uploads[other].commitments.get(site) != own
+    ]
+
+
 def check_seeds(terms: Terms, accepted: Collection[str], upload: Upload, reply: Seeds) -> None:
     if reply.seeds.keys() != set(terms.releasable(reply.sender, accepted)):
         raise VerificationError("it does not hold the seeds that were asked for")
