@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from secagg import SecAggError
 from secagg.config.loading import find_config, load_config
+from secagg.config.model import Stats, Trees
 from secagg.config.schema import Config
 
 QUICKSTART = find_config("quickstart")
@@ -90,6 +91,8 @@ def keys(model, prefix=""):
     for name, field in model.model_fields.items():
         if isinstance(field.default, BaseModel):
             yield from keys(type(field.default), f"{prefix}{name}.")
+        elif table := {"trees": Trees, "stats": Stats}.get(prefix + name):  # unset by default
+            yield from keys(table, f"{name}.")
         else:
             yield prefix + name
 

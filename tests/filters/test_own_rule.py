@@ -72,7 +72,7 @@ def test_a_faulty_rule_opens_nothing(rule, cause):
         ("own_rules:needs_an_option", {}, "needs a value for it"),
         ("own_rules:missing", {}, "filter.rule: cannot import own_rules:missing"),
         ("own_rules:__name__", {}, "is not a function"),
-        ("krum", {}, "choose from none, auto, norm, multi-krum, foolsgold"),
+        ("krum", {}, "choose from none, auto, histograms, norm, multi-krum, foolsgold"),
         ("norm", {"limit": 0.5}, "filter.options.limit:"),
     ],
 )
