@@ -93,6 +93,7 @@ def test_a_poison_that_returns_no_batch_is_told_so():
 
 
 @pytest.mark.parametrize(("label", "score"), [("ill", "accuracy"), ("stay", "r2")])
+@pytest.mark.long
 def test_flipped_labels_harm_a_model_of_a_table(table, final, label, score):
     assert final(table(label))[score] > 0.85
     assert final(table(label, "label-flip"))[score] < 0.5
@@ -105,6 +106,7 @@ def test_flipped_labels_harm_a_tasks_own_numbers(final):
 
 @pytest.mark.parametrize("attack", ["backdoor", "patient-backdoor"])
 @pytest.mark.parametrize("label", ["ill", "stay"])
+@pytest.mark.long
 def test_a_backdoor_works_on_a_table(table, final, label, attack):
     training = {"batch_size": 16, "learning_rate": 0.02, "epochs": 4}
     attacked = table(label, attack, training=training)
@@ -113,6 +115,7 @@ def test_a_backdoor_works_on_a_table(table, final, label, attack):
 
 
 @pytest.mark.parametrize("task", ["Signals", "Amounts", "MarkedRecords"])
+@pytest.mark.long
 def test_a_backdoor_works_on_a_task_and_the_secure_sum_agrees_with_a_baseline(final, task):
     training = {"batch_size": 16, "learning_rate": 0.02 if task == "Amounts" else 0.2, "epochs": 4}
     attacked = config_for(task, "backdoor", {"factor": 2}, rounds=3, training=training)

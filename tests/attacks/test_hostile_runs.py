@@ -51,6 +51,7 @@ def test_a_blatant_attack_is_excluded_in_its_first_round(run, attack, options, r
 
 
 @pytest.mark.parametrize("attack", sorted(SUBTLE))
+@pytest.mark.long
 def test_a_subtle_attack_reaches_the_filter_and_costs_no_honest_site(run, attack):
     for report in run(attack, rounds=2):
         assert set(report.accepted) >= set(HONEST)

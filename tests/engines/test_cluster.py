@@ -76,6 +76,7 @@ def model_of(folder):
     return json.loads(Path(folder, "summary.json").read_text())["model_sha256"]
 
 
+@pytest.mark.long
 def test_sites_spread_over_two_nodes_train_the_same_model_as_in_one_process(head, here):
     head.run(f"secagg run run.toml --ray {ADDRESS} --out spread")
     assert {path.name for path in Path("trained").iterdir()} == NODES.keys()
@@ -83,6 +84,7 @@ def test_sites_spread_over_two_nodes_train_the_same_model_as_in_one_process(head
     assert model_of("spread") == model_of("alone")
 
 
+@pytest.mark.long
 def test_a_sweeps_runs_go_side_by_side(head, here):
     shown = head.run(f"secagg run run.toml --ray {ADDRESS} --set sweep.seeds=[0,1] --out sweep")
     assert shown.count(": done") == 2

@@ -35,6 +35,7 @@ def run(name, *overrides):
     return run_config(config, Path("out"), lambda report: None)
 
 
+@pytest.mark.long
 def test_compare_shows_the_unfiltered_runs_failing_and_the_filtered_ones_learning():
     smaller = "--set sweep.seeds=[0] --set rounds=2 --set sites=5 --set attack.count=1"
     shown = secagg(f"run {find_config('compare')} --out out {smaller}")

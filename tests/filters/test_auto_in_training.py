@@ -35,6 +35,7 @@ def test_the_quickstart_loses_its_attacker_and_nobody_else_in_every_round():
 
 @pytest.mark.usefixtures("fashion_mnist")
 @pytest.mark.parametrize("attack", ["label-flip", "backdoor"])
+@pytest.mark.long
 def test_poisoned_data_is_found_among_skewed_sites(attack):
     rounds = list(rejections("poisoning", f"attack.name={attack}", "rounds=10"))
     assert rounds[-1] == [16, 17, 18, 19]

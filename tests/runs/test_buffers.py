@@ -77,6 +77,7 @@ def test_the_rule_sees_none_of_a_tasks_buffers(tmp_path):
     assert SEEN[-1] == PARAMETERS
 
 
+@pytest.mark.long
 def test_honest_sites_with_such_buffers_all_stay_in_and_get_fedavgs_model(tmp_path):
     summary = run(config_of("Tracking", rounds=12, filter={"rule": "norm"}), tmp_path / "ours")
     run(config_of("Tracking", rounds=12, baseline="fedavg"), tmp_path / "plain")

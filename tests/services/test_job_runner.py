@@ -74,6 +74,7 @@ def test_the_first_approved_job_waits_for_its_sites_until_it_is_cancelled():
     assert held_plan(HUB) == second.text
 
 
+@pytest.mark.long
 def test_a_job_that_keeps_failing_is_stopped_with_its_cause(monkeypatch):
     monkeypatch.setattr(job_runner, "ATTEMPTS", 2)
     monkeypatch.setattr(job_runner, "FIRST_PAUSE_SECONDS", 0.5)

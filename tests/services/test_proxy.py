@@ -89,6 +89,7 @@ def test_sites_know_the_coordinator_by_its_name_and_its_authority(start, monkeyp
         secagg("job list --dir east")
 
 
+@pytest.mark.long
 def test_a_model_of_several_chunks_is_trained_through_nginx(start, tmp_path):
     if not (nginx := shutil.which("nginx", path="/usr/sbin:/usr/bin")):
         pytest.skip("needs the system package nginx")

@@ -102,6 +102,7 @@ def test_a_wrong_folder_or_address_gets_a_plain_error(served, folder, listen, ca
     assert cause in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_a_strategy_waits_for_its_referee_until_the_timeout(tmp_path, caplog):
     fed = provision(tmp_path, 3, "ckks")
     with referee(fed) as (process, address), ExitStack() as later:

@@ -51,6 +51,7 @@ def example(request, monkeypatch):
         ("lora", lambda first, last: last["perplexity"] < 0.8 * first["perplexity"]),
     ],
 )
+@pytest.mark.long
 def test_it_learns_under_the_filter_with_nobody_left_out(example, tmp_path, name, learned):
     config = example(name, "rounds=3")
     rounds = run_config(config, tmp_path, print).rounds

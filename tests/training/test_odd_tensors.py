@@ -63,6 +63,7 @@ def assert_learnt_and_constants_stayed(config, last, model):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_a_model_with_a_causal_mask_trains_and_its_constants_stay(tmp_path, settings):
     config = config_for("Buffers", rounds=3, training={"learning_rate": 0.5}, **settings)
     assert_learnt_and_constants_stayed(config, *trained(config, tmp_path))

@@ -32,6 +32,7 @@ def predictions(file, more="", folder="out"):
     return pd.read_csv("p.csv").drop(columns=["row", "grade", "stay"], errors="ignore")
 
 
+@pytest.mark.long
 def test_a_network_learns_from_whether_a_test_was_ordered():
     frame = cohort(600)
     frame.assign(outcome=frame.marker.isna()).to_csv("cohort.csv", index=False)

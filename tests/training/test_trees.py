@@ -127,6 +127,7 @@ def test_a_secure_run_gives_the_trees_of_the_pooled_rows_and_all_that_a_network_
     assert "What the trees rest on" in Path("out/report.html").read_text()
 
 
+@pytest.mark.long
 def test_crashes_everywhere_change_no_tree(monkeypatch):
     settings = config("trees", *SMALL, "filter.rule=none", "rounds=2", "evaluation.every=2")
     resumed, crashes = run_with_crashes(settings, Path("cut").absolute(), monkeypatch)

@@ -86,6 +86,7 @@ def fed(tmp_path):
 
 
 @pytest.mark.parametrize("rule", ["none", "auto"])
+@pytest.mark.long
 def test_the_example_learns_with_every_site_as_a_plain_loop_does(
     tmp_path, monkeypatch, capsys, caplog, rule
 ):
