@@ -22,9 +22,11 @@ from tests.simulator import SEEDED_SCHEMES
 SMALL = ["engine=inprocess", "sites=4", "rounds=2", "training.steps=2", "model.hidden=[]"]
 
 
-@pytest.fixture(autouse=True, params=SEEDED_SCHEMES)
-def scheme(request, monkeypatch):
-    monkeypatch.setitem(globals(), "SMALL", [*SMALL, f"aggregation.scheme={request.param}"])
+@pytest.fixture(autouse=True, params=SEEDED_SCHEMES, scope="module")
+def scheme(request):
+    SMALL.append(f"aggregation.scheme={request.param}")
+    yield
+    SMALL.pop()
 
 
 class Crash(BaseException):
@@ -87,7 +89,7 @@ def test_strikes_survive_crashes_and_count_once(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def stopped_once(tmp_path_factory):
+def stopped_once(scheme, tmp_path_factory):
     def stop(report):
         raise Crash
 
