@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from secagg.crypto.masks import Words, key_stream
+from secagg.crypto.masks import Words, in_blocks, key_stream
 
 PRIME = 2**61 - 1
 CHECKSUM_BYTES = 8
@@ -37,14 +37,9 @@ class Checksum:
 
     def blocks(self, chunks: Iterable[Words]) -> Iterator[Block]:
         """Cut a vector into blocks, each with a fresh pad. Zeros fill up the last one."""
-        rest = np.zeros(0, np.int64)
-        for chunk in chunks:
-            rest = np.concatenate([rest, chunk])
-            while len(rest) >= self._values:
-                yield _padded(rest[: self._values])
-                rest = rest[self._values :]
-        if len(rest):
-            yield _padded(np.pad(rest, (0, self._values - len(rest))))
+        for values in in_blocks(chunks, self._values):
+            zeros = np.zeros(self._values - len(values), np.int64)
+            yield np.concatenate([values, zeros, _fresh_pad()])
 
 
 class Tag:
@@ -82,10 +77,6 @@ def pad_in(slots: Block | Words) -> int:
 def _fresh_pad() -> Words:
     pad = secrets.randbelow(PRIME)
     return np.array([(pad >> (_PAD_BITS * n)) % 2**_PAD_BITS for n in range(PAD_SLOTS)], np.int32)
-
-
-def _padded(values: Block) -> Block:
-    return np.append(values, _fresh_pad())
 
 
 def _join(limbs: list[int], bits: int) -> int:

@@ -1,6 +1,6 @@
 """Masks: AES-256-CTR key streams, read as 32-bit words and added modulo 2³²."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -51,3 +51,15 @@ class Masker:
             for stream, combine in self._streams:
                 stream.update_into(_ZEROS[: chunk.nbytes], self._buffer)
                 combine(chunk, self._words[: len(chunk)], out=chunk)
+
+
+def in_blocks(chunks: Iterable[Words], size: int) -> Iterator[Words]:
+    """Cut a vector anew, into blocks of that size. The last may be shorter."""
+    rest = np.zeros(0, WORD)
+    for chunk in chunks:
+        rest = np.concatenate([rest, chunk])
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if len(rest):
+        yield rest

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tenseal import sealapi as seal
 
 from secagg.crypto.hashing import Bytes, derive
-from secagg.crypto.masks import CHUNK, WORD, Mask, Words, key_stream
+from secagg.crypto.masks import CHUNK, WORD, Mask, Words, in_blocks, key_stream
 from secagg.crypto.seal_port import Port, context_of, open_port, prime_of
 
 MOST_TERMS = 1024
@@ -51,7 +51,7 @@ def encrypt(key: Residues, public: bytes, chunks: Iterable[Words]) -> Iterator[m
     """Yield the ciphertext of the values, in pieces. Under one key, `public` must be used once."""
     with open_port(_context()) as port:
         pads = _products(port, key, public, noisy=True)
-        for values in _in_blocks(chunks):
+        for values in in_blocks(chunks, _BLOCK):
             hidden = next(pads)[: len(values)] + values.astype(np.int64) * SCALE
             yield _packed(hidden % PRIME)
 
@@ -119,17 +119,6 @@ def _uniform(seed: bytes, size: int) -> Iterator[Residues]:
             found = np.concatenate([found, drawn[drawn < PRIME]])
         yield found[:size]
         found = found[size:]
-
-
-def _in_blocks(chunks: Iterable[Words]) -> Iterator[Words]:
-    rest = np.zeros(0, WORD)
-    for chunk in chunks:
-        rest = np.concatenate([rest, chunk])
-        while len(rest) >= _BLOCK:
-            yield rest[:_BLOCK]
-            rest = rest[_BLOCK:]
-    if len(rest):
-        yield rest
 
 
 def _packed(residues: Residues) -> memoryview:
