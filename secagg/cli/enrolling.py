@@ -13,10 +13,10 @@ from secagg.enrolment import joining
 from secagg.enrolment.jobs import plan_code, unconfirmed
 from secagg.enrolment.organisation import Organisation, found_organisation, open_organisation
 from secagg.enrolment.planning import plan_text
-from secagg.enrolment.public_files import Bulletin, Request, Role, read_bulletins
+from secagg.enrolment.public_files import Bulletin, Request, read_bulletins
 from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError
-from secagg.identity.tokens import date
+from secagg.identity.tokens import Role, date
 from secagg.protocol.plan import Plan
 from secagg.runs import proposal
 from secagg.storage.disk import write_public

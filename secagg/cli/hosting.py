@@ -9,8 +9,9 @@ import typer
 from secagg.cli import serving
 from secagg.enrolment.home import SITE, Home
 from secagg.enrolment.invitation import LINK, Invitation, Link
-from secagg.enrolment.public_files import Bulletin, Role
+from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError
+from secagg.identity.tokens import Role
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.services.events import LogFormat
 from secagg.storage import party_folder as files

@@ -257,6 +257,7 @@ class Config(StrictModel):
     rounds: _Positive = 20
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     sites: Annotated[int, Field(gt=0, le=MAX_SITES)] = 10
+    relays: Annotated[int, Field(ge=0, le=MAX_SITES)] = Field(0, exclude_if=lambda count: not count)
     data: Data = Data()
     model: Model = Model()
     trees: Trees | None = Field(None, exclude_if=is_unset)
@@ -366,6 +367,7 @@ class Config(StrictModel):
         aggregation = plan.model_dump(include=_SAME_IN_A_PLAN) | {"referee": bool(plan.referee)}
         aggregation["judge"] = SITES if plan.jury else None
         settled = {"sites": len(plan.sites), "aggregation": aggregation, "filter": plan.filter}
+        settled["relays"] = len(plan.relays)
         if noised := plan.privacy:
             accepted = ["noise-hides-poison", "verdicts-leak"] * plan.filtered
             settled["privacy"] = noised.model_dump(exclude={"noise"}) | {"accept": accepted}
@@ -497,11 +499,13 @@ class Config(StrictModel):
         names: Sequence[str] | None = None,
         organisations: Mapping[str, str] | None = None,
         buffers: Sequence[str] = (),
+        relays: Sequence[str] = (),
     ) -> Plan:
         plan = draft_plan(
             names or self.sites,
             **self.aggregation.model_dump(include=_SAME_IN_A_PLAN),
             referee=bool(self.aggregation.referee),
+            relays=relays or self.relays,
             judge=self.aggregation.judge,
             filter=self.filter.model_dump(),
             weights=weights,

@@ -6,8 +6,9 @@ from pathlib import Path
 from secagg.enrolment.bulletin_folder import BulletinFolder
 from secagg.enrolment.joining import make_party
 from secagg.enrolment.organisation import found_organisation, open_organisation
-from secagg.enrolment.public_files import Bulletin, Role
+from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError
+from secagg.identity.tokens import Role
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.storage import party_folder as files
 

@@ -9,12 +9,13 @@ from secagg.enrolment import succession, tls
 from secagg.enrolment.bulletin_folder import BULLETINS, BulletinFolder
 from secagg.enrolment.jobs import jobs_in
 from secagg.enrolment.planning import require_name
-from secagg.enrolment.public_files import Bulletin, Request, Role
+from secagg.enrolment.public_files import Bulletin, Request
 from secagg.enrolment.trust import Trust, held_plan
 from secagg.errors import ConfigError, VerificationError
 from secagg.identity.evidence import software_evidence
 from secagg.identity.revocation import RevocationList
-from secagg.protocol.plan import COORDINATOR, REFEREE, plan_digest
+from secagg.identity.tokens import Role
+from secagg.protocol.plan import COORDINATOR, REFEREE, RELAY, plan_digest
 from secagg.storage import party_folder as files
 from secagg.storage.disk import folder_lock, write_private
 
@@ -24,7 +25,8 @@ def make_party(
 ) -> tuple[Request, SigningKey]:
     """Make whichever keys the folder lacks, and pin the root of the party's own organisation."""
     require_name("--name", name)
-    if role == "site" and name in (COORDINATOR, REFEREE):
+    is_node = role in ("site", RELAY)
+    if is_node and name in (COORDINATOR, REFEREE):
         raise ConfigError(f"--name: {name!r} is reserved")
     if (folder / files.ROOT_KEY).exists():
         raise ConfigError(f"{folder} holds an organisation's root: give the {role} its own folder")
@@ -35,7 +37,8 @@ def make_party(
         if not (folder / files.KEY).exists():
             raise ConfigError(f"{folder / files.KEY} is missing: put it back, or use a new folder")
     key = files.KeyFile.settle(folder / files.KEY, name)
-    link = tls.own_node_key(folder) if role == "site" else tls.own_certificate(folder, name)
+    link = tls.own_node_key(folder) if is_node else tls.own_certificate(folder, name)
+    certificate = tls.own_certificate(folder, name) if role == RELAY else b""
     own_root.write(folder / files.OWN_ROOT)
     request = Request(
         name=name,
@@ -44,6 +47,7 @@ def make_party(
         root=organisation.fingerprint,
         link=link,
         measurement=software_evidence().measurement,
+        certificate=certificate,
     )
     return request, key
 

@@ -17,7 +17,7 @@ from secagg.identity.evidence import software_evidence
 from secagg.identity.issuer import Applicant
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, SITES, JudgeChoice, Plan, plan_digest
+from secagg.protocol.plan import COORDINATOR, REFEREE, RELAY, SITES, JudgeChoice, Plan, plan_digest
 from secagg.protocol.schemes.traits import needs_referee
 from secagg.protocol.wire import MAX_SITES, NAME
 from secagg.validation import as_config_error
@@ -43,17 +43,22 @@ def checked_path(key: str, path: object) -> Path:
 
 
 def site_names(sites: int | Sequence[str]) -> list[str]:
-    if isinstance(sites, int | np.integer) and 0 < sites <= MAX_SITES:
-        return [f"site-{index}" for index in range(sites)]
-    if isinstance(sites, str) or not isinstance(sites, Sequence):
+    return _names("site", sites, 1)
+
+
+def _names(role: str, given: int | Sequence[str], fewest: int) -> list[str]:
+    """Return the names of the sites or of the relays, given those or how many there are."""
+    if isinstance(given, int | np.integer) and fewest <= given <= MAX_SITES:
+        return [f"{role}-{index}" for index in range(given)]
+    if isinstance(given, str) or not isinstance(given, Sequence):
         raise ConfigError(
-            f"sites: must be a whole number from 1 to {MAX_SITES}, or a list of names"
+            f"{role}s: must be a whole number from {fewest} to {MAX_SITES}, or a list of names"
         )
-    for name in sites:
-        require_name("sites", name)
-    if twice := [name for name, count in Counter(sites).items() if count > 1]:
-        raise ConfigError(f"sites: {twice[0]!r} is listed twice")
-    return list(sites)
+    for name in given:
+        require_name(f"{role}s", name)
+    if twice := [name for name, count in Counter(given).items() if count > 1]:
+        raise ConfigError(f"{role}s: {twice[0]!r} is listed twice")
+    return list(given)
 
 
 def checked_weights(weights: Sequence[float], sites: int) -> list[float]:
@@ -76,6 +81,7 @@ def draft_plan(
     colluders: int,
     min_sites: int | None,
     referee: bool = False,
+    relays: int | Sequence[str] = 0,
     judge: str | None = None,
     weights: Sequence[float] | None = None,
     organisations: Mapping[str, str] | None = None,
@@ -110,6 +116,7 @@ def draft_plan(
             name: {"organisation": homes.get(name, name), "weight": weight}
             for name, weight in zip(names, declared, strict=True)
         },
+        "relays": {name: homes.get(name, name) for name in _names(RELAY, relays, 0)},
         "jury": judge == SITES or None,
         "scheme": scheme,
         "tagged": needs_referee(scheme) or None,

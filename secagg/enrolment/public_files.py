@@ -8,14 +8,13 @@ from pydantic import Field
 from secagg.crypto.signing import SigningKey, VerifyingKey, fingerprint
 from secagg.errors import ConfigError
 from secagg.identity.revocation import RevocationList
-from secagg.identity.tokens import Time
+from secagg.identity.tokens import Role, Time
 from secagg.protocol.plan import PLAN_LABEL, Weight, plan_digest
 from secagg.protocol.wire import Digest, Name, is_unset
 from secagg.storage.disk import write_public
 from secagg.storage.party_folder import JsonFile, parse_plan, read_file
 from secagg.validation import as_config_error
 
-Role = Literal["site", "coordinator", "referee"]
 MAX_DAYS = 366
 MAX_PLANS = 16  # that a bulletin signs, or proposes
 MAX_CANCELLED = 64
@@ -84,8 +83,9 @@ class Request(_SelfSigned):
 
     role: Role
     root: str  # the fingerprint of the organisation that it asks
-    link: bytes  # PEM: a site's public node key, or else a TLS certificate
+    link: bytes  # PEM: a site's or a relay's public node key, or else a TLS certificate
     measurement: Annotated[str, Field(max_length=256)]
+    certificate: bytes = Field(b"", exclude_if=is_unset)  # PEM: what a relay shows to sites
 
 
 class Listing(JsonFile):

@@ -84,7 +84,7 @@ def pinning(folder: Path) -> ssl.SSLContext:
 
 
 def own_node_key(folder: Path) -> bytes:
-    """Return the public key by which the SuperLink admits a site, making one if there is none."""
+    """Return the public key by which the SuperLink admits a node, making one if there is none."""
     _settle_key(folder / NODE_KEY, ec.SECP384R1())
     return public_pem(folder)
 

@@ -38,7 +38,8 @@ class Trust:
     roots: dict[str, bytes]
     lists: dict[str, bytes]
     signatures: dict[str, bytes]
-    nodes: dict[str, bytes]
+    nodes: dict[str, bytes]  # the keys of those who may connect to this party
+    relays: dict[str, bytes]  # their certificates
     certificates: dict[str, bytes]  # by file
     token: str | None = None
 
@@ -52,13 +53,16 @@ class Trust:
             raise ConfigError(f"the plan does not name {own.organisation} with this folder's root")
         if plan.organisation_of(name) != own.organisation:
             raise ConfigError(f"the plan that {own.organisation} signed does not name {name}")
-        roots, lists, signatures, nodes = (
-            files.ByName.find(folder / file)
-            for file in (files.ROOTS, files.REVOCATIONS, files.SIGNATURES, files.NODES)
+        roots, lists = (
+            files.ByName.find(folder / file) for file in (files.ROOTS, files.REVOCATIONS)
         )
-        if not is_held:
-            signatures, nodes = {}, {}
-        self = cls(folder, name, key, text, plan, is_held, roots, lists, signatures, nodes, {})
+        signatures, nodes, relays = (
+            files.ByName.find(folder / file) if is_held else {}
+            for file in (files.SIGNATURES, files.NODES, files.RELAYS)
+        )
+        self = cls(
+            folder, name, key, text, plan, is_held, roots, lists, signatures, nodes, relays, {}
+        )
         for bulletin in named_by(plan, bulletins).values():
             self._take(bulletin, is_own=bulletin.name == own.organisation)
         if missing := [each for each in plan.organisations if each not in signatures]:
@@ -97,8 +101,12 @@ class Trust:
             files.REVOCATIONS: {each: self.lists[each] for each in names},
             files.SIGNATURES: self.signatures,
         }
-        if self.name == COORDINATOR:
+        if self.name in (COORDINATOR, *self.plan.relays):
             tables[files.NODES] = self.nodes
+        if self.name in self.plan.sites and self.plan.relays:
+            tables[files.RELAYS] = self.relays
+        else:
+            (self.folder / files.RELAYS).unlink(missing_ok=True)  # an earlier plan's
         contents = {file: files.ByName(entries=each).text() for file, each in tables.items()}
         contents |= self.certificates
         # A party with an issuer gets better tokens than the bulletin's.
@@ -128,11 +136,13 @@ class Trust:
             if plan.organisation_of(name) == organisation
             and not newest.revokes(listing.request.key)
         }
-        self.nodes = {
-            site: link
-            for site, link in self.nodes.items()
-            if plan.organisation_of(site) not in (organisation, None)
-        } | {site: request.link for site, request in members.items() if site in plan.sites}
+        callers = {*plan.sites, *(plan.relays if self.name == COORDINATOR else ())}
+        self.nodes = self._of_others(self.nodes, organisation) | {
+            name: request.link for name, request in members.items() if name in callers
+        }
+        self.relays = self._of_others(self.relays, organisation) | {
+            name: request.certificate for name, request in members.items() if name in plan.relays
+        }
         peer = REFEREE if self.name == COORDINATOR else COORDINATOR
         if plan.organisation_of(peer) == organisation:  # it is empty while that peer is revoked
             self.certificates[tls.PEER] = members[peer].link if peer in members else b""
@@ -140,3 +150,10 @@ class Trust:
             self.certificates[tls.ISSUER_CERTIFICATE] = bulletin.issuer_certificate
             if signed and self.name in members and members[self.name].key == self.key.public.raw:
                 self.token = signed.tokens.get(self.name)
+
+    def _of_others(self, table: dict[str, bytes], organisation: str) -> dict[str, bytes]:
+        return {
+            name: entry
+            for name, entry in table.items()
+            if self.plan.organisation_of(name) not in (organisation, None)
+        }

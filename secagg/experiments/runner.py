@@ -75,6 +75,10 @@ def exporting(out: Path) -> Iterator[None]:
 
 
 def _runnable(config: Config) -> Config:
+    if config.relays and config.engine != "local":
+        raise ConfigError(
+            f'relays: the engine "{config.engine}" starts none: set engine = "local", or relays = 0'
+        )
     if config.data.split == "own" and SITE not in (config.data.path or ""):
         raise ConfigError(
             f'data.split: "own" needs a data.path with {SITE}, for each site\'s number'

@@ -22,6 +22,7 @@ PROFILE = "urn:secagg:token:1"
 
 _ALGORITHMS = ("Ed25519", "ML-DSA-65")
 _TEXT_PLAIN = 0  # the CoAP content format of a measurement
+Role = Literal["site", "coordinator", "referee", "relay"]
 Time = Annotated[int, Field(ge=0, lt=2**37)]
 
 
@@ -30,7 +31,7 @@ class Subject:
     """Whom a token is for: a name in a role, under an organisation."""
 
     organisation: str
-    role: Literal["site", "coordinator", "referee"]
+    role: Role
     name: str
 
     @property

@@ -19,6 +19,7 @@ from secagg.tensors.running_statistics import COUNTERS, MEANS, VARIANCES, matche
 
 COORDINATOR = "coordinator"
 REFEREE = "referee"
+RELAY = "relay"  # a role, and not a name
 SITES = "sites"  # as the name of a judge: the jury
 PLAN_LABEL = "plan"
 WEIGHT_KEY = "num-examples"
@@ -87,6 +88,7 @@ class Plan(Record):
     coordinator: Name  # its organisation
     referee: Name | None = None  # likewise
     sites: BySite[PlannedSite]
+    relays: BySite[Name] = Field({}, exclude_if=lambda relays: not relays)  # their organisations
     jury: Literal[True] | None = Field(None, exclude_if=is_unset)  # whether the sites judge
     scheme: SchemeName = "mask"
     tagged: Literal[True] | None = Field(None, exclude_if=is_unset)  # so a key holder cannot cheat
@@ -146,6 +148,18 @@ class Plan(Record):
                 f"judge: a jury needs sites of {self.fewest_jurors} organisations when colluders "
                 f"is {self.colluders}, and there are {self.seats}: choose another judge"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _can_use_its_relays(self) -> Self:
+        if self.relays and self.scheme != "mask":
+            raise ValueError(f'relays: they need the scheme "mask", and not "{self.scheme}"')
+        if taken := sorted(self.relays.keys() & {COORDINATOR, REFEREE, *self.sites}):
+            raise ValueError(f"relays: the name {taken[0]!r} is reserved, or is a site's")
+        # The roster holds both, and messages are bounded by its size.
+        most = min(len(self.sites), MAX_SITES - len(self.sites))
+        if self.relays and len(self.relays) > most:
+            raise ValueError(f"relays: {len(self.sites)} sites can have at most {most}")
         return self
 
     @property
@@ -242,7 +256,7 @@ class Plan(Record):
     @property
     def members(self) -> tuple[str, ...]:
         """Everyone who can be on the roster."""
-        return (*self.sites, REFEREE) if self.referee else tuple(self.sites)
+        return (*self.sites, *[REFEREE] * bool(self.referee), *self.relays)
 
     @property
     def organisations(self) -> list[str]:
@@ -258,6 +272,8 @@ class Plan(Record):
             return Subject(self.coordinator, "coordinator", name)
         if name == REFEREE and self.referee:
             return Subject(self.referee, "referee", name)
+        if name in self.relays:
+            return Subject(self.relays[name], "relay", name)
         return Subject(self.sites[name].organisation, "site", name)
 
     def for_round(self, tally: bool) -> Self:

@@ -103,7 +103,7 @@ class _Runner:
     def _away(self, plan: Plan, hosting: Hosting) -> str | None:
         """Return who must be there before an attempt is worth making. Waiting costs nothing."""
         present = {site for site, each in self._connections().items() if each.connected}
-        if len(present) < plan.min_sites:
+        if len(present & plan.sites.keys()) < plan.min_sites:
             return ", ".join(site for site in plan.sites if site not in present)
         if plan.referee:
             if not hosting.referee:

@@ -74,7 +74,9 @@ def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
         timeout, fewest = job.config.aggregation.timeout, party.plan.min_sites
         deadline, told = time.monotonic() + timeout, False
         while True:
-            sites = connections(client)
+            sites = {
+                name: each for name, each in connections(client).items() if name in party.plan.sites
+            }
             away = [site for site, each in sites.items() if not each.connected]
             enough, late = len(sites) - len(away) >= fewest, time.monotonic() > deadline
             if enough and (late or not (first and away)):

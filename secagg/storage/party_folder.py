@@ -29,6 +29,7 @@ SIGNATURES = "plan-signatures.json"
 ROOTS = "roots.json"
 REVOCATIONS = "revocations.json"
 NODES = "nodes.json"
+RELAYS = "relays.json"
 POLICY = "policy.toml"
 STATE = "state"
 
@@ -91,7 +92,7 @@ class OwnRoot(JsonFile):
 
 
 class ByName(JsonFile):
-    """Organisations' roots, signatures on the plan or revocation lists; or sites' node keys."""
+    """Organisations' roots, signatures or revocation lists; node keys; or relays' certificates."""
 
     entries: dict[str, bytes]
 
@@ -133,7 +134,7 @@ def read_party_key(folder: Path) -> tuple[str, SigningKey]:
     if not (folder / KEY).exists():
         if (folder / ROOT_KEY).exists():
             raise ConfigError(
-                f"{folder} holds an organisation's root: give the folder of a site, the "
+                f"{folder} holds an organisation's root: give the folder of a site, a relay, the "
                 "coordinator or the referee"
             )
         cause = (
