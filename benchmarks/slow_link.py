@@ -21,7 +21,8 @@ _PIECES_IN_FLIGHT = 64
 class Direction:
     """One way of the link, which sends its bytes one after another."""
 
-    free_at = 0.0
+    def __init__(self, delay):
+        self.delay, self.free_at = delay, 0.0
 
     async def carry(self, reader, writer):
         flying = asyncio.Queue(_PIECES_IN_FLIGHT)
@@ -31,7 +32,7 @@ class Direction:
                 while piece := await reader.read(_PIECE_BYTES):
                     start = max(self.free_at, time.monotonic())
                     self.free_at = start + len(piece) / BYTES_PER_SECOND
-                    await flying.put((self.free_at + DELAY, piece))
+                    await flying.put((self.free_at + self.delay, piece))
             await flying.put(None)
 
         taking = asyncio.create_task(take())
@@ -44,11 +45,11 @@ class Direction:
         writer.close()
 
 
-async def serve(port):
-    up, down = Direction(), Direction()
+async def serve(port, delay):
+    up, down = Direction(delay), Direction(delay)
 
     async def connected(reader, writer):
-        await asyncio.sleep(2 * DELAY)  # TCP's handshake
+        await asyncio.sleep(2 * delay)  # TCP's handshake
         try:
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
         except OSError:
@@ -62,9 +63,9 @@ async def serve(port):
 
 
 @contextmanager
-def slow_link(address):
+def slow_link(address, delay=DELAY):
     """Give an address at which a server on loopback is reached through a link of its own."""
-    command = [sys.executable, __file__, address.rpartition(":")[2]]
+    command = [sys.executable, __file__, address.rpartition(":")[2], str(delay)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as own:
         try:
             yield own.stdout.readline().strip()
@@ -73,4 +74,4 @@ def slow_link(address):
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(int(sys.argv[1])))
+    asyncio.run(serve(int(sys.argv[1]), float(sys.argv[2])))

@@ -66,6 +66,13 @@ class ModelRecord(_Record):
     model: Hex
 
 
+class DistancesRecord(_Record):
+    """Each site's least round trip, from here on, on the coordinator's word."""
+
+    kind: Literal["distances"] = "distances"
+    microseconds: BySite[Count]
+
+
 class RoundRecord(_Record):
     """One round of the protocol: how it ended, and the signed statements that show it."""
 
@@ -97,7 +104,9 @@ class ClosingRecord(_Record):
     acknowledgements: BySite[bytes]
 
 
-AnyRecord = OpeningRecord | RosterRecord | ModelRecord | RoundRecord | ClosingRecord
+AnyRecord = (
+    OpeningRecord | RosterRecord | ModelRecord | DistancesRecord | RoundRecord | ClosingRecord
+)
 _RECORD: TypeAdapter[AnyRecord] = TypeAdapter(Annotated[AnyRecord, Field(discriminator="kind")])
 
 

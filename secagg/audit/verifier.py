@@ -16,6 +16,7 @@ from secagg.identity.tokens import Identity
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
+from secagg.protocol.distance import is_within
 from secagg.protocol.early import obstacle
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.party import Gatekeeper
@@ -55,6 +56,7 @@ class Verifier:
         self.judge = JUDGES[self.plan.judge].signer
         coordinator = self._coordinator_of(opening)
         self.members: dict[str, Identity] = {}
+        self.round_trips: Mapping[str, int] = {}  # in microseconds, as the coordinator says
         self.closing: records.ClosingRecord | None = None
         self.rounds = 0
         self._coordinator = coordinator.key
@@ -78,6 +80,8 @@ class Verifier:
                 if not self._model_may_change:
                     raise VerificationError("the model changes, though no sum was opened")
                 self._model, self._model_may_change = record.model, False
+            case records.DistancesRecord():
+                self.round_trips = record.microseconds
             case records.RoundRecord():
                 return self._take_round(record, before)
             case records.ClosingRecord():
@@ -156,6 +160,9 @@ class Verifier:
         )
         if record.model != self._model or train.model != given:
             raise VerificationError("the sites were given another model than the log's")
+        for site in train.cohort:
+            if not is_within(self.plan.max_km, self.round_trips.get(site)):
+                raise VerificationError(f"it asks {site}, who is not shown to be within max_km")
         if bool(record.accepted) == bool(record.failure):
             raise VerificationError("it is neither void nor completed")
         setup = self._setup(record, RoundSetup(train=train, train_digest=digest, announced={}))

@@ -26,6 +26,8 @@ class AuditLog(Journal):
         self._append = append
         self.length = 0
         self._roster = b""
+        self._logged_trips: Mapping[str, int] = {}
+        self._trips: Mapping[str, int] | None = None
         self.is_closed = False
 
     def read(self, file: BinaryIO) -> None:
@@ -63,12 +65,19 @@ class AuditLog(Journal):
         self.note_model(model)
         if roster.pack() != self._roster:
             self._add(records.RosterRecord, roster=roster.pack())
+        if self._trips not in (None, self._logged_trips):
+            self._add(records.DistancesRecord, microseconds=self._trips)
+
+    def note_round_trips(self, microseconds: Mapping[str, int]) -> None:
+        """They go in before the next round that begins. One that is resumed has had its own."""
+        self._trips = dict(microseconds)
 
     def note_model(self, model: bytes) -> None:
         if model != self.model:
             self._add(records.ModelRecord, model=model.hex())
 
     def after_round(self, ledger: Ledger, instructions: Instructions, outcome: Outcome) -> None:
+        self._trips = None
         if outcome.round <= self.rounds:
             return
         state = ledger.state
@@ -119,6 +128,8 @@ class AuditLog(Journal):
                 self.model = bytes.fromhex(record.model)
             case records.RosterRecord():
                 self._roster = record.roster
+            case records.DistancesRecord():
+                self._logged_trips = record.microseconds
             case records.RoundRecord():
                 self.rounds = record.round
             case records.ClosingRecord():

@@ -37,7 +37,7 @@ from secagg.filters.histograms import HISTOGRAMS
 from secagg.filters.plugins import Options
 from secagg.identity.evidence import Requirements
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, SITES, Filter, JudgeChoice, Plan
+from secagg.protocol.plan import COORDINATOR, REFEREE, SITES, Filter, JudgeChoice, Kilometres, Plan
 from secagg.protocol.privacy import noise_for
 from secagg.protocol.schemes.traits import TRAITS, SchemeName, needs_referee
 from secagg.protocol.wire import MAX_SITES, is_unset
@@ -62,7 +62,7 @@ _IN_PLAN = {
     "attack",
     "faults",
 }
-_SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites"}  # keys of [aggregation]
+_SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites", "max_km"}  # keys of [aggregation]
 _LATE_DEFAULTS = (("data", "indicators"), ("training", "stride"))
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _LOWER_IS_BETTER = ("loss", "brier", "mae", "rmse")
@@ -208,6 +208,7 @@ class Aggregation(StrictModel):
     judge: JudgeChoice | None = Field(None, exclude_if=is_unset)
     colluders: Annotated[int, Field(ge=0)] = 1
     min_sites: _Positive | None = None
+    max_km: Kilometres | None = Field(None, exclude_if=is_unset)
     timeout: _PositiveNumber = 600.0
 
     @property

@@ -17,6 +17,7 @@ from secagg.runs.results import REPORT, ROUNDS, SUMMARY, Summary
 from secagg.storage.model_file import BEST, MODEL
 from secagg.storage.party_folder import party_folder
 from secagg.training.catalogue import load_trainer, resolved
+from secagg.transports.distances import CANNOT_MEASURE
 
 
 def run_config(
@@ -79,6 +80,8 @@ def _runnable(config: Config) -> Config:
         raise ConfigError(
             f'relays: the engine "{config.engine}" starts none: set engine = "local", or relays = 0'
         )
+    if config.aggregation.max_km and config.engine != "local":
+        raise ConfigError(CANNOT_MEASURE)
     if config.data.split == "own" and SITE not in (config.data.path or ""):
         raise ConfigError(
             f'data.split: "own" needs a data.path with {SITE}, for each site\'s number'

@@ -31,6 +31,7 @@ _MOST_JURORS = 33
 
 JudgeChoice = Literal["sites", "coordinator"]
 _Rounds = Annotated[int, Field(ge=1, le=_LONGEST)]
+Kilometres = Annotated[int, Field(ge=1, le=1_000_000)]
 Weight = Annotated[float, Field(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
 
 
@@ -99,6 +100,7 @@ class Plan(Record):
     trust_weights: bool = False  # whatever weight a site announces counts as declared
     weight_key: str = WEIGHT_KEY  # the one training metric that leaves a site in the clear
     max_scalars: Annotated[int, Field(ge=0)] = 64
+    max_km: Kilometres | None = Field(None, exclude_if=is_unset)  # from the coordinator to a site
     privacy: Privacy | None = None
     evidence: Requirements = {}
     roots: dict[Name, Fingerprint] = {}  # by organisation; signing the plan vouches for them

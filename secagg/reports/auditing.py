@@ -10,6 +10,7 @@ from secagg.audit.verifier import VerifiedRound, Verifier
 from secagg.crypto.signing import fingerprint
 from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError, VerificationError, printable
+from secagg.protocol.distance import farthest_km
 from secagg.protocol.plan import COORDINATOR
 from secagg.storage.model_file import MODEL, holds, sha256
 from secagg.validation import reading_file
@@ -36,6 +37,7 @@ def audit(folder: Path, trust: Sequence[str] = (), receipts: Sequence[Path] = ()
                         members = verifier.members
                         yield from _roster(verifier, revoked)
                     yield from _round(verified)
+                    yield from _distances(verifier)
                     if kept and check:
                         check.add(verified.record)
             except VerificationError as error:
@@ -125,6 +127,14 @@ def _round(verified: VerifiedRound) -> Iterator[str]:
         yield f"  left out, with no reason given: {', '.join(silent)}"
     if record.liars:
         yield f"  the evidence against {', '.join(record.liars)} has the hash {record.evidence}"
+
+
+def _distances(verifier: Verifier) -> Iterator[str]:
+    trips = verifier.round_trips
+    if bounds := [
+        f"{site} {farthest_km(trips[site]):,} km" for site in verifier.plan.ordered(trips)
+    ]:
+        yield f"  farthest that each key can be, the coordinator says: {', '.join(bounds)}"
 
 
 def _compared(check: ReceiptCheck, path: Path) -> str:

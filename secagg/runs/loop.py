@@ -32,6 +32,7 @@ from secagg.tensors.change import apply_change
 from secagg.tensors.layout import Layout, Tensors, specs_of
 from secagg.training import riding_scores, scores
 from secagg.training.trainer import SummingTrainer, Trainer
+from secagg.transports.distances import RoundTrips
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.records import TALLY, array_record
 from secagg.transports.links import LinkReport, LinkWatch
@@ -53,6 +54,7 @@ class Job:
     await_sites: Callable[[bool], None] | None = None  # told whether the round is its first
     watch: Callable[[RoundReport, LinkReport], None] = lambda report, links: None
     tell: Callable[[str], None] = lambda news: logger.warning("secagg: %s", news)  # of each wait
+    round_trips: RoundTrips | None = None
 
 
 def run_rounds(job: Job, grid: Grid) -> None:
@@ -74,6 +76,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
         audit=job.out,
         spare_logs=[state / SPARE_LOG],
         resume_after=done.protocol_round,
+        round_trips=job.round_trips,
     ) as coordinator:
         coordinator.timeout, coordinator.tell = job.config.aggregation.timeout, job.tell
         _Loop(job, coordinator, done, repairs).run()
@@ -187,7 +190,8 @@ class _Loop:
         self._publish(report, self._scores(report, total, outcome), links, file, following)
 
     def _links_of(self, number: int) -> LinkReport:
-        links = self._watch.report(number, self._coordinator.take_trips())
+        least = self._coordinator.distances.microseconds
+        links = self._watch.report(number, self._coordinator.take_trips(), least)
         links.seconds, self._since = time.monotonic() - self._since, time.monotonic()
         return links
 

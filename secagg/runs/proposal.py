@@ -171,6 +171,10 @@ def _promises(plan: Plan) -> Iterator[str]:
             yield "  The filter's measurements and verdicts are OUTSIDE ε, and noise hides poison."
     else:
         yield "  No noise is added, so the sums and the model can reveal something of the data."
+    if plan.max_km:
+        yield f"  A site is left out of a round unless its key is within {plan.max_km:,} km of the"
+        yield "  coordinator, going by how fast it answers. A slow link makes it seem farther."
+        yield "  That is the coordinator's word, and says nothing of where the site's data is."
     if plan.trust_weights:
         yield "  Whatever weight a site claims counts in full."
     yield f"  A site may be asked for up to {plan.max_scalars} scores at a time, in the clear."

@@ -16,6 +16,7 @@ from secagg.runs.checkpoint import has_begun
 from secagg.runs.results import RoundReport
 from secagg.storage.disk import PRIVATE_FILE
 from secagg.storage.party_folder import STATE, JsonFile
+from secagg.transports.distances import RoundTrip
 from secagg.transports.links import LinkReport
 
 LOOPBACK = "127.0.0.1"
@@ -35,10 +36,11 @@ _PATIENCE_SECONDS = 600
 
 
 class Connection(BaseModel):
-    """Whether a site's node is connected."""
+    """Whether a site's node is connected, and how quickly its key answers."""
 
     connected: bool
     second_at: float | None  # when its key was last seen on a second connection
+    round_trip: RoundTrip | None = None
 
 
 CONNECTIONS = TypeAdapter(dict[str, Connection])

@@ -19,6 +19,7 @@ from secagg.enrolment.tls import NODE_KEY_HEADER
 from secagg.errors import logger
 from secagg.protocol.plan import plan_digest
 from secagg.services.board.contents import BOARD_ROUTE
+from secagg.services.challenges import DISTANCE_ROUTE, Challenges
 from secagg.services.control import (
     CONNECTIONS,
     CONNECTIONS_ROUTE,
@@ -45,6 +46,7 @@ class Admission:
         self._keys: dict[str, bytes] = {}
         self._contested: dict[bytes, float] = {}
         self._doubled: dict[bytes, float] = {}
+        self.challenges = Challenges(folder)
 
     @property
     def keys(self) -> dict[str, bytes]:
@@ -71,7 +73,11 @@ class Admission:
 
     def connections(self, connected: set[bytes]) -> dict[str, Connection]:
         return {
-            site: Connection(connected=key in connected, second_at=self._doubled.get(key))
+            site: Connection(
+                connected=key in connected,
+                second_at=self._doubled.get(key),
+                round_trip=self.challenges.least(site),
+            )
             for site, key in self.keys.items()
         }
 
@@ -103,6 +109,9 @@ class Gate:
         answer = None
         if path.startswith(ENDINGS_ROUTE):
             answer = self._about_endings(scope, headers, key)
+        elif path.startswith(DISTANCE_ROUTE):
+            request = Request(scope, receive)
+            answer = await self.admission.challenges.answer(request, key, self.admission.keys)
         elif path not in (*FLEET_ROUTES, PROBE_ROUTE):
             answer = Response(status_code=HTTPStatus.NOT_FOUND)
         elif not key or key not in self.admission.keys.values():

@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from secagg.errors import SecAggError
+from secagg.protocol.distance import farthest_km
 from secagg.protocol.party import Party
 from secagg.protocol.store import Store
 from secagg.services.control import RUNNING, Connection, RunStatus, is_held
@@ -53,6 +54,11 @@ class Metrics(Collector):
             {(site,): each.second_at for site, each in sites.items() if each.second_at},
             "site",
         )
+        least = {(site,): c.round_trip.microseconds for site, c in sites.items() if c.round_trip}
+        seconds = {site: each / 1e6 for site, each in least.items()}
+        yield gauge("site_round_trip_seconds", "Its key's least, of late.", seconds, "site")
+        metres = {site: 1000 * farthest_km(each) for site, each in least.items()}
+        yield gauge("site_farthest_meters", "How far away its key can be.", metres, "site")
         if status := RunStatus.find(self.folder):
             yield from _of_run(status, list(party.plan.sites))
 

@@ -10,6 +10,7 @@ from secagg.errors import ConfigError, SecAggError
 from secagg.identity.tokens import date
 from secagg.protocol.coordinator.directory import RUN, Directory
 from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.distance import in_words
 from secagg.protocol.party import Party
 from secagg.protocol.steps import Step
 from secagg.runs.results import Summary
@@ -92,6 +93,7 @@ class SiteState:
     connection: Literal["connected", "not connected", "revoked"]
     left_out: str | None  # why
     flags: list[str]
+    distance: str | None = None  # in words, if it is connected
 
 
 def site_states(
@@ -107,9 +109,12 @@ def site_states(
         if connection.second_at:
             flags.append(f"its key was on two connections at {date(int(connection.second_at))}")
         why = last.excluded.get(site) if last else None
-        states.append(
-            SiteState(site, "connected" if connection.connected else "not connected", why, flags)
-        )
+        if connection.connected:
+            trip = connection.round_trip
+            distance = in_words(trip.microseconds if trip else None)
+            states.append(SiteState(site, "connected", why, flags, distance))
+        else:
+            states.append(SiteState(site, "not connected", why, flags))
     return states
 
 

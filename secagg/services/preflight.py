@@ -19,6 +19,7 @@ from secagg.enrolment.succession import in_line
 from secagg.enrolment.trust import held_plan
 from secagg.errors import ConfigError, Declined, SecAggError
 from secagg.identity.tokens import date
+from secagg.protocol.distance import in_words
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
 from secagg.protocol.revocations import Revocations
@@ -26,6 +27,7 @@ from secagg.protocol.site.machine import latest_progress
 from secagg.services.board.client import unreachable
 from secagg.services.board.following import sync
 from secagg.services.control import PLAN_HEADER, PROBE_ROUTE
+from secagg.services.responses import answer_burst
 from secagg.services.state_check import require_whole_state
 from secagg.storage.disk import DiskStore
 from secagg.storage.party_folder import (
@@ -38,6 +40,7 @@ from secagg.storage.party_folder import (
 )
 from secagg.training.catalogue import load_trainer
 from secagg.transports.addresses import host_and_port
+from secagg.transports.distances import why_beyond
 
 _SKEW_SECONDS = 5  # a SuperLink refuses a node whose clock is further ahead
 _PATIENCE_SECONDS = 10
@@ -123,6 +126,8 @@ def network_checks(folder: Path, coordinator: str) -> Iterator[Check]:
     yield Check("certificate", True, f"it is that of {party.plan.coordinator}'s coordinator")
     yield _check("clock", partial(_clock, answer.headers.get("date", ""), now))
     yield _check("admission", partial(_admission, folder, party, answer))
+    if party.plan.max_km and answer.headers.get(PLAN_HEADER) == party.plan_digest.hex():
+        yield _check("distance", partial(_distance, folder, party, coordinator))
 
 
 def _check(name: str, look: Callable[[], str]) -> Check:
@@ -196,6 +201,16 @@ def _clock(theirs: str, now: float) -> str:
             f"this clock is {abs(skew):.0f} s {side} the coordinator's: turn on NTP at both ends"
         )
     return "it agrees with the coordinator's"
+
+
+def _distance(folder: Path, party: Party, coordinator: str) -> str:
+    try:
+        least = answer_burst(folder, party, coordinator)
+    except httpx.HTTPError:
+        raise ConfigError("the coordinator did not time this site: check its token") from None
+    if why := why_beyond(party.plan, least):
+        raise ConfigError(f"it is {why}: find a shorter route, or ask for another plan")
+    return in_words(least)
 
 
 def _admission(folder: Path, party: Party, answer: httpx.Response) -> str:

@@ -20,6 +20,7 @@ from secagg.services.control import SERVING, holding
 from secagg.services.events import log_event
 from secagg.services.flower_runtime.supernode import run_supernode
 from secagg.services.preflight import open_site, own_checks
+from secagg.services.responses import responding
 from secagg.services.site_metrics import serve_metrics
 from secagg.services.site_watch import SiteWatch
 from secagg.storage.disk import make_private_folder
@@ -64,10 +65,11 @@ def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> No
             return error_reply(message, reason, Cause.FAILED, name)
 
         def handle(message: Message, context: Context) -> Message:
-            return watch.answering(message, partial(answer, message, context))
+            with working:
+                return watch.answering(message, partial(answer, message, context))
 
         key = tls.read_key(folder / tls.NODE_KEY)
-        with catching_up(folder, coordinator):
+        with catching_up(folder, coordinator), responding(folder, coordinator) as working:
             run_supernode(
                 coordinator, partial(coordinator_context, folder), key, handle, watch.connection
             )

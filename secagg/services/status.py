@@ -105,6 +105,7 @@ def _of_coordinator(folder: Path, party: Party, store: DiskStore) -> Iterator[st
         if site.left_out and status and status.last:
             notes.append(f"left out of round {status.last.round}: {site.left_out}")
         notes += [f"FLAG: {flag}" for flag in site.flags]
+        notes += [site.distance] if site.distance else []
         yield f"{site.name}: {'; '.join(notes)}"
 
 

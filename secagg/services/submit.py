@@ -27,6 +27,7 @@ from secagg.services.endings import keep_ending
 from secagg.services.flower_runtime.server_run import new_run
 from secagg.storage.party_folder import open_role
 from secagg.training.catalogue import load_trainer
+from secagg.transports.distances import RoundTrip
 from secagg.transports.links import LinkReport
 
 Tell = Callable[[str], None]
@@ -95,6 +96,10 @@ def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
     def publish(report: RoundReport, links: LinkReport) -> None:
         status.model_copy(update={"last": report, "links": links}).write(own / RUN_STATUS)
 
+    def round_trips() -> dict[str, RoundTrip]:
+        return {site: c.round_trip for site, c in connections(client).items() if c.round_trip}
+
+    job = replace(job, round_trips=round_trips)
     with new_run(client) as grid:
         run_rounds(replace(job, await_sites=await_sites, watch=publish, tell=tell), grid)
     if absent := keep_ending(own, job.out):

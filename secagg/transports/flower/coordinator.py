@@ -28,6 +28,7 @@ from secagg.storage.audit_files import open_audit_log, read_audit_log
 from secagg.storage.disk import BufferedStore
 from secagg.storage.model_file import sha256
 from secagg.tensors.layout import Tensors
+from secagg.transports.distances import DistanceLimit, RoundTrips
 from secagg.transports.flower import records
 from secagg.transports.flower.referee_link import Call, patient_call, referee_call
 from secagg.transports.flower.transport import GridTransport
@@ -49,6 +50,7 @@ class GridCoordinator:
         audit: A folder for the audit log, if one is kept.
         spare_logs: Files that get a copy of each record of that log.
         resume_after: For a run that can be resumed, the last round whose outcome was kept, or 0.
+        round_trips: Gives the times that bound the sites' distances, if the engine measures them.
     """
 
     def __init__(
@@ -60,9 +62,11 @@ class GridCoordinator:
         audit: Path | None = None,
         spare_logs: Sequence[Path] = (),
         resume_after: int | None = None,
+        round_trips: RoundTrips | None = None,
     ) -> None:
         self._folder, party, disk = files.open_role(folder, COORDINATOR)
         self.grid, self.plan = grid, party.plan
+        self.distances = DistanceLimit(self.plan, round_trips)
         self.timeout: float | None = _PATIENCE_SECONDS  # for each reply, in seconds
         self._resumable = resume_after is not None
         self._trips: list[Trip] = []
@@ -126,6 +130,7 @@ class GridCoordinator:
         directory = self.enrol(message_type)
         addresses = set(directory.connected if nodes is None else map(str, nodes)) - {REFEREE}
         found = {directory.name_at(each): directory.absence_at(each) for each in sorted(addresses)}
+        found |= self._too_far([name for name, why in found.items() if not why])
         absent = self._absences() | {name: why for name, why in found.items() if why}
         ready = sorted(name for name, why in found.items() if not why)
         cohort, transport = (
@@ -163,6 +168,12 @@ class GridCoordinator:
         log.before_round(signed_roster(self._store), model_digest(model))
         log.close(sha256(file), *self._run.end(transport, file))
         self._message_type = None
+
+    def _too_far(self, ready: Iterable[str]) -> dict[str, Reason]:
+        beyond = self.distances.beyond({s: self.directory.sites[s].member.key for s in ready})
+        if self._audit_log:
+            self._audit_log.note_round_trips(self.distances.microseconds)
+        return beyond
 
     def _absences(self) -> dict[str, Reason]:
         """A revoked site has not vanished: the coordinator's own port keeps it out."""
