@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 from flwr.app import Context, Message
-from flwr.clientapp.typing import ClientAppCallable
 
 from secagg.protocol.messages import Seeds, Upload
 from secagg.protocol.reasons import Cause
@@ -38,7 +37,9 @@ class CheatMod:
     federation: Path
     first_hostile: int
 
-    def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
+    def __call__(
+        self, message: Message, context: Context, call_next: records.ClientAppCallable
+    ) -> Message:
         site = int(context.node_config["partition-id"])
         if site < self.first_hostile or records.HEADER not in message.content:
             return call_next(message, context)

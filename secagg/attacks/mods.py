@@ -1,13 +1,12 @@
 """The Flower mods that make some sites of an honest ClientApp hostile or unreliable."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 from flwr.app import Context, Message, MessageType
-from flwr.clientapp.typing import ClientAppCallable, Mod
 
 from secagg.attacks.adversary import Adversary, load_attack, load_cheat
 from secagg.attacks.cheats import CheatMod, without_passenger
@@ -19,7 +18,14 @@ from secagg.protocol.steps import RIDES, SITE_STEPS, Step
 from secagg.training.site import cached_trainer
 from secagg.transports.flower import records
 from secagg.transports.flower.failures import error_reply
-from secagg.transports.flower.records import array_records, category, sole_tensors
+from secagg.transports.flower.records import (
+    ClientAppCallable,
+    array_records,
+    category,
+    sole_tensors,
+)
+
+Mod = Callable[[Message, Context, ClientAppCallable], Message]
 
 
 def with_attacks(protection: Sequence[Mod], config: Config, federation: Path) -> list[Mod]:

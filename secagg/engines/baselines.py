@@ -7,9 +7,8 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flower
-from flwr.serverapp.strategy.multikrum import select_multikrum
 
 from secagg.config.schema import Config
 from secagg.engines.local_grid import LocalGrid
@@ -149,12 +148,20 @@ class _Baseline:
         return flower.FedMedian() if config.baseline == "median" else flower.FedAvg()
 
     def _left_out_by_krum(self, replies: dict[str, Message]) -> dict[str, str]:
-        contents = [reply.content for reply in replies.values()]
-        (chosen,) = select_multikrum(contents, self._config.attack.count, 1)
+        chosen: list[RecordDict] = []
+
+        def note(contents: list[RecordDict], _: str) -> MetricRecord:  # Krum tells nobody else
+            chosen.extend(contents)
+            return MetricRecord()
+
+        krum = flower.Krum(
+            num_malicious_nodes=self._config.attack.count, train_metrics_aggr_fn=note
+        )
+        krum.aggregate_train(0, replies.values())
         return {
             name: "not the one that Krum chose"
             for name, each in replies.items()
-            if each.content is not chosen
+            if each.content is not chosen[0]
         }
 
     def _scores(self, model: Tensors) -> tuple[dict[str, float], list[CalibrationPoint]]:

@@ -2,14 +2,16 @@
 
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run
-from flwr.supercore.task_identity import TaskIdentity
+
+from secagg.services.flower_runtime.version import unsupported
 
 _RUN_ID = 1
 _FIRST_NODE_ID = 100  # clear of the ids that Flower reserves
@@ -19,12 +21,9 @@ class LocalGrid(Grid):
     """A node handles a message when its reply is pulled, so replies do not pile up in memory."""
 
     def __init__(self, app: ClientApp, nodes: int) -> None:
-        # Flower reads these whenever a Message is made.
-        TaskIdentity.task_id = 1
-        TaskIdentity.run_id = _RUN_ID
-        TaskIdentity.node_id = SUPERLINK_NODE_ID
+        _pose_as_server()
         self._app = app
-        self._run = Run.create_empty(_RUN_ID)
+        self._run = SimpleNamespace(run_id=_RUN_ID)
         self._queued: dict[str, Message] = {}
         self._contexts = {
             node: Context(
@@ -33,11 +32,11 @@ class LocalGrid(Grid):
             for index, node in enumerate(range(_FIRST_NODE_ID, _FIRST_NODE_ID + nodes))
         }
 
-    def set_run(self, run: Run) -> None:
+    def set_run(self, run: Any) -> None:
         self._run = run
 
     @property
-    def run(self) -> Run:
+    def run(self) -> Any:
         return self._run
 
     def create_message(
@@ -55,8 +54,6 @@ class LocalGrid(Grid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         pushed = {uuid.uuid4().hex: _copy(message) for message in messages}
-        for message_id, message in pushed.items():
-            vars(message.metadata)["_message_id"] = message_id  # as Flower's own grids set it
         self._queued.update(pushed)
         return list(pushed)
 
@@ -68,6 +65,18 @@ class LocalGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         return self.pull_messages(self.push_messages(messages))
+
+
+def _pose_as_server() -> None:
+    """Flower makes no Message until its own runtime has said who sends, and has no public way."""
+    with suppress(ImportError):
+        from flwr.supercore.task_identity import TaskIdentity
+
+        TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, _RUN_ID, 1
+    try:
+        Message(RecordDict(), _FIRST_NODE_ID, "train")
+    except RuntimeError as error:
+        raise unsupported("the `inprocess` engine", ", which makes it no message") from error
 
 
 def _copy(message: Message) -> Message:

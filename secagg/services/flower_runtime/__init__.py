@@ -1,1 +1,1 @@
-"""All that we use of Flower's private deployment API. tests/services notices when it changes."""
+"""All that a deployment uses of Flower's internals. docs/flower.md says why each use stays."""

@@ -2,26 +2,35 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_HEADER, TIMESTAMP_TOLERANCE
-from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
-from flwr.supercore.date import now
-from flwr.supercore.primitives.asymmetric import (
-    bytes_to_public_key,
-    public_key_to_bytes,
-    sign_message,
-    verify_signature,
-)
+
+from secagg.enrolment.tls import NODE_KEY_HEADER
+
+_STAMP, _SIGNATURE = "flwr-timestamp", "flwr-signature"
+_YOUNGEST, _OLDEST = -5, 305  # the age of a stamp that Flower takes, in seconds
+_ECDSA = ec.ECDSA(hashes.SHA256())
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def public_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.public_key().public_bytes(
+        serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    )
 
 
 def signed_headers(key: ec.EllipticCurvePrivateKey) -> dict[str, str]:
     stamp = now().isoformat()
     return {
-        FLEET_HTTP_PUBLIC_KEY_HEADER: b64encode(public_key_to_bytes(key.public_key())).decode(),
-        TIMESTAMP_HEADER: stamp,
-        FLEET_HTTP_SIGNATURE_HEADER: b64encode(sign_message(key, stamp.encode())).decode(),
+        NODE_KEY_HEADER: b64encode(public_pem(key)).decode(),
+        _STAMP: stamp,
+        _SIGNATURE: b64encode(key.sign(stamp.encode(), _ECDSA)).decode(),
         "accept-encoding": "identity",  # since an answer is bounded as it arrives
     }
 
@@ -29,10 +38,11 @@ def signed_headers(key: ec.EllipticCurvePrivateKey) -> dict[str, str]:
 def is_signed(headers: Mapping[str, str], key: bytes) -> bool:
     """Flower checks this too, but only on its own routes, and once it has read the request."""
     try:
-        signature = b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER])
-        stamp = headers[TIMESTAMP_HEADER]
+        stamp, public = headers[_STAMP], serialization.load_pem_public_key(key)
         age = (now() - datetime.fromisoformat(stamp)).total_seconds()
-        fresh = -SYSTEM_TIME_TOLERANCE < age < TIMESTAMP_TOLERANCE + SYSTEM_TIME_TOLERANCE
-        return fresh and verify_signature(bytes_to_public_key(key), stamp.encode(), signature)
-    except (KeyError, ValueError, TypeError):
+        if not (_YOUNGEST < age < _OLDEST and isinstance(public, ec.EllipticCurvePublicKey)):
+            return False
+        public.verify(b64decode(headers[_SIGNATURE]), stamp.encode(), _ECDSA)
+    except (KeyError, ValueError, TypeError, InvalidSignature):
         return False
+    return True

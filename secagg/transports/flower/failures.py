@@ -3,15 +3,16 @@
 import re
 
 from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
 
 from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import Step
 from secagg.transports.flower.records import HEADER
 
+# Flower's codes are fixed on the wire, but their names are not public.
+_DROPPED, _NODE_UNAVAILABLE, _MOD_REFUSED = (3, 4), 5, 6
 _CODES = {  # ours lie well above those that Flower has taken
-    Cause.REFUSED: ErrorCode.MOD_FAILED_PRECONDITION,
+    Cause.REFUSED: _MOD_REFUSED,
     Cause.ABSENT: 1001,
     Cause.FAILED: 1002,
     Cause.DECLINED: 1003,
@@ -31,9 +32,9 @@ def error_reply(
 
 
 def failure_in(error: Error) -> Failure:
-    if error.code == ErrorCode.NODE_UNAVAILABLE:
+    if error.code == _NODE_UNAVAILABLE:
         return Failure("vanished")
-    if error.code in (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE):
+    if error.code in _DROPPED:
         return Failure("late: Flower dropped the request or the reply before it had arrived whole")
     reason, sender = str(error.reason), None
     if named := _SENDER.search(reason, max(len(reason) - 80, 0)):

@@ -13,7 +13,6 @@ from flwr.app import (
     RecordDict,
 )
 from flwr.serverapp import Grid
-from flwr.supercore.run import Run as FlowerRun
 from numpy.typing import DTypeLike
 
 from secagg.errors import (
@@ -100,11 +99,11 @@ class SecureGrid(Grid):
     def get_node_ids(self) -> list[int]:
         return sorted(self._grid.get_node_ids())
 
-    def set_run(self, run: FlowerRun) -> None:
+    def set_run(self, run: Any) -> None:
         self._grid.set_run(run)
 
     @property
-    def run(self) -> FlowerRun:
+    def run(self) -> Any:
         return self._grid.run
 
     def create_message(self, *args: Any, **kwargs: Any) -> Message:

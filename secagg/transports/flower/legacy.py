@@ -1,8 +1,9 @@
 """The records of Flower's older API, in which a `NumPyClient` has arrays with no names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from flwr.app import RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, MetricRecord, RecordDict
 from flwr.common import Code
 
 from secagg.errors import SiteFault, UpdateError, VerificationError, logger
@@ -29,6 +30,29 @@ def names_of(arrays: Sequence[Array]) -> list[str]:
         ):
             names[at : at + 3] = [f"{at}.{part}" for part in _BATCH_NORM]
     return names
+
+
+def round_in(context: Context) -> object:
+    """Return the number of the round that Flower's `DefaultWorkflow` has reached."""
+    return context.state.config_records["config"]["current_round"]
+
+
+def model_in(context: Context) -> ArrayRecord | None:
+    """Return the model that Flower's `DefaultWorkflow` keeps, if it has any array."""
+    record = context.state.array_records["parameters"]
+    return record if record.keys() - {"_empty"} else None
+
+
+def fit_result(model: ArrayRecord, examples: int, metrics: Mapping[str, Any]) -> RecordDict:
+    """Return the records from which Flower makes a `FitRes`."""
+    return RecordDict(
+        {
+            _FIT_STATUS: ConfigRecord({"code": Code.OK.value, "message": "Success"}),
+            "fitres.parameters": ArrayRecord(dict(model)),  # which Flower empties
+            "fitres.num_examples": MetricRecord({"num_examples": examples}),
+            "fitres.metrics": ConfigRecord(dict(metrics)),
+        }
+    )
 
 
 def is_fit_result(content: RecordDict) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 
 from flwr.server import strategy as older
 from flwr.serverapp import strategy as flower
-from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
 from secagg.errors import ConfigError, logger
 from secagg.protocol.plan import Plan
 
 Amend = Callable[[Any], None]  # changes a new model in place
 
+_MEAN_OF_METRICS = flower.FedAvg().train_metrics_aggr_fn
 _TAKE_A_STEP = ("FedAvgM", "FedAdam", "FedYogi", "FedAdagrad")
 _NEED_ONLY_THE_MEAN = (
     "FedAvg",
@@ -72,7 +72,7 @@ class Strategies:
                     f"{name} aggregates in a way of its own, and each reply will hold the same "
                     "mean: if it needs only that mean, pass mean_only=True"
                 )
-            if getattr(layer, self.metrics_function, None) not in (None, aggregate_metricrecords):
+            if getattr(layer, self.metrics_function, None) not in (None, _MEAN_OF_METRICS):
                 logger.warning(
                     "secagg: %s will see each metric's mean, for every site", self.metrics_function
                 )

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
-from flwr.clientapp.typing import ClientAppCallable
-from flwr.common.constant import MessageTypeLegacy
+from flwr.common import MessageTypeLegacy
 
 from secagg.enrolment import succession
 from secagg.enrolment.planning import checked_path
@@ -38,6 +37,7 @@ from secagg.storage.rollback import marking
 from secagg.transports.flower import legacy, records
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.questions import QUESTIONS, answer_question
+from secagg.transports.flower.records import ClientAppCallable
 
 _FAILED = {"event": Cause.FAILED}
 

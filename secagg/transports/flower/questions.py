@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
-from flwr.common.constant import MessageTypeLegacy
+from flwr.common import MessageTypeLegacy
 
 from secagg.errors import UpdateError, VerificationError
 from secagg.protocol import questions

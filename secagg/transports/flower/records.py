@@ -7,8 +7,7 @@ from typing import Any, cast
 
 import msgpack
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
-from flwr.app.message.recorddict import RecordType
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from numpy.lib import format as npy
 
 from secagg.crypto.hashing import Bytes, Part, digest
@@ -17,6 +16,9 @@ from secagg.protocol.coordinator.run import Instructions
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.wire import Packet
 from secagg.tensors import layout
+
+RecordType = ArrayRecord | ConfigRecord | MetricRecord
+ClientAppCallable = Callable[[Message, Context], Message]
 
 MODEL = "arrays"  # as Flower's strategies name it
 HEADER = "secagg"

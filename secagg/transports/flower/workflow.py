@@ -5,23 +5,13 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, Context, Message, RecordDict
-from flwr.common import (
-    Code,
-    EvaluateRes,
-    FitRes,
-    Parameters,
-    Status,
-    ndarrays_to_parameters,
-    parameters_to_ndarrays,
-)
-from flwr.compat.common import recorddict_compat as compat
+from flwr.common import EvaluateRes, Parameters, ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import LegacyContext
 from flwr.server.workflow import DefaultWorkflow
-from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD, Key
 from flwr.serverapp import Grid
 
 from secagg.errors import ConfigError, VerificationError
@@ -62,7 +52,7 @@ class SecureWorkflow(SecuredServer):
         """Train for one round. Flower says nothing of a run's end, so the last round ends it."""
         if not isinstance(context, LegacyContext):
             raise ConfigError("SecureWorkflow needs a LegacyContext, as SecAggPlusWorkflow does")
-        number = context.state.config_records[MAIN_CONFIGS_RECORD][Key.CURRENT_ROUND]
+        number = legacy.round_in(context)
         run, self._run = self._run, None
         if run is None or number == 1:
             LEGACY_API.require_mean_only(context.strategy, vouched=self._mean_only)
@@ -125,10 +115,8 @@ class _Run(SecureGrid):
     def _as_fit_result(self, content: RecordDict) -> RecordDict:
         metrics: dict[str, Any] = dict(content.metric_records["metrics"])
         examples = max(1, round(metrics.pop(self.coordinator.plan.weight_key)))
-        mean = compat.arrayrecord_to_parameters(content.array_records["arrays"], keep_input=True)
         scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
-        result = FitRes(Status(Code.OK, "Success"), mean, examples, scalars)
-        return compat.fitres_to_recorddict(result, keep_input=True)
+        return legacy.fit_result(content.array_records["arrays"], examples, scalars)
 
     def _amend(self, amend: Callable[[ArrayRecord], None], model: Parameters) -> None:
         arrays = parameters_to_ndarrays(model)
@@ -175,13 +163,12 @@ def _is_usable(scores: EvaluateRes) -> bool:
 
 
 def _model_in(context: LegacyContext) -> Tensors:
-    record = cast(ArrayRecord, context.state[MAIN_PARAMS_RECORD])
-    if not record.keys() - {compat.EMPTY_TENSOR_KEY}:
+    if (record := legacy.model_in(context)) is None:
         raise ConfigError(
             "there is no model to start from: give the strategy initial_parameters, since a site "
             "never answers get_parameters, which could show what it has learnt"
         )
     try:
-        return records.sole_tensors(RecordDict({MAIN_PARAMS_RECORD: record}))
+        return records.sole_tensors(RecordDict({records.MODEL: record}))
     except VerificationError as error:
         raise no_model(error) from None
