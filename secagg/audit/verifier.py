@@ -97,8 +97,8 @@ class Verifier:
         if (key := self.key_of(sender)) is None:
             raise VerificationError(f"it quotes {sender}, who is not on the roster")
         try:
-            signed = Signed.unpack(packed)
-            said = kind.verify(signed, key, sender, Scope(self.run, round_), len(self.plan.sites))
+            signed, most = Signed.unpack(packed), len(self.plan.sites) + len(self.plan.relays)
+            said = kind.verify(signed, key, sender, Scope(self.run, round_), most)
         except VerificationError as error:
             raise VerificationError(f"the {kind.label()} of {sender} is bad: {error}") from None
         return said, signed.digest

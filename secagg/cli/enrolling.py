@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from secagg.cli.running import ConfigName, Overrides
-from secagg.config.loading import find_config, load_config
+from secagg.config.loading import find_config
 from secagg.enrolment import joining
 from secagg.enrolment.jobs import plan_code, unconfirmed
 from secagg.enrolment.organisation import Organisation, found_organisation, open_organisation
@@ -51,6 +51,11 @@ def init_referee(folder: _Folder, org: _Org) -> None:
     _init_party(folder, "referee", "referee", org)
 
 
+def init_relay(folder: _Folder, name: _Name, org: _Org) -> None:
+    """Make a relay's keys, on the relay, and the request that its organisation enrols."""
+    _init_party(folder, "relay", name, org)
+
+
 def enrol(
     root: _Root,
     request: Annotated[Path, typer.Argument(help="A file named NAME.request.json.")],
@@ -91,7 +96,7 @@ def propose(
 ) -> None:
     """Write a plan for the members that the bulletins list."""
     found = read_bulletins(bulletins)
-    settings = load_config(find_config(config), overrides or (), proposal.organisations_of(found))
+    settings = proposal.config_for(find_config(config), overrides or (), found)
     earlier = parse_plan(out, read_file(out)) if out.exists() else None
     plan = proposal.propose(settings, found, earlier)
     if earlier is None:

@@ -28,7 +28,7 @@ def propose(
     overrides: Overrides = None,
     without: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Leave out a site or an organisation. May be repeated."),
+        typer.Option(metavar="NAME", help="Leave out a site, a relay or an organisation. May be repeated."),
     ] = None,
     stats: AsStats = False,
     folder: HomeFolder = Path(),
@@ -37,7 +37,8 @@ def propose(
     desk = _desk(folder)
     overrides = [*(overrides or ()), *[AS_STATS] * stats]
     job = desk.propose(find_config(config), overrides, without or ())
-    print(f"proposed job {job.id}, for the sites {', '.join(job.plan.sites)}")
+    relays = f", with the relays {', '.join(job.plan.relays)}" * bool(job.plan.relays)
+    print(f"proposed job {job.id}, for the sites {', '.join(job.plan.sites)}{relays}")
     print(f"it is {desk.standing(job)}: each runs `secagg job approve`")
 
 

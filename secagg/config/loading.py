@@ -50,16 +50,20 @@ def find_config(name: str) -> Path:
 
 
 def load_config(
-    path: Path, overrides: Sequence[str] = (), organisations: Mapping[str, str] | None = None
+    path: Path,
+    overrides: Sequence[str] = (),
+    organisations: Mapping[str, str] | None = None,
+    relays: Sequence[str] = (),
 ) -> Config:
     """Read a config file, apply `--set` overrides, and return the checked config.
 
-    `organisations` maps each party to its organisation, if the sites are real ones.
+    `organisations` maps each party to its organisation, if the sites are real ones. `relays` says
+    which of those parties are relays.
     """
     tables = read_tables(path, overrides)
     if "sweep" in tables:
         raise ConfigError(f"{path.name} holds a sweep, which only `secagg run` takes")
-    return config_from(path, tables, {}, organisations)
+    return config_from(path, tables, {}, organisations, relays)
 
 
 def read_tables(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
@@ -84,6 +88,7 @@ def config_from(
     tables: dict[str, Any],
     settings: Mapping[str, Any],
     organisations: Mapping[str, str] | None = None,
+    relays: Sequence[str] = (),
 ) -> Config:
     """Return the config that the tables give with `settings`, which go by dotted key.
 
@@ -92,9 +97,12 @@ def config_from(
     tables = copy.deepcopy(tables)
     for key, value in settings.items():
         _assign(tables, key, value)
-    names = sorted(organisations.keys() - {COORDINATOR, REFEREE}) if organisations else None
+    names = sorted(organisations.keys() - {COORDINATOR, REFEREE, *relays}) if organisations else None
     if names:
         tables["sites"] = len(names)
+        if tables.get("relays") != 0 and _text(tables, "aggregation", "scheme") in (None, "mask"):
+            # Every relay that is enrolled has a part, as every site does.
+            tables["relays"] = len(relays) or tables.get("relays", 0)
     _anchor_paths(tables, path.parent)
     if any(":" in (_text(tables, *key) or "") for key in _IMPORTS):
         _search_in(path.parent.absolute(), Path.cwd())  # for a module that lies beside the config
@@ -103,7 +111,7 @@ def config_from(
     try:
         config = Config.model_validate(tables)
         _find_task_file(config)
-        config.plan(organisations=organisations, names=names)
+        config.plan(organisations=organisations, names=names, relays=relays[: config.relays])
     except ValidationError as error:
         raise ConfigError(f"{path.name}: {explain(error, Config)}") from None
     except ConfigError as error:

@@ -9,7 +9,7 @@ from secagg.enrolment.organisation import found_organisation, open_organisation
 from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError
 from secagg.identity.tokens import Role
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.plan import COORDINATOR, REFEREE, RELAY
 from secagg.storage import party_folder as files
 
 ROOT = "root"
@@ -19,7 +19,7 @@ RESULTS = "results"
 
 @dataclass(frozen=True)
 class Home:
-    """The folder that holds `root`, `site`, `coordinator` and `referee`, or some of them."""
+    """The folder that holds `root`, `site`, `coordinator`, `referee` and `relay`, or some of them."""
 
     path: Path
 
@@ -33,7 +33,7 @@ class Home:
 
     @property
     def parties(self) -> list[Path]:
-        folders = (self.path / role for role in (COORDINATOR, SITE, REFEREE))
+        folders = (self.path / role for role in (COORDINATOR, SITE, REFEREE, RELAY))
         return [folder for folder in folders if (folder / files.OWN_ROOT).exists()]
 
     def holds_root_of(self, party: Path) -> bool:
@@ -59,7 +59,7 @@ class Home:
                 raise ConfigError("--name: give your organisation's name, such as north")
             found_organisation(self.root, name)
         with open_organisation(self.root) as organisation:
-            member = name or organisation.name if role == SITE else role
+            member = _member(role, name or organisation.name, organisation.name)
             request, _ = make_party(self.path / role, role, member, organisation.bulletin)
             listed = organisation.bulletin.members.get(request.name)
             if not listed or listed.request != request or weight not in (None, listed.weight):
@@ -70,10 +70,17 @@ class Home:
     def enrol_from_afar(self, role: Role, name: str, organisation: Bulletin) -> Path | None:
         """For a root that is kept elsewhere. Returns the request, if it has yet to enrol that."""
         folder = self.path / role
-        request, key = make_party(folder, role, name if role == SITE else role, organisation)
+        request, key = make_party(folder, role, _member(role, name, organisation.name), organisation)
         listed = organisation.members.get(request.name)
         if listed and listed.request.key == request.key:
             BulletinFolder(folder).keep(organisation)
             return None
         request.write_signed(key, path := self.path / f"{request.name}.request.json")
         return path
+
+
+def _member(role: Role, name: str, organisation: str) -> str:
+    """Return the party's name. The organisation's own is for its site."""
+    if role == RELAY and name == organisation:
+        return f"{organisation}-{RELAY}"
+    return name if role in (SITE, RELAY) else role

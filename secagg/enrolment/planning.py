@@ -46,6 +46,10 @@ def site_names(sites: int | Sequence[str]) -> list[str]:
     return _names("site", sites, 1)
 
 
+def relay_names(relays: int | Sequence[str]) -> list[str]:
+    return _names(RELAY, relays, 0)
+
+
 def _names(role: str, given: int | Sequence[str], fewest: int) -> list[str]:
     """Return the names of the sites or of the relays, given those or how many there are."""
     if isinstance(given, int | np.integer) and fewest <= given <= MAX_SITES:
@@ -116,7 +120,7 @@ def draft_plan(
             name: {"organisation": homes.get(name, name), "weight": weight}
             for name, weight in zip(names, declared, strict=True)
         },
-        "relays": {name: homes.get(name, name) for name in _names(RELAY, relays, 0)},
+        "relays": {name: homes.get(name, name) for name in relay_names(relays)},
         "jury": judge == SITES or None,
         "scheme": scheme,
         "tagged": needs_referee(scheme) or None,

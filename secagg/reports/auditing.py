@@ -99,8 +99,8 @@ def _opening(verifier: Verifier, trusted: Collection[str] | None) -> Iterator[st
 def _roster(verifier: Verifier, revoked: Collection[str]) -> Iterator[str]:
     yield "roster:"
     for name, identity in verifier.members.items():
-        evidence = identity.evidence
-        yield f"  {name}: {evidence.kind} evidence, {printable(evidence.measurement)}"
+        evidence, role = identity.evidence, ", a relay" * (name in verifier.plan.relays)
+        yield f"  {name}{role}: {evidence.kind} evidence, {printable(evidence.measurement)}"
     for name in (COORDINATOR, *verifier.members):
         if (key := verifier.key_of(name)) and fingerprint(key.raw) in revoked:
             yield f"  WARNING: this key of {name} has since been revoked"

@@ -56,7 +56,8 @@ def trusted(config: Config) -> str:
     if not config.baseline:
         parts.append(f"sites, that at most {config.aggregation.colluders} will collude")
     if config.baseline == "fedavg" or not (config.baseline or _enforced(config)):
-        parts.append("every site, not to poison")
+        relays = " and relay" * bool(config.relays and not _filtered(config))
+        parts.append(f"every site{relays}, not to poison")
     return "; ".join(parts)
 
 
@@ -99,6 +100,14 @@ def _secrecy(config: Config) -> Iterator[Guarantee]:
             "The referee held the key",
             "It learned each sum. With a site's help, or under a plan with no tags, it could have "
             "changed one. Together with the coordinator it could have read every update.",
+        )
+    if config.relays:
+        spoils = "" if _filtered(config) else " With no filter, it could have spoilt the model."
+        yield Guarantee(
+            False,
+            "Relays could see what the coordinator saw",
+            "A relay saw the model, and the hidden uploads of the sites that used it. For privacy "
+            f"it counts as the coordinator.{spoils}",
         )
     if _filtered(config):
         yield Guarantee(False, _judge(config).seen, _judge(config).caveat)

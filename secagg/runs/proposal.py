@@ -3,7 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
+from secagg.config.loading import load_config
 from secagg.config.model import STATS, TREES
 from secagg.config.schema import Config
 from secagg.enrolment.code_pins import import_strings
@@ -11,7 +13,7 @@ from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError, logger
 from secagg.identity.evidence import allowed_kinds
 from secagg.protocol.judges.catalogue import JUDGES
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, PlannedSite
+from secagg.protocol.plan import COORDINATOR, REFEREE, RELAY, Plan, PlannedSite
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.training.catalogue import load_trainer, resolved
 from secagg.validation import as_config_error
@@ -22,6 +24,10 @@ _REPEATS = (
     "  A site logs a model that it is sent again, and max_repeats in its policy makes it refuse,",
     "  but a slightly changed model passes. A crafted model can also silence the other sites.",
     "  Only differential privacy bounds what many sums show together.",
+)
+_RELAYS = (
+    "  A relay SEES the model, and the hidden uploads of the sites that choose to use it, as the",
+    "  coordinator does. For privacy it counts as the coordinator.",
 )
 _ALTERS = {
     True: "cannot change the sum unnoticed, unless a site helps it",
@@ -50,10 +56,21 @@ def organisations_of(bulletins: Mapping[str, Bulletin]) -> dict[str, str]:
         for name in bulletin.members:
             if homes.setdefault(name, organisation) != organisation:
                 raise ConfigError(f"both {homes[name]} and {organisation} have enrolled {name}")
-    if COORDINATOR not in homes or homes.keys() <= {COORDINATOR, REFEREE}:
+    if COORDINATOR not in homes or homes.keys() <= {COORDINATOR, REFEREE, *relays_of(bulletins)}:
         what = "a site" if COORDINATOR in homes else "a coordinator"
         raise ConfigError(f"no bulletin lists {what}: enrol one with `secagg org enrol`")
     return homes
+
+
+def relays_of(bulletins: Mapping[str, Bulletin]) -> list[str]:
+    """Return the names of the enrolled relays."""
+    listings = (each for bulletin in bulletins.values() for each in bulletin.members.items())
+    return sorted(name for name, listing in listings if listing.request.role == RELAY)
+
+
+def config_for(path: Path, overrides: Sequence[str], bulletins: Mapping[str, Bulletin]) -> Config:
+    """Return a config as it holds for the parties that the bulletins list."""
+    return load_config(path, overrides, organisations_of(bulletins), relays_of(bulletins))
 
 
 def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | None = None) -> Plan:
@@ -64,8 +81,13 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | N
     homes, config = organisations_of(bulletins), resolved(config)
     if earlier and earlier.experiment:
         config = config.with_defaults_of(Config.of_plan(earlier))
-    names = sorted(homes.keys() - {COORDINATOR, REFEREE})
-    plan = config.plan(names=names, organisations=homes)
+    relays = relays_of(bulletins)
+    if config.relays and not relays:
+        raise ConfigError(
+            "the config asks for relays, and no bulletin lists one: enrol one, or set relays = 0"
+        )
+    names = sorted(homes.keys() - {COORDINATOR, REFEREE, *relays})
+    plan = config.plan(names=names, organisations=homes, relays=relays[: config.relays])
     if earlier:
         plan = plan.replace(format=earlier.format, federation=earlier.federation)
         plan = plan.replace(tagged=earlier.tagged) if plan.tagged else plan
@@ -134,6 +156,7 @@ def _parties(plan: Plan) -> Iterator[str]:
         ]
         parts += ["the coordinator"] * (organisation == plan.coordinator)
         parts += ["the referee"] * (organisation == plan.referee)
+        parts += [f"the relay {name}" for name, own in plan.relays.items() if own == organisation]
         yield f"  {organisation} runs {' and '.join(parts)}"
         yield f"    root {plan.roots.get(organisation)}"
         kinds = " or ".join(allowed_kinds(plan.evidence, organisation))
@@ -149,6 +172,7 @@ def _promises(plan: Plan) -> Iterator[str]:
     yield f"  A sum holds at least {fewest} of the {sites} sites."
     yield f"  This holds while at most {plan.colluders} of them collude with the coordinator."
     yield from _shared_owners(plan)
+    yield from _RELAYS if plan.relays else ()
     yield from _REPEATS
     yield f"  Up to {sites - fewest} may be missing or rejected in a round; with more, it is void."
     if (needed := scheme.must_remain(plan, sites)) > fewest:
@@ -163,6 +187,7 @@ def _promises(plan: Plan) -> Iterator[str]:
             yield "  That rule is code, which whoever judges will RUN, once its policy pins it."
     else:
         yield "  There is no filter, so one hostile site can spoil the model."
+        yield from ["  So can a relay, and nothing would show it."] * bool(plan.relays)
     yield f"  A site shows its weight, the metric {_quoted(plan.weight_key)}, in the clear."
     if privacy := plan.privacy:
         budget = f"ε = {privacy.epsilon:g}, δ = {privacy.delta:g}"

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from secagg.config.loading import load_config
 from secagg.config.model import STATS
 from secagg.enrolment.bulletin_folder import BulletinFolder
 from secagg.enrolment.home import Home
@@ -77,9 +76,12 @@ class JobDesk:
     def propose(self, path: Path, overrides: Sequence[str], without: Sequence[str]) -> Job:
         root = self._home.require_root("ask an organisation whose root is at hand to propose")
         parties = _leaving_out(self.bulletins, without)
-        config = load_config(path, overrides, proposal.organisations_of(parties))
+        config = proposal.config_for(path, overrides, parties)
         if not config.aggregation.has_referee:
             parties = _keeping(parties, lambda _, member: member != REFEREE)
+        if not config.relays:
+            relays = proposal.relays_of(parties)
+            parties = _keeping(parties, lambda _, member: member not in relays)
         if self.own.name not in parties:
             raise ConfigError(f"{self.own.name} would have no part in this job, so cannot propose")
         for name, bulletin in parties.items():

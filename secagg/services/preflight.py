@@ -1,4 +1,4 @@
-"""What a site can check before it starts. Each failure says how to put it right."""
+"""What a site or a relay can check before it starts. Each failure says how to put it right."""
 
 import base64
 import time
@@ -21,7 +21,7 @@ from secagg.errors import ConfigError, Declined, SecAggError
 from secagg.identity.tokens import date
 from secagg.protocol.distance import in_words
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR, REFEREE, Plan, plan_digest
+from secagg.protocol.plan import COORDINATOR, REFEREE, RELAY, Plan, plan_digest
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import latest_progress
 from secagg.services.board.client import unreachable
@@ -31,8 +31,10 @@ from secagg.services.responses import answer_burst
 from secagg.services.state_check import require_whole_state
 from secagg.storage.disk import DiskStore
 from secagg.storage.party_folder import (
+    NODES,
     POLICY,
     STATE,
+    ByName,
     open_party,
     read_party_key,
     read_policy,
@@ -59,11 +61,37 @@ def open_site(folder: Path) -> tuple[Party, Config]:
     party, _ = open_party(folder)
     search_code_in(folder)
     if party.name not in party.plan.sites:
-        raise ConfigError(f"{folder} is the {party.name}'s folder, not a site's")
+        raise _wrong_folder(folder, party, "site")
     return party, Config.of_party(party, folder)
 
 
+def open_relay(folder: Path) -> Party:
+    party, _ = open_party(folder)
+    if party.name not in party.plan.relays:
+        raise _wrong_folder(folder, party, RELAY)
+    return party
+
+
+def _wrong_folder(folder: Path, party: Party, wanted: str) -> ConfigError:
+    role = party.plan.subject(party.name).role
+    whose = f"the {role}" if role == party.name else f"a {role}"
+    return ConfigError(f"{folder} is {whose}'s folder, not a {wanted}'s")
+
+
 def site_checks(folder: Path, coordinator: str | None) -> Iterator[Check]:
+    return _node_checks(folder, coordinator, open_site, own_checks)
+
+
+def relay_checks(folder: Path, coordinator: str | None) -> Iterator[Check]:
+    return _node_checks(folder, coordinator, open_relay, _own_relay_checks)
+
+
+def _node_checks(
+    folder: Path,
+    coordinator: str | None,
+    require_role: Callable[[Path], object],
+    own: Callable[[Path], Iterator[Check]],
+) -> Iterator[Check]:
     link = Link.find(folder)
     if not (coordinator := coordinator or (link.address if link else None)):
         raise ConfigError("--coordinator: give the coordinator's HOST:PORT")
@@ -71,14 +99,15 @@ def site_checks(folder: Path, coordinator: str | None) -> Iterator[Check]:
         yield (board := _check("board", partial(_board, folder)))
         if not board.passed or not held_plan(folder):
             return
+    require_role(folder)
     yield from network_checks(folder, coordinator)
-    yield from own_checks(folder)
+    yield from own(folder)
 
 
 def plan_checks(folder: Path, plan: Plan) -> Iterator[Check]:
     """Whether a party could do its part under a plan that it does not follow yet."""
     name, key = read_party_key(folder)
-    if not plan.organisation_of(name):
+    if not plan.organisation_of(name) or name in plan.relays:  # a relay runs no code of a plan
         return
     search_code_in(folder)
     party = Party(name, key, "", plan, b"", {}, {}, read_policy(folder))
@@ -102,6 +131,11 @@ def own_checks(folder: Path) -> Iterator[Check]:
     yield from _work_checks(party, config)
 
 
+def _own_relay_checks(folder: Path) -> Iterator[Check]:
+    yield _check("token", partial(_token, folder))
+    yield _check("serving", partial(_serving, folder))
+
+
 def _work_checks(party: Party, config: Config) -> Iterator[Check]:
     yield (code := _check("code", partial(_code, party, config.site_imports)))
     if code.passed:  # reading the data runs that code
@@ -110,7 +144,7 @@ def _work_checks(party: Party, config: Config) -> Iterator[Check]:
 
 def network_checks(folder: Path, coordinator: str) -> Iterator[Check]:
     host_and_port("--coordinator", coordinator)
-    party, _ = open_site(folder)
+    party, _ = open_party(folder)
     headers = {tls.NODE_KEY_HEADER: base64.b64encode(tls.public_pem(folder)).decode()}
     try:
         with (
@@ -139,7 +173,7 @@ def _check(name: str, look: Callable[[], str]) -> Check:
 
 def _board(folder: Path) -> str:
     joined = ", ".join(sync(folder).bulletins)
-    return f"it lists {joined}" + "; this site is in no job yet" * (not held_plan(folder))
+    return f"it lists {joined}" + "; this party is in no job yet" * (not held_plan(folder))
 
 
 def _token(folder: Path) -> str:
@@ -148,6 +182,11 @@ def _token(folder: Path) -> str:
     days = (until - party.clock()) / DAY
     version = Revocations(party, store).about(party.name).version
     return f"valid until {date(until)}, for {days:.0f} more days (bulletin {version})"
+
+
+def _serving(folder: Path) -> str:
+    tls.serving(folder / tls.CERTIFICATE, folder / tls.KEY)
+    return f"it admits {', '.join(ByName.read(folder / NODES).entries) or 'no site'}"
 
 
 def _policy(folder: Path, party: Party) -> str:
@@ -214,16 +253,17 @@ def _distance(folder: Path, party: Party, coordinator: str) -> str:
 
 
 def _admission(folder: Path, party: Party, answer: httpx.Response) -> str:
+    own = party.plan.subject(party.name)
     if not answer.is_success:
         raise ConfigError(
-            "the coordinator does not admit this site's key: it is not in the current plan, it "
-            "was revoked, or the coordinator "
-            f"has yet to accept {party.plan.subject(party.name).organisation}'s latest bulletin"
+            f"the coordinator does not admit this {own.role}'s key: it is not in the current plan, "
+            f"it was revoked, or the coordinator has yet to accept {own.organisation}'s latest "
+            "bulletin"
         )
     if answer.headers.get(PLAN_HEADER) in (plan_digest(text).hex() for text in in_line(folder)):
-        return "the coordinator knows this site, and has a plan that this site can take"
+        return f"the coordinator knows this {own.role}, and has a plan that this {own.role} can take"
     if answer.headers.get(PLAN_HEADER) != party.plan_digest.hex():
         raise ConfigError(
             "the coordinator has another plan: accept the latest bulletins at both ends"
         )
-    return "the coordinator knows this site, and has the same plan"
+    return f"the coordinator knows this {own.role}, and has the same plan"
