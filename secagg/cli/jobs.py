@@ -28,7 +28,9 @@ def propose(
     overrides: Overrides = None,
     without: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Leave out a site, a relay or an organisation. May be repeated."),
+        typer.Option(
+            metavar="NAME", help="Leave out a site, a relay or an organisation. May be repeated."
+        ),
     ] = None,
     stats: AsStats = False,
     folder: HomeFolder = Path(),

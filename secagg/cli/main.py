@@ -120,6 +120,12 @@ _group(
     serve=serving.serve_referee,
 )
 _group(
+    "relay",
+    "Run a relay, which stands near some sites.",
+    init=enrolling.init_relay,
+    check=serving.check_relay,
+)
+_group(
     "issuer",
     "Run an organisation's issuer of tokens.",
     serve=serving.serve_issuer,

@@ -1,16 +1,19 @@
 """The commands that start a party's service, and that look at one."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.services.events import LogFormat, log_event, start_log
 from secagg.storage.party_folder import read_policy, role_folder
+
+if TYPE_CHECKING:
+    from secagg.services.preflight import Check
 
 Folder = Annotated[Path, typer.Argument(help="The party's own folder.")]
 Listen = Annotated[
@@ -21,6 +24,12 @@ Listen = Annotated[
 ]
 Metrics = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where Prometheus reads them.")]
 Coordinator = Annotated[str, typer.Option(metavar="HOST:PORT", help="Where the coordinator is.")]
+_Joined = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT", help="Where the coordinator is.", show_default="where it joined"
+    ),
+]
 Page = Annotated[
     str | None,
     typer.Option(
@@ -102,22 +111,23 @@ def serve_issuer(
         threading.Event().wait()
 
 
-def check_site(
-    folder: Folder,
-    coordinator: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT",
-            help="Where the coordinator is.",
-            show_default="where the site joined",
-        ),
-    ] = None,
-) -> None:
+def check_site(folder: Folder, coordinator: _Joined = None) -> None:
     """Check everything that a site needs, and say how to fix what is wrong."""
     from secagg.services.preflight import site_checks
 
+    _show(site_checks(folder, coordinator))
+
+
+def check_relay(folder: Folder, coordinator: _Joined = None) -> None:
+    """Check everything that a relay needs, and say how to fix what is wrong."""
+    from secagg.services.preflight import relay_checks
+
+    _show(relay_checks(folder, coordinator))
+
+
+def _show(checks: Iterable["Check"]) -> None:
     passed = True
-    for check in site_checks(folder, coordinator):
+    for check in checks:
         print(f"{'ok' if check.passed else 'FAIL':5}{check.name:13}{check.finding}", flush=True)
         passed &= check.passed
     raise typer.Exit(not passed)

@@ -97,7 +97,9 @@ def config_from(
     tables = copy.deepcopy(tables)
     for key, value in settings.items():
         _assign(tables, key, value)
-    names = sorted(organisations.keys() - {COORDINATOR, REFEREE, *relays}) if organisations else None
+    names = (
+        sorted(organisations.keys() - {COORDINATOR, REFEREE, *relays}) if organisations else None
+    )
     if names:
         tables["sites"] = len(names)
         if tables.get("relays") != 0 and _text(tables, "aggregation", "scheme") in (None, "mask"):

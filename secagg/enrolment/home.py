@@ -70,7 +70,9 @@ class Home:
     def enrol_from_afar(self, role: Role, name: str, organisation: Bulletin) -> Path | None:
         """For a root that is kept elsewhere. Returns the request, if it has yet to enrol that."""
         folder = self.path / role
-        request, key = make_party(folder, role, _member(role, name, organisation.name), organisation)
+        request, key = make_party(
+            folder, role, _member(role, name, organisation.name), organisation
+        )
         listed = organisation.members.get(request.name)
         if listed and listed.request.key == request.key:
             BulletinFolder(folder).keep(organisation)

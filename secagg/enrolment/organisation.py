@@ -95,6 +95,11 @@ class Organisation:
         earlier = self.bulletin.members.get(request.name)
         if earlier and earlier.request.key != request.key:
             raise ConfigError(f"{request.name} is enrolled with another key: revoke that one first")
+        if earlier and earlier.request.role != request.role:
+            raise ConfigError(
+                f"{request.name} is enrolled as a {earlier.request.role}: give the {request.role} "
+                "a name and a folder of its own"
+            )
         if weight is not None and not MIN_WEIGHT <= weight <= MAX_WEIGHT:
             raise ConfigError("--weight: must be a positive number")
         listing = Listing(request=request, weight=weight or (earlier.weight if earlier else None))

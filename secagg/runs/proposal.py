@@ -172,8 +172,8 @@ def _promises(plan: Plan) -> Iterator[str]:
     yield f"  A sum holds at least {fewest} of the {sites} sites."
     yield f"  This holds while at most {plan.colluders} of them collude with the coordinator."
     yield from _shared_owners(plan)
-    yield from _RELAYS if plan.relays else ()
     yield from _REPEATS
+    yield from _RELAYS if plan.relays else ()
     yield f"  Up to {sites - fewest} may be missing or rejected in a round; with more, it is void."
     if (needed := scheme.must_remain(plan, sites)) > fewest:
         yield f"  If all begin a round, up to {sites - needed} may drop out during it."

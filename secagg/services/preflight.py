@@ -261,7 +261,9 @@ def _admission(folder: Path, party: Party, answer: httpx.Response) -> str:
             "bulletin"
         )
     if answer.headers.get(PLAN_HEADER) in (plan_digest(text).hex() for text in in_line(folder)):
-        return f"the coordinator knows this {own.role}, and has a plan that this {own.role} can take"
+        return (
+            f"the coordinator knows this {own.role}, and has a plan that this {own.role} can take"
+        )
     if answer.headers.get(PLAN_HEADER) != party.plan_digest.hex():
         raise ConfigError(
             "the coordinator has another plan: accept the latest bulletins at both ends"
