@@ -19,7 +19,7 @@ RESULTS = "results"
 
 @dataclass(frozen=True)
 class Home:
-    """The folder that holds `root`, `site`, `coordinator`, `referee` and `relay`, or some of them."""
+    """The folder that holds `root`, `site`, `coordinator`, `referee` and `relay`, or some."""
 
     path: Path
 

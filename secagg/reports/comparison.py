@@ -60,6 +60,7 @@ class StoredRun:
         seen = {trip.site for link in self.links for trip in link.trips} - {REFEREE}
         for report in self.summary.rounds:
             seen.update(report.accepted, report.excluded)
+        seen -= set(self.summary.relays)
         numbered = site_names(self.config.sites)
         return numbered if seen <= set(numbered) else sorted(seen)
 

@@ -2,12 +2,13 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from secagg.audit.receipts import RECEIPTS
 from secagg.config.schema import Config
+from secagg.enrolment.planning import relay_names
 from secagg.errors import ConfigError, DiskError, SecAggError
 from secagg.protocol.coordinator.evidence import EVIDENCE
 from secagg.runs.checkpoint import (
@@ -38,13 +39,14 @@ def keeping_results(
     *,
     resume: bool,
     deployed: bool = False,
+    relays: Sequence[str] = (),
 ) -> Summary:
     if resume and (earlier := Summary.find(out)) and earlier.status == "completed":
         _erase_state(out, coordinator)
         return earlier
     is_new = not out.exists()
     _claim(config, out, resume)
-    summary = Summary(deployed=deployed)
+    summary = Summary(deployed=deployed, relays=relay_names(relays or config.relays))
 
     def report(round_: RoundReport) -> None:
         summary.rounds.append(round_)

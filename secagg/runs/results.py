@@ -56,6 +56,7 @@ class Summary(BaseModel):
     format: Literal[1] = 1
     status: Literal["running", "completed", "failed", "interrupted"] = "running"
     deployed: bool = False  # or else one person held every key
+    relays: list[str] = Field([], exclude_if=is_unset)  # whose trips are not a site's
     failure: str | None = None
     model_sha256: str | None = None
     best_round: int | None = None  # whose model is best.safetensors

@@ -27,7 +27,7 @@ from secagg.services.board.hosting import Hosting
 from secagg.services.control import Connection, RunStatus
 from secagg.services.expiries import expiries, own_certificate
 from secagg.services.job_states import job_states
-from secagg.services.overview import LatestRun, lasting, open_settled, site_states
+from secagg.services.overview import LatestRun, lasting, open_settled, relay_states, site_states
 from secagg.storage.party_folder import PLAN
 from secagg.transports.addresses import host_and_port
 
@@ -118,6 +118,7 @@ class LivePage:
             "history": history,
             "unread": unread,
             "sites": site_states(party, self._connections(), status),
+            "relays": relay_states(party, self._connections()),
             "expiries": expiries(self._folder, party, store) + self._own_certificate,
         }
 

@@ -34,7 +34,8 @@ class Metrics(Collector):
         yield from plan_gauges(self.folder, self._of_plan)
 
     def _of_plan(self, party: Party, store: Store) -> Iterator[GaugeMetricFamily]:
-        sites, ending = self.connections(), expiries(self.folder, party, store)
+        nodes, ending = self.connections(), expiries(self.folder, party, store)
+        sites = {name: each for name, each in nodes.items() if name in party.plan.sites}
         yield expiry_gauge(ending + self._own_certificate)
         yield from _times(
             "vouched_until",
@@ -48,6 +49,8 @@ class Metrics(Collector):
             {(site,): each.connected for site, each in sites.items()},
             "site",
         )
+        relays = {(name,): c.connected for name, c in nodes.items() if name in party.plan.relays}
+        yield gauge("relay_connected", "1 while the relay's node is connected.", relays, "relay")
         yield from _times(
             "site_second_connection",
             "When the site's key was last in use on two connections",

@@ -118,6 +118,14 @@ def site_states(
     return states
 
 
+def relay_states(party: Party, connections: Mapping[str, Connection]) -> dict[str, str]:
+    """Return whether each relay of the plan is connected, in words."""
+    words = {
+        name: "connected" if c.connected else "not connected" for name, c in connections.items()
+    }
+    return {relay: words.get(relay, "revoked") for relay in party.plan.relays}
+
+
 def open_settled(folder: Path) -> tuple[Party, DiskStore]:
     """Open a party's folder, and wait if it is halfway through taking its next plan."""
     try:

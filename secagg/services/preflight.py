@@ -160,7 +160,8 @@ def network_checks(folder: Path, coordinator: str) -> Iterator[Check]:
     yield Check("certificate", True, f"it is that of {party.plan.coordinator}'s coordinator")
     yield _check("clock", partial(_clock, answer.headers.get("date", ""), now))
     yield _check("admission", partial(_admission, folder, party, answer))
-    if party.plan.max_km and answer.headers.get(PLAN_HEADER) == party.plan_digest.hex():
+    is_limited = party.plan.max_km and party.name in party.plan.sites
+    if is_limited and answer.headers.get(PLAN_HEADER) == party.plan_digest.hex():
         yield _check("distance", partial(_distance, folder, party, coordinator))
 
 

@@ -8,13 +8,13 @@ from secagg.enrolment.succession import next_plan, why_closed
 from secagg.errors import ConfigError
 from secagg.identity.tokens import date
 from secagg.protocol.party import Party
-from secagg.protocol.plan import COORDINATOR
+from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.site.machine import Site, latest_progress
 from secagg.runs.results import Summary
 from secagg.services import control
 from secagg.services.board.following import has_board
-from secagg.services.overview import LatestRun, open_settled, site_states
+from secagg.services.overview import LatestRun, open_settled, relay_states, site_states
 from secagg.storage.audit_files import MODELS
 from secagg.storage.disk import DiskStore
 from secagg.storage.model_file import MODEL
@@ -39,7 +39,9 @@ def status(folder: Path) -> Iterator[str]:
         yield from _of_party(folder, party, store)
         if party.name == COORDINATOR:
             yield from _of_coordinator(folder, party, store)
-        elif party.name in party.plan.sites:
+        elif party.name != REFEREE:
+            yield "running" if control.is_held(folder / control.SERVING) else "not running"
+        if party.name in party.plan.sites:
             yield from _of_site(folder, party, store)
 
 
@@ -76,7 +78,6 @@ def _of_party(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
 
 
 def _of_site(folder: Path, party: Party, store: DiskStore) -> Iterator[str]:
-    yield "running" if control.is_held(folder / control.SERVING) else "not running"
     progress = latest_progress(store)
     yield f"has begun {progress.begun if progress else 0} rounds"
     if latest := max((folder / MODELS).glob(f"*/{MODEL}"), default=None):
@@ -107,6 +108,8 @@ def _of_coordinator(folder: Path, party: Party, store: DiskStore) -> Iterator[st
         notes += [f"FLAG: {flag}" for flag in site.flags]
         notes += [site.distance] if site.distance else []
         yield f"{site.name}: {'; '.join(notes)}"
+    for relay, connection in relay_states(party, connections).items():
+        yield f"{relay}, a relay: {connection}"
 
 
 def _live_page(folder: Path) -> Iterator[str]:

@@ -62,7 +62,16 @@ def submit(
             run_on_coordinator(job, client, tell)
 
     with sole_run(own):
-        return keeping_results(config, out, own, execute, show, resume=resume, deployed=True)
+        return keeping_results(
+            config,
+            out,
+            own,
+            execute,
+            show,
+            resume=resume,
+            deployed=True,
+            relays=list(party.plan.relays),
+        )
 
 
 def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:

@@ -12,8 +12,12 @@ from secagg.config.loading import find_config, load_config
 from secagg.enrolment import tls
 from secagg.enrolment.planning import draft_plan, plan_text
 from secagg.enrolment.public_files import Request
+from secagg.reports.comparison import StoredRun
+from secagg.reports.guarantees import guarantees
+from secagg.runs.results import LINKS, Summary
 from secagg.storage.party_folder import NODES, RELAYS, ByName, open_party
 from tests.commands import SITES, agree, enrol_everyone, secagg
+from tests.reports.folders import a_round, write_run
 
 PROPOSE = "plan propose local *.bulletin.json"
 USUAL = {"scheme": "mask", "filter": "auto", "colluders": 1, "min_sites": None}
@@ -147,6 +151,15 @@ def test_files_without_a_relay_do_not_mention_one(enrolled):
 def test_a_plan_refuses_these_relays(sites, relays, cause):
     with pytest.raises(SecAggError, match=f"relays: .*{cause}"):
         draft_plan(sites, relays=relays, **USUAL)
+
+
+def test_a_report_does_not_take_a_relay_for_a_site(tmp_path):
+    out = write_run(tmp_path / "out", a_round(sites=SITES), sites=3, relays=1)
+    (out / LINKS).write_text((out / LINKS).read_text().replace("referee", "near"))
+    Summary.find(out).model_copy(update={"relays": ["near"]}).write(out)
+    run = StoredRun.read(out)
+    assert run.sites == sorted(SITES)
+    assert any("counts as the coordinator" in each.detail for each in guarantees(run))
 
 
 def test_only_the_local_engine_starts_relays(tmp_path):

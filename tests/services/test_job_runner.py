@@ -48,7 +48,10 @@ def proposed(rounds, signers=SITES):
 
 
 def running(*connected):
-    seen = {name: Connection(connected=name in connected, second_at=None) for name in SITES}
+    seen = {
+        name: Connection(connected=name in connected, second_at=None)
+        for name in {*SITES, *connected}
+    }
     return job_runner.running_jobs(HUB, lambda: seen)
 
 
@@ -72,6 +75,17 @@ def test_the_first_approved_job_waits_for_its_sites_until_it_is_cancelled():
         eventually(lambda: "waiting for" in progress_of(second))
     assert (progress_of(unapproved), progress_of(first)) == ("", "cancelled: ")
     assert held_plan(HUB) == second.text
+
+
+def test_a_relay_does_not_count_towards_the_sites_that_a_job_needs():
+    Home(Path("east")).enrol("relay", "east")
+    change("east", lambda _: None)
+    job = proposed(2)
+    assert job.plan.relays == {"east-relay": "east"}
+    with running("north", "east", "east-relay"):
+        eventually(lambda: progress_of(job))
+        eventually(lambda: progress_of(job) != "running: starting")
+        assert progress_of(job) == "running: waiting for west"
 
 
 @pytest.mark.long

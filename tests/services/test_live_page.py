@@ -127,6 +127,20 @@ def test_an_open_page_follows_a_federation_from_no_plan_to_a_stopped_run(browser
     assert browser.asked() == {page.url}
 
 
+def test_relays_are_shown_apart_from_the_sites(page, monkeypatch):
+    for relay, connected in {"near": True, "far": False, "gone": None}.items():
+        secagg(f"relay init {relay} --name {relay} --org east.bulletin.json")
+        secagg(f"org enrol east-root {relay}.request.json")
+        if connected is not None:
+            monkeypatch.setitem(CONNECTIONS, relay, Connection(connected=connected, second_at=None))
+    agree()
+    text = " ".join(re.sub("<.*?>", "", page.html()).split())
+    for words in ("2 of 3", "near is connected", "far is not connected", "gone is revoked"):
+        assert words in text
+    assert [page.gauge("relay_connected", relay=name) for name in ("near", "far")] == [1, 0]
+    assert page.gauge("site_connected", site="near") is None
+
+
 def test_an_open_page_says_when_the_coordinator_is_gone_and_comes_back_with_it(browser):
     with serving() as page:
         assert "does not answer" not in browser.open(page.url)[0]
