@@ -30,6 +30,12 @@ _Joined = Annotated[
         metavar="HOST:PORT", help="Where the coordinator is.", show_default="where it joined"
     ),
 ]
+Relay = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT", help="A relay of the plan, for the site's models and uploads."
+    ),
+]
 Page = Annotated[
     str | None,
     typer.Option(
@@ -111,11 +117,11 @@ def serve_issuer(
         threading.Event().wait()
 
 
-def check_site(folder: Folder, coordinator: _Joined = None) -> None:
+def check_site(folder: Folder, coordinator: _Joined = None, relay: Relay = None) -> None:
     """Check everything that a site needs, and say how to fix what is wrong."""
     from secagg.services.preflight import site_checks
 
-    _show(site_checks(folder, coordinator))
+    _show(site_checks(folder, coordinator, relay))
 
 
 def check_relay(folder: Folder, coordinator: _Joined = None) -> None:

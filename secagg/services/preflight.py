@@ -1,6 +1,7 @@
 """What a site or a relay can check before it starts. Each failure says how to put it right."""
 
 import base64
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from secagg.enrolment.invitation import Link, coordinator_context
 from secagg.enrolment.planning import DAY
 from secagg.enrolment.succession import in_line
 from secagg.enrolment.trust import held_plan
-from secagg.errors import ConfigError, Declined, SecAggError
+from secagg.errors import ConfigError, Declined, SecAggError, printable
 from secagg.identity.tokens import date
 from secagg.protocol.distance import in_words
 from secagg.protocol.party import Party
@@ -33,6 +34,7 @@ from secagg.storage.disk import DiskStore
 from secagg.storage.party_folder import (
     NODES,
     POLICY,
+    RELAYS,
     STATE,
     ByName,
     open_party,
@@ -78,8 +80,10 @@ def _wrong_folder(folder: Path, party: Party, wanted: str) -> ConfigError:
     return ConfigError(f"{folder} is {whose}'s folder, not a {wanted}'s")
 
 
-def site_checks(folder: Path, coordinator: str | None) -> Iterator[Check]:
-    return _node_checks(folder, coordinator, open_site, own_checks)
+def site_checks(folder: Path, coordinator: str | None, relay: str | None = None) -> Iterator[Check]:
+    yield from _node_checks(folder, coordinator, open_site, own_checks)
+    if relay and held_plan(folder):
+        yield _check("relay", partial(_relay, folder, relay))
 
 
 def relay_checks(folder: Path, coordinator: str | None) -> Iterator[Check]:
@@ -183,6 +187,32 @@ def _token(folder: Path) -> str:
     days = (until - party.clock()) / DAY
     version = Revocations(party, store).about(party.name).version
     return f"valid until {date(until)}, for {days:.0f} more days (bulletin {version})"
+
+
+def _relay(folder: Path, address: str) -> str:
+    host_and_port("--relay", address)
+    if not (certificates := ByName.find(folder / RELAYS)):
+        raise ConfigError("the plan has no relay, or all are revoked: leave out --relay")
+    for name, certificate in certificates.items():
+        try:
+            pinned = tls.trusting(certificate.decode(), by_name=False)
+            with (
+                httpx.Client(verify=pinned, timeout=_PATIENCE_SECONDS) as client,
+                client.stream("GET", f"https://{address}{PROBE_ROUTE}"),
+            ):
+                return f"{address} answers, with the certificate of {name}"
+        except (ssl.SSLError, ValueError):  # its organisation published something else
+            continue
+        except httpx.HTTPError as error:
+            if tls.BAD_CERTIFICATE not in str(error):
+                raise ConfigError(
+                    f"cannot reach {address} ({printable(str(error) or 'no answer')}): check that "
+                    "the relay is running, and that the firewalls at both ends allow this port"
+                ) from None
+    raise ConfigError(
+        f"the certificate of {address} is not that of {' or '.join(certificates)}: check the "
+        "address, and accept the latest bulletins"
+    )
 
 
 def _serving(folder: Path) -> str:

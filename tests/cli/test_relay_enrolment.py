@@ -1,7 +1,10 @@
 """Enrolling relays with the commands: who gets which keys, and what a plan says of them."""
 
 import json
+import re
 import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -12,10 +15,12 @@ from secagg.config.loading import find_config, load_config
 from secagg.enrolment import tls
 from secagg.enrolment.planning import draft_plan, plan_text
 from secagg.enrolment.public_files import Request
+from secagg.identity.evidence import software_evidence
 from secagg.reports.comparison import StoredRun
 from secagg.reports.guarantees import guarantees
 from secagg.runs.results import LINKS, Summary
-from secagg.storage.party_folder import NODES, RELAYS, ByName, open_party
+from secagg.services import issuer
+from secagg.storage.party_folder import NODES, RELAYS, ByName, open_party, update_policy
 from tests.commands import SITES, agree, enrol_everyone, secagg
 from tests.reports.folders import a_round, write_run
 
@@ -111,9 +116,35 @@ def test_a_relays_folder_has_a_status_and_a_backup(agreed):
     assert tls.public_pem(restored) == table("hub", NODES)["east-relay"]
 
 
+def test_a_relay_gets_its_token_from_the_issuer(agreed):
+    expected = f'kind = "software"\nmeasurements = ["{software_evidence().measurement}"]'
+    Path("references.toml").write_text(f"[members.east-relay]\n{expected}")
+    before = open_party(Path("east-relay"))[0].token
+    with issuer.serving(Path("east-root"), Path("references.toml"), "127.0.0.1:0") as address:
+        update_policy(Path("east-relay"), attestation={"issuer": address})
+        secagg("token renew east-relay")
+    assert open_party(Path("east-relay"))[0].token != before
+    assert "coordinator would accept it" in secagg("token inspect east-relay --at hub")
+
+
+def test_a_sites_check_knows_a_relay_by_its_certificate(agreed):
+    def finding(holder):
+        with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+            context = tls.serving(Path(holder, tls.CERTIFICATE), Path(holder, tls.KEY))
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+            address = f"127.0.0.1:{server.server_port}"
+            shown = secagg(f"site check north --coordinator {address} --relay {address}", status=1)
+            server.shutdown()
+        return shown
+
+    assert re.search("ok +relay .* the certificate of west-relay", finding("west-relay"))
+    assert re.search("FAIL +relay .* is not that of east-relay or west-relay", finding("hub"))
+
+
 def test_mistakes_with_a_relay_are_named(agreed):
     secagg("relay init north --name north --org north.bulletin.json")
-    nowhere = "--coordinator 127.0.0.1:1"
+    nowhere = "--coordinator 127.0.0.1:0"
     for line, cause in {
         "relay init new --name referee --org east.bulletin.json": "'referee' is reserved",
         "org enrol north-root north.request.json": "north is enrolled as a site",
