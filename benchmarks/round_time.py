@@ -23,6 +23,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
+from floor import FLOORS, run_floor
+from floor import site as floor_site
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
@@ -111,6 +113,8 @@ def client_app(name, folder):
             client_fn=lambda context: LegacyClient(context.node_config["partition-id"]).to_client(),
             mods=[secaggplus_mod],
         )
+    if name in FLOORS:
+        return partial(floor_site, name, folder, SITES, trained)
     app = ClientApp(mods=[] if name == PLAIN else [secagg.SecureMod(folder)])
     app.train()(train)
     return app
@@ -179,6 +183,8 @@ def measure(name, grid, context, model, rounds, folder):
     strategy = FedAvg(fraction_evaluate=0, min_train_nodes=SITES, min_available_nodes=SITES)
     if name == PEER:
         run_peer(grid, context, model, rounds, ended)
+    elif name in FLOORS:
+        run_floor(name, grid, model, rounds, ended)
     elif name == PLAIN:
         strategy.start(grid, array_record(model), rounds, evaluate_fn=ended)
     else:
@@ -226,7 +232,8 @@ def compare(options, grid, context):
         print(f"\n{SITES} sites, {size:,} parameters; one site's masks take {floor(size):.3f} s\n")
         print(f"| | {' | '.join(COLUMNS)} |\n{'|---' * (1 + len(COLUMNS))}|")
         rows, shown = {}, 0
-        for name in (PEER, PLAIN, *(options.only or (QUICK if options.quick else OURS))):
+        ours = options.only or (QUICK if options.quick else OURS)
+        for name in (PEER, PLAIN, *ours, *(FLOORS if options.floors else ())):
             timed = 11 if size < 2_000_000 and not options.slow else 1 if "CKKS" in name else 5
             place = "/dev/shm" if name == IN_MEMORY else SCRATCH
             with tempfile.TemporaryDirectory(dir=place) as folder:
@@ -244,6 +251,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--parameters", type=int, nargs="+")
     parser.add_argument("--only", nargs="+", choices=OURS, metavar="ROW", help="which of ours")
+    parser.add_argument("--floors", action="store_true", help="add the trips and primitives alone")
     parser.add_argument("--quick", action="store_true", help="masks alone, under each judge")
     parser.add_argument("--rounds", type=int, help="how many are timed")
     parser.add_argument("--slow", action="store_true", help=f"real processes, at {DESCRIPTION}")

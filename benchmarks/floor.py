@@ -1,0 +1,98 @@
+"""The least that a round of the protocol could cost: its trips and its primitives, and no more.
+
+Sites and server hash, mask, sketch, sign, verify, seal and flush as often as in a short round of
+10 sites. They parse nothing, check nothing and keep no state, and the jury does no arithmetic.
+"""
+
+import os
+from functools import cache
+
+import numpy as np
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+
+from secagg.crypto.hashing import sha256
+from secagg.crypto.masks import WORD, Mask, Masker
+from secagg.crypto.sealing import SealingKey, seal
+from secagg.crypto.signing import SigningKey, verify_once
+from secagg.protocol.derivations import model_digest
+from secagg.protocol.wire import Packet
+from secagg.tensors import sketch
+from secagg.tensors.fixed_point import encode
+from secagg.tensors.layout import raw
+from secagg.transports.flower import records
+from secagg.transports.flower.transport import round_trips
+
+# For each trip, the signatures that a site verifies and those that it makes.
+FLOORS = {
+    "floor, no filter": {"train": (1, 2), "confirm": (12, 2)},
+    "floor, `auto`": {"train": (1, 2), "sketch": (12, 1), "confirm": (1, 2)},
+    "floor, a jury": {"train": (1, 2), "sketch": (12, 1), "jury": (11, 1), "confirm": (1, 2)},
+}
+SEED, SHARE = bytes(32), bytes(12_000)
+
+
+@cache
+def keys():
+    key = SigningKey.generate()
+    return key, key.sign("floor", SEED), SealingKey.from_seed(SEED)
+
+
+def signatures(verified, made):
+    key, signature, _ = keys()
+    for _ in range(verified):
+        verify_once.cache_clear()
+        key.public.verify(signature, "floor", SEED)
+    for _ in range(made):
+        key.sign("floor", SEED)
+
+
+def masker(count):
+    return Masker(Mask(bytes([n]) * 32) for n in range(count))
+
+
+def site(name, folder, sites, train, message, context):
+    step, bulk = records.read_packet(message.content).step, b""
+    change = os.path.join(folder, f"change-{context.node_id}")
+    if step == "train":
+        model = records.sole_tensors(message.content)
+        model_digest(model)
+        new = train(model.values(), context.node_config["partition-id"])
+        moved = (after - before for after, before in zip(new, model.values(), strict=True))
+        words = np.concatenate([*encode((each, 2.0**20) for each in moved)])
+        if "sketch" in FLOORS[name]:
+            words.tofile(change)
+        masker(sites).apply(words)
+        sha256(bulk := raw(words))
+    elif step == "sketch":
+        sketch.sketch(SEED, [np.memmap(change, WORD, "r")])
+        os.unlink(change)
+    elif step == "jury":
+        for _ in range(sites):
+            keys()[2].unseal(seal(keys()[2].public, SHARE, b""), b"")
+    signatures(*FLOORS[name][step])
+    with open(os.path.join(folder, f"answer-{context.node_id}"), "wb", buffering=0) as answer:
+        answer.write(SHARE)
+        os.fsync(answer.fileno())
+    return Message(records.packet_records(Packet(step, 0, SHARE, bulk)), reply_to=message)
+
+
+def run_floor(name, grid, model, rounds, ended):
+    nodes = sorted(grid.get_node_ids())
+    ended()
+    for _ in range(rounds):
+        model_digest(model)
+        total = np.zeros(sum(values.size for values in model.values()), WORD)
+        for step, (_, made) in FLOORS[name].items():
+            signatures(0, 1)
+            content = records.packet_records(Packet(step, 0, SHARE))
+            if step == "train":
+                sent = {"arrays": records.array_record(model), "config": ConfigRecord()}
+                content.update(records.lent(RecordDict(sent)))
+            messages = (Message(content, node, MessageType.TRAIN) for node in nodes)
+            for _, reply in round_trips(grid, messages, None):
+                signatures(made, 0)
+                if len(bulk := records.read_packet(reply).bulk):
+                    sha256(bulk)
+                    total += np.frombuffer(bulk, WORD)
+        masker(len(nodes)).apply(total)
+        ended()
