@@ -6,6 +6,7 @@ Sites and server hash, mask, sketch, sign, verify, seal and flush as often as in
 
 import os
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
@@ -52,7 +53,7 @@ def masker(count):
 
 def site(name, folder, sites, train, message, context):
     step, bulk = records.read_packet(message.content).step, b""
-    change = os.path.join(folder, f"change-{context.node_id}")
+    change = Path(folder, f"change-{context.node_id}")
     if step == "train":
         model = records.sole_tensors(message.content)
         model_digest(model)
@@ -65,12 +66,12 @@ def site(name, folder, sites, train, message, context):
         sha256(bulk := raw(words))
     elif step == "sketch":
         sketch.sketch(SEED, [np.memmap(change, WORD, "r")])
-        os.unlink(change)
+        change.unlink()
     elif step == "jury":
         for _ in range(sites):
             keys()[2].unseal(seal(keys()[2].public, SHARE, b""), b"")
     signatures(*FLOORS[name][step])
-    with open(os.path.join(folder, f"answer-{context.node_id}"), "wb", buffering=0) as answer:
+    with Path(folder, f"answer-{context.node_id}").open("wb", buffering=0) as answer:
         answer.write(SHARE)
         os.fsync(answer.fileno())
     return Message(records.packet_records(Packet(step, 0, SHARE, bulk)), reply_to=message)

@@ -5,7 +5,14 @@
 
 from pathlib import Path
 
-from secagg.protocol.steps import ENROLMENT_STEPS, FIRST_STEPS, MOVES, REFEREE_STEPS, Step
+from secagg.protocol.steps import (
+    ENROLMENT_STEPS,
+    FIRST_STEPS,
+    MOVES,
+    REFEREE_STEPS,
+    RELAY_STEPS,
+    Step,
+)
 
 PAGE = Path(__file__).with_name("protocol.md")
 BEGIN = "<!-- `make docs` draws this diagram from secagg/protocol/steps.py. -->\n"
@@ -14,7 +21,7 @@ END = "<!-- The drawn diagram ends here. -->\n"
 
 def diagram() -> str:
     """Return a Mermaid flowchart with a box for each step of a round, and an arrow to each next."""
-    steps = [step for step in MOVES if step not in ENROLMENT_STEPS]
+    steps = [step for step in MOVES if step not in ENROLMENT_STEPS + RELAY_STEPS]
     lines = [
         "start((start))",
         *map(_box, steps),

@@ -101,6 +101,10 @@ def bulk_digest(context: bytes, sender: str, bulk: Bytes) -> bytes:
     return state.finalize()
 
 
+def rest_digest(context: bytes, sender: str, rest: Bytes) -> bytes:
+    return digest("rest", context, sender, rest)
+
+
 def checksum_seed(context: bytes) -> bytes:
     return digest("checksum seed", context)
 

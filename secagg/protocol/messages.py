@@ -292,10 +292,28 @@ class Upload(Dealing):
     commitments: BySite[Digest] = {}  # to each pair seed, and under its own name to its self seed
     shares: BySite[SealedShares] = {}  # by holder
     checksums: bytes = b""  # in place of those two under CKKS, sealed to the referee
+    rest: Digest | None = Field(None, exclude_if=is_unset)  # of the words that no relay adds up
 
     @classmethod
     def max_bytes(cls, sites: int) -> int:
         return super().max_bytes(sites) + MAX_CHECKSUM_BYTES
+
+
+class Gather(Request):
+    """Asks a relay to add up the first `words` of these uploads, which have `size` words each."""
+
+    context: Digest
+    uploads: BySite[Digest]
+    size: Count
+    words: Count
+
+
+class Gathered(Statement):
+    """A relay's word on which uploads it has added up."""
+
+    request: Digest
+    uploads: BySite[Digest]
+    sum: Digest  # the SHA-256 of the sum, which travels beside this statement
 
 
 class Draw(Request):

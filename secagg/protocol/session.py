@@ -163,6 +163,8 @@ class Session(CheckedRecord):
             raise PeerError(COORDINATOR, "began a round on another roster")
         if REFEREE in train.cohort:
             raise PeerError(COORDINATOR, "put the referee in the cohort")
+        if relays := party.plan.relays.keys() & train.cohort:
+            raise PeerError(COORDINATOR, f"put the relay {min(relays)} in the cohort")
         for site in (*train.cohort, REFEREE) if party.plan.referee else train.cohort:
             if site not in self.members:
                 raise PeerError(COORDINATOR, f"put {site}, who is not enrolled, in a round")

@@ -26,6 +26,7 @@ class Step(StrEnum):
     KEY = "key"
     TRAIN = "train"
     UPLOAD = "upload"
+    GATHER = "gather"
     SKETCH = "sketch"
     JURY = "jury"
     JUDGE = "judge"
@@ -64,6 +65,7 @@ MOVES = {
         (Step.SKETCH, Step.JUDGE),
         "no trip, if the early uploads stand",
     ),
+    Step.GATHER: Move(say.Gather, say.Gathered),
     Step.SKETCH: Move(say.Draw, say.SketchReport, (Step.JURY, Step.JUDGE), "with a filter"),
     Step.JURY: Move(say.ProductsRequest, say.Products, (Step.JUDGE,), "with a jury"),
     Step.JUDGE: Move(say.VerdictRequest, say.Verdict, (Step.CONFIRM, Step.OPEN)),
@@ -86,8 +88,9 @@ MOVES = {
 RIDES: dict[str, Step] = {Step.TRAIN: Step.UPLOAD, Step.CONFIRM: Step.UNMASK}
 ENROLMENT_STEPS = (Step.HELLO, Step.ROSTER, Step.PAIR, Step.LEAVE)
 REFEREE_STEPS = (Step.KEY, Step.JUDGE, Step.OPEN, Step.ARBITRATE)
+RELAY_STEPS = (Step.GATHER,)  # an errand, which is run within whichever step needs an upload
 JUROR_STEPS = (Step.JURY, Step.REVEAL)  # which a site answers whether or not it has trained
-SITE_STEPS = tuple(step for step in Step if step not in ENROLMENT_STEPS + REFEREE_STEPS)
+SITE_STEPS = tuple(s for s in Step if s not in (*ENROLMENT_STEPS, *REFEREE_STEPS, *RELAY_STEPS))
 
 
 def require_turn(step: Step, answered: Container[str]) -> None:

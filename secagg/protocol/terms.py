@@ -121,6 +121,7 @@ class Terms:
     def __init__(self, plan: Plan, plan_digest: bytes, setup: RoundSetup) -> None:
         self.plan = plan.for_round(setup.train.tally)
         self.statistics = statistics_of(plan, setup.train)
+        self._is_tally = setup.train.tally
         self.layout = self.statistics.layout
         self.cohort = plan.ordered(setup.announced)
         self.announcements = {site: setup.announced[site].announcement for site in self.cohort}
@@ -244,6 +245,16 @@ class Terms:
         """The number of words in a site's vector."""
         values = self.metrics[-1].slot.stop if self.metrics else self.layout.size
         return values - self.sixteen_bit_values // 2 + CANARY_WORDS
+
+    @property
+    def relayed_words(self) -> int:
+        """How many of a vector's first words a relay may add up: those that the sketches cover.
+
+        With no filter they are the same words. A tally has no check in any plan, and goes direct.
+        """
+        if not self.plan.relays or self._is_tally:
+            return 0
+        return self.layout.float_size - self.sixteen_bit_values // 2
 
     def scale(self, segment: Segment) -> float:
         return self._scales[segment.place]

@@ -201,7 +201,7 @@ class Packet:
     """What travels. `step` and `round` are unsigned hints that say how to verify `message`.
 
     A `passenger` saves a neighbouring step's trip. It is that step's signed statement, which for
-    `unmask` is under a lock.
+    `unmask` is under a lock. The last four fields tell the transport how `bulk` may travel.
     """
 
     step: str
@@ -210,6 +210,10 @@ class Packet:
     bulk: Bytes = field(default=b"", repr=False)
     passenger: bytes = field(default=b"", repr=False)
     protocol: int = PROTOCOL  # its sender's version; unsigned, as no promise rests on it
+    room: int = 0  # in a request: the most bytes of bulk that the reply may have
+    relays: tuple[str, ...] = ()  # in a request: those that its recipient may use
+    relayed: int = 0  # in a request: how many of an upload's first bytes they may add up
+    via: str = ""  # in a reply: the relay that has the upload, of which `bulk` is then the rest
 
     @property
     def size(self) -> int:
@@ -217,11 +221,11 @@ class Packet:
 
     def alone(self) -> "Packet":
         """Return a reply as it would be with no passenger."""
-        return replace(self, passenger=b"", bulk=b"") if self.passenger else self
+        return replace(self, passenger=b"", bulk=b"", via="") if self.passenger else self
 
     def riding(self, step: str) -> "Packet":
         """Return its passenger, as the packet of that step."""
-        return Packet(step, self.round, self.passenger, self.bulk)
+        return Packet(step, self.round, self.passenger, self.bulk, via=self.via)
 
     def signed(self, kind: type[Statement], sites: int) -> Signed:
         require_size(self.message, kind.max_packet_bytes(sites))

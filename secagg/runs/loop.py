@@ -36,6 +36,7 @@ from secagg.transports.distances import RoundTrips
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.records import TALLY, array_record
 from secagg.transports.links import LinkReport, LinkWatch
+from secagg.transports.streams.shelf import Shelf
 
 _CENSUS_ATTEMPTS = 3
 SITES_REMEDY = "have those sites' operators run `secagg site check`"
@@ -55,6 +56,7 @@ class Job:
     watch: Callable[[RoundReport, LinkReport], None] = lambda report, links: None
     tell: Callable[[str], None] = lambda news: logger.warning("secagg: %s", news)  # of each wait
     round_trips: RoundTrips | None = None
+    shelf: Shelf | None = None  # if models and uploads travel as streams
 
 
 def run_rounds(job: Job, grid: Grid) -> None:
@@ -77,6 +79,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
         spare_logs=[state / SPARE_LOG],
         resume_after=done.protocol_round,
         round_trips=job.round_trips,
+        shelf=job.shelf,
     ) as coordinator:
         coordinator.timeout, coordinator.tell = job.config.aggregation.timeout, job.tell
         _Loop(job, coordinator, done, repairs).run()

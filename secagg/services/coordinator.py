@@ -17,12 +17,11 @@ from secagg.services.control import CONTROL, LOOPBACK, SERVING, Connection, Cont
 from secagg.services.flower_runtime.superlink import SuperLink
 from secagg.services.gate import Admission, Gate
 from secagg.services.job_runner import running_jobs
-from secagg.services.listeners import serve
+from secagg.services.listeners import address_of, listener, serve
 from secagg.services.live_page import LivePage
 from secagg.services.metrics import Metrics
 from secagg.storage.disk import make_private_folder
 from secagg.storage.party_folder import STATE, open_role, role_folder
-from secagg.transports.addresses import binding
 
 _USUAL_PAGE = f"{LOOPBACK}:9470"
 
@@ -44,9 +43,9 @@ def serve_coordinator(
         stack.enter_context(holding(own / SERVING, f"a coordinator already runs in {own}"))
         (own / CONTROL).unlink(missing_ok=True)
         wanted = [("--listen", listen), ("--metrics", metrics), ("loopback", f"{LOOPBACK}:0")]
-        public, scraped, private = (stack.enter_context(_listener(*each)) for each in wanted)
+        public, scraped, private = (stack.enter_context(listener(*each)) for each in wanted)
         shown = stack.enter_context(_page_listener(page))
-        page = _address(page or _USUAL_PAGE, shown)
+        page = address_of(page or _USUAL_PAGE, shown)
         admission = Admission(own)
         link = SuperLink(own / tls.CERTIFICATE, own / tls.KEY, admission.connecting)
         board = BoardRoutes(own).app if hosted else None
@@ -59,7 +58,7 @@ def serve_coordinator(
         registry.register(Metrics(own, connections))
         Control(port=private.getsockname()[1], secret=gate.secret, page=page).write(own / CONTROL)
         stack.enter_context(running_jobs(own, connections))
-        ready(_address(listen, public), _address(metrics, scraped), page)
+        ready(address_of(listen, public), address_of(metrics, scraped), page)
 
         serve(
             {
@@ -71,23 +70,11 @@ def serve_coordinator(
         )
 
 
-def _listener(option: str, address: str) -> socket.socket:
-    with binding(option, address) as (host, port):
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener
-
-
 def _page_listener(page: str | None) -> socket.socket:
     try:
-        return _listener("--page", page or _USUAL_PAGE)
+        return listener("--page", page or _USUAL_PAGE)
     except ConfigError:
         if page:
             raise
         # A page that nobody asked for must not keep a second coordinator from starting.
-        return _listener("--page", f"{LOOPBACK}:0")
-
-
-def _address(wanted: str, listener: socket.socket) -> str:
-    return f"{wanted.rpartition(':')[0]}:{listener.getsockname()[1]}"
+        return listener("--page", f"{LOOPBACK}:0")

@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from secagg.enrolment.tls import NODE_KEY_HEADER
 from secagg.errors import logger
-from secagg.protocol.plan import plan_digest
+from secagg.protocol.plan import COORDINATOR, plan_digest
 from secagg.services.board.contents import BOARD_ROUTE
 from secagg.services.challenges import DISTANCE_ROUTE, Challenges
 from secagg.services.control import (
@@ -33,7 +34,11 @@ from secagg.services.endings import ENDINGS_ROUTE, answer_about_endings, missed_
 from secagg.services.flower_runtime.node_auth import is_signed
 from secagg.services.flower_runtime.superlink import FLEET_ROUTES, PULL_ROUTE, SuperLink
 from secagg.services.listeners import admit
+from secagg.services.quota import Quota
+from secagg.services.stream_routes import StreamRoutes
 from secagg.storage.party_folder import NODES, PLAN, ByName, read_file
+from secagg.transports.streams.client import STREAMS_ROUTE
+from secagg.transports.streams.shelf import Shelf
 
 
 class Admission:
@@ -85,6 +90,7 @@ class Admission:
 MAX_BODY_BYTES = 2**23  # Flower sends arrays in chunks of 5 MiB
 
 _SMALL_BODY_BYTES = 2**14
+_PUSH_ROUTES = {route for route in FLEET_ROUTES if "/push-" in route}
 _HOLD_SECONDS = 3.0
 _GLANCE_SECONDS = 0.01
 
@@ -105,20 +111,23 @@ class Gate:
         if self.board and path.startswith(BOARD_ROUTE):  # which guards itself
             await self.board(scope, receive, send)
             return
-        key, size = _key(headers), headers.get("content-length", "0")
+        key, size = _key(headers), int(headers.get("content-length", 0))
+        most = MAX_BODY_BYTES if (pushes := path in _PUSH_ROUTES) else _SMALL_BODY_BYTES
         answer = None
         if path.startswith(ENDINGS_ROUTE):
             answer = self._about_endings(scope, headers, key)
         elif path.startswith(DISTANCE_ROUTE):
             request = Request(scope, receive)
             answer = await self.admission.challenges.answer(request, key, self.admission.keys)
+        elif path.startswith(STREAMS_ROUTE):
+            answer = await self._streams.answer(Request(scope, receive))
         elif path not in (*FLEET_ROUTES, PROBE_ROUTE):
             answer = Response(status_code=HTTPStatus.NOT_FOUND)
         elif not key or key not in self.admission.keys.values():
             answer = Response(status_code=HTTPStatus.UNAUTHORIZED)
-        elif "transfer-encoding" in headers or int(size) > MAX_BODY_BYTES:
+        elif "transfer-encoding" in headers or size > most:
             answer = Response(status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-        elif int(size) > _SMALL_BODY_BYTES and not is_signed(headers, key):
+        elif pushes and not is_signed(headers, key):  # or a stranger could use up its quota
             answer = Response(status_code=HTTPStatus.UNAUTHORIZED)
         elif path == PROBE_ROUTE:
             answer = Response(
@@ -127,21 +136,41 @@ class Gate:
         if answer:
             await answer(scope, receive, send)
             return
-        asked_at = time.time()
+        await self._to_flower(scope, receive, send, key, size)
+
+    async def _to_flower(
+        self, scope: Scope, receive: Receive, send: Send, key: bytes, size: int
+    ) -> None:
+        asked_at, keys, taken = time.time(), self.admission.keys, asyncio.Event()
+        party = next((name for name, own in keys.items() if own == key), "")
 
         async def watched(scope: Scope, receive: Receive, send: Send) -> None:
             async def watching(message: Message) -> None:
                 if message["type"] == "http.response.start" and message["status"] == HTTPStatus.OK:
+                    taken.set()
                     admit(scope, key)
                     self.admission.heard(key, asked_at)
                 await send(message)
 
             await self.link.app(scope, receive, watching)
 
-        if path == PULL_ROUTE and int(size) <= _SMALL_BODY_BYTES:
-            await self._pull(watched, scope, await Request(scope, receive).body(), send, key)
-        else:
+        if scope["path"] == PULL_ROUTE:
+            answer = await self._pull(watched, scope, await Request(scope, receive).body(), key)
+            if not _is_empty(answer) and answer[0]["status"] == HTTPStatus.OK:
+                self._quota.renew(party)
+            for message in answer:
+                await send(message)
+        elif scope["path"] not in _PUSH_ROUTES:
             await watched(scope, receive, send)
+        elif self._quota.charge(party, size, len(keys)):
+            try:
+                await watched(scope, receive, send)
+            finally:
+                if not taken.is_set():
+                    self._quota.refund(party, size)
+        else:
+            logger.warning("secagg: %s tried to send more than this step allows", party)
+            await Response(status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)(scope, receive, send)
 
     async def private(self, scope: Scope, receive: Receive, send: Send) -> None:
         """On loopback, for whoever can read the coordinator's folder."""
@@ -157,6 +186,19 @@ class Gate:
         else:
             await self.link.app(scope, receive, send)
 
+    @cached_property
+    def _quota(self) -> Quota:
+        return Quota(self.folder)
+
+    @cached_property
+    def _streams(self) -> StreamRoutes:
+        shelf = Shelf(self.folder)
+
+        async def allowed(party: str) -> int:
+            return shelf.allowance.streamed.get(party, 0)
+
+        return StreamRoutes(COORDINATOR, shelf, lambda: self.admission.keys, allowed)
+
     def _about_endings(self, scope: Scope, headers: Headers, key: bytes) -> Response:
         missed = missed_by(self.folder, key, self.admission.keys)
         if not ((missed or key in self.admission.keys.values()) and is_signed(headers, key)):
@@ -164,16 +206,14 @@ class Gate:
         admit(scope, key)
         return answer_about_endings(scope["path"], missed)
 
-    async def _pull(self, app: ASGIApp, scope: Scope, body: bytes, send: Send, key: bytes) -> None:
+    async def _pull(self, app: ASGIApp, scope: Scope, body: bytes, key: bytes) -> list[Message]:
         """Hold back "no message", so that an idle node polls seldom, yet gets its work at once."""
         answer = await _answer(app, scope, body)
-        is_empty = answer[0]["status"] == HTTPStatus.OK and not any(m.get("body") for m in answer)
-        if is_empty and await self._has_message_soon(key):
+        if _is_empty(answer) and await self._has_message_soon(key):
             again = await _answer(app, scope, body)
             if again[0]["status"] == HTTPStatus.OK:  # unless its signature has since expired
                 answer = again
-        for message in answer:
-            await send(message)
+        return answer
 
     async def _has_message_soon(self, key: bytes) -> bool:
         deadline = time.monotonic() + _HOLD_SECONDS
@@ -194,6 +234,10 @@ async def _answer(app: ASGIApp, scope: Scope, body: bytes) -> list[Message]:
 
     await app({**scope, "state": {**scope.get("state", {})}}, request.get, keep)
     return answer
+
+
+def _is_empty(answer: list[Message]) -> bool:
+    return answer[0]["status"] == HTTPStatus.OK and not any(each.get("body") for each in answer)
 
 
 def _key(headers: Headers) -> bytes:

@@ -1,4 +1,4 @@
-"""The coordinator's ports: how long a connection may idle, how many there may be, and a clean stop.
+"""A service's ports: how long a connection may idle, how many there may be, and a clean stop.
 
 A connection is a stranger's until an app calls `admit`. At the cap a stranger makes room for the
 newcomer, so that a flood neither uses up the descriptors nor keeps a site from connecting.
@@ -22,6 +22,7 @@ from uvicorn.loops.auto import auto_loop_factory
 from uvicorn.protocols.http.h11_impl import H11Protocol  # which bounds a request's headers
 
 from secagg.errors import logger
+from secagg.transports.addresses import binding
 
 FIRST_REQUEST_SECONDS = 10.0  # for the TLS handshake and a request's headers
 MOST_STRANGERS = 512
@@ -33,6 +34,19 @@ _STOP_SECONDS = 5.0
 _CONNECTION = "secagg.connection"
 
 Ports = Mapping[socket.socket, tuple[ASGIApp, ssl.SSLContext | None]]
+
+
+def listener(option: str, address: str) -> socket.socket:
+    with binding(option, address) as (host, port):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        bound = socket.create_server((host, port), family=family)
+    bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return bound
+
+
+def address_of(wanted: str, bound: socket.socket) -> str:
+    """Return the address that was asked for, with the port that was taken."""
+    return f"{wanted.rpartition(':')[0]}:{bound.getsockname()[1]}"
 
 
 def serve(ports: Ports) -> None:

@@ -26,13 +26,18 @@ from secagg.services.site_watch import SiteWatch
 from secagg.storage.disk import make_private_folder
 from secagg.storage.party_folder import STATE, open_party, read_party_key
 from secagg.transports.addresses import host_and_port
+from secagg.transports.flower.courier import Courier
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.records import read_packet
 from secagg_clients.app import build as build_client
 
 
-def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> None:
+def serve_site(
+    folder: Path, coordinator: str, metrics: str | None = None, relay: str | None = None
+) -> None:
     host_and_port("--coordinator", coordinator)
+    if relay:
+        host_and_port("--relay", relay)
     folder = folder.absolute()
     name, _ = read_party_key(folder)
     make_private_folder(folder / STATE)
@@ -65,9 +70,13 @@ def serve_site(folder: Path, coordinator: str, metrics: str | None = None) -> No
             return error_reply(message, reason, Cause.FAILED, name)
 
         def handle(message: Message, context: Context) -> Message:
-            with working:
-                return watch.answering(message, partial(answer, message, context))
+            def watched(whole: Message) -> Message:
+                return watch.answering(whole, partial(answer, whole, context))
 
+            with working:
+                return courier.carry(message, watched)
+
+        courier = Courier(folder, coordinator, relay)
         key = tls.read_key(folder / tls.NODE_KEY)
         with catching_up(folder, coordinator), responding(folder, coordinator) as working:
             run_supernode(

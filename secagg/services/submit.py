@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ from secagg.storage.party_folder import open_role
 from secagg.training.catalogue import load_trainer
 from secagg.transports.distances import RoundTrip
 from secagg.transports.links import LinkReport
+from secagg.transports.streams.shelf import Shelf
 
 Tell = Callable[[str], None]
 
@@ -108,8 +110,11 @@ def run_on_coordinator(job: Job, client: httpx.Client, tell: Tell) -> None:
     def round_trips() -> dict[str, RoundTrip]:
         return {site: c.round_trip for site, c in connections(client).items() if c.round_trip}
 
-    job = replace(job, round_trips=round_trips)
-    with new_run(client) as grid:
+    job = replace(job, round_trips=round_trips, shelf=(shelf := Shelf(own)))
+    shelf.clear()  # of what a crash left
+    with ExitStack() as stack:
+        stack.callback(shelf.clear)
+        grid = stack.enter_context(new_run(client))
         run_rounds(replace(job, await_sites=await_sites, watch=publish, tell=tell), grid)
     if absent := keep_ending(own, job.out):
         tell(f"{', '.join(absent)} missed the end of the run, and will get the model once back")

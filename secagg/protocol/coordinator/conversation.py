@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from secagg.crypto.masks import WORD
 from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
@@ -33,12 +34,29 @@ class Conversation:
             if id(each) not in packets:  # one that goes to many is signed once
                 signed = each if isinstance(each, Signed) else each.sign(ledger.party.key)
                 bulk = self._scheme.bulk(step)
-                packets[id(each)] = Packet(step, ledger.scope.round, signed.pack(), bulk, passenger)
+                packet = Packet(step, ledger.scope.round, signed.pack(), bulk, passenger)
+                packets[id(each)] = self._with_room(packet)
         requests = {party: packets[id(each)] for party, each in said.items()}
         for party, bulk in self._judge.bulks(ledger, step).items():
             if party in requests:
                 requests[party] = replace(requests[party], bulk=bulk)
         return requests
+
+    def _with_room(self, packet: Packet) -> Packet:
+        """Say how much may travel beside the reply, so that no more is ever stored."""
+        ledger, step = self._ledger, packet.step
+        if step is Step.SKETCH:
+            return replace(packet, room=self._judge.report_bytes(ledger))
+        if step is Step.TRAIN:
+            packet = replace(packet, relays=ledger.state.relays)
+            if not ledger.state.setup.train.invites:
+                return packet
+            ledger = ledger.if_early()
+        elif step is not Step.UPLOAD:
+            return packet
+        room = SCHEMES[ledger.party.plan.scheme].upload_bytes(ledger.terms)
+        relayed = ledger.terms.relayed_words * WORD.itemsize
+        return replace(packet, room=room, relays=ledger.state.relays, relayed=relayed)
 
     def check_reply(self, reply: Statement, packet: Packet) -> None:
         """Raise for a bad reply. Others would refuse any request that enclosed it."""
@@ -52,6 +70,11 @@ class Conversation:
         match reply:
             case say.Announcement():
                 require_fitting(ledger.party.plan, ledger.state.setup, reply)
+            case say.Upload() if packet.via:
+                if packet.via not in ledger.state.relays or not ledger.terms.relayed_words:
+                    raise VerificationError("it went to a relay that this round does not use")
+                if derivations.rest_digest(reply.context, reply.sender, packet.bulk) != reply.rest:
+                    raise VerificationError("the rest of its upload is not the one that it signed")
             case say.Upload():
                 if (
                     derivations.bulk_digest(reply.context, reply.sender, packet.bulk)

@@ -11,6 +11,7 @@ from secagg.protocol.coordinator.cohort import choose_way, settle_cohort
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.evidence import keep_evidence
 from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.relaying import Relaying
 from secagg.protocol.coordinator.trend import update_trend
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.verdict import BENCHED
@@ -36,7 +37,11 @@ class Decisions:
         self._tally = ledger.state.setup.train.tally
 
     def after(self, step: Step | None, lost: Mapping[str, Reason]) -> None:
-        """End `step`, in which `lost` gave no good reply. With no step, begin the round."""
+        """End `step`, in which `lost` gave no good reply. With no step, begin the round.
+
+        Raises:
+            ErrandsDue: Uploads must be fetched first. The state has not been saved.
+        """
         ledger = self._ledger
         if step is Step.CLOSE:
             for site in (ledger.notices().keys() & ledger.state.asked) - lost.keys():
@@ -64,8 +69,10 @@ class Decisions:
         self._end(ended)
         options = ((step, self._whom_to_ask(step)) for step in following(ended))
         step, asked = next((step, asked) for step, asked in options if asked is not None)
-        # A step with nobody to ask, as when the coordinator is its own judge, ends at once.
-        return (step, asked) if asked or step is Step.CLOSE else self._next(step)
+        # A step with nobody to ask, as when the coordinator is its own judge, ends at once. Errands
+        # need the terms to be saved first.
+        waits = step is Step.CLOSE or (step is Step.UPLOAD and self._plan.relays)
+        return (step, asked) if asked or waits else self._next(step)
 
     def _whom_to_ask(self, step: Step) -> Sequence[str] | None:
         """Return None if this round does not need the step."""
@@ -97,6 +104,7 @@ class Decisions:
                     choose_way(ledger)
                 ledger.remember(uploads=ledger.state.reputation.uploads + 1)
             case Step.UPLOAD:
+                Relaying(ledger).gather()
                 self._scheme.require_enough(step)
                 uploads = ledger.replies(say.Upload)
                 ledger.change(uploads={site: upload.hidden for site, upload in uploads.items()})
@@ -189,12 +197,14 @@ class Decisions:
         if self._plan.filtered:
             opened = terms.sketch_of(ledger.sketch_seed, total)
             if not self._judge.is_sum_of_accepted(ledger, opened):
+                Relaying(ledger).doubt()
                 raise CheckFailed("the opened sum does not match the accepted sketches")
             if self._plan.grouped:
                 total, warnings = held_to_sizes(terms, ledger.accepted, total)
                 ledger.warn(*warnings)
             update_trend(ledger, total)
         elif fault := unfiltered_fault(terms, ledger.accepted, total):
+            Relaying(ledger).doubt()
             raise CheckFailed(fault)
         ledger.keep_sum(total)
         ledger.change(reputation=ledger.state.reputation.after_sum(ledger.state.setup))

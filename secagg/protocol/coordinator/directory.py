@@ -60,6 +60,9 @@ class Directory(Record):
             and entry.dealt == self.roster_version
         }
 
+    def serving(self, relays: Iterable[str]) -> tuple[str, ...]:
+        return tuple(relay for relay in relays if relay in self.ready.values())
+
     def name_at(self, address: str) -> str:
         """Return the member at an address, or else whom it claims to be, if nobody else is."""
         claimed = self.claims.get(address)

@@ -33,7 +33,7 @@ def keep_evidence(ledger: Ledger) -> None:
     place = _place(ledger)
     for site in {dealer for _, dealer in shown}:
         store.put(f"{place}/shares-{site}", ledger.dealt(site))
-    for site in state.liars.keys() & state.uploads.keys():  # a juror need not have one
+    for site in filter(ledger.has_hidden, state.liars):  # a juror need not have one
         store.put(f"{place}/upload-{site}", ledger.hidden(site))
     Evidence(
         liars=state.liars,

@@ -27,6 +27,7 @@ from secagg.tensors.layout import raw
 
 _STATE = f"{RUN}/state"
 _ROUND = f"{RUN}/round"
+RELAYED = f"{_ROUND}/relayed"
 TREND = f"{RUN}/trend"
 OF_A_ROUND = (_STATE, _ROUND, TREND)
 _STEP_OF = {move.reply: step for step, move in MOVES.items()}
@@ -37,12 +38,16 @@ class Reputation(Record):
 
     memory: dict[str, float] = {}  # the filter's, unless a referee keeps it
     penalties: dict[str, Penalties] = Field({}, alias="standings")
+    relays: dict[str, Penalties] = {}  # apart, since the sites' are told and counted
     search: Bisection = Bisection()
     trend: str = ""  # the key under which it is stored
     rounds: int = 0  # of training: quarantine is counted in these, and not in tallies
     uploads: int = 0  # the rounds in which any site was asked for one
     training: Forecast = Forecast()
     tallies: Forecast = Forecast()
+
+    def may_serve(self, relay: str) -> bool:
+        return not self.relays.get(relay, Penalties()).is_out(self.rounds)
 
     def forecast(self, tally: bool) -> Forecast:
         return self.tallies if tally else self.training
@@ -94,6 +99,7 @@ class RoundState(Record):
     warnings: tuple[str, ...] = ()
     jury: JuryState = JuryState()
     all_current: bool = False  # whether every member speaks this version of the protocol
+    relays: tuple[str, ...] = ()  # those that the sites may use
 
 
 class Ledger:
@@ -217,8 +223,8 @@ class Ledger:
         self.state.save(self.store, _STATE)
 
     def keep(self, step: Step, site: str, signed: Signed, bulk: Bytes) -> None:
-        if step in (Step.UPLOAD, Step.OPEN):
-            self.store.put(f"{_ROUND}/hidden/{site}", bulk)
+        if step in (Step.UPLOAD, Step.OPEN) and len(bulk):
+            self.keep_hidden(site, bulk)
         elif step is Step.SKETCH and len(bulk):
             self.store.put(f"{_ROUND}/dealt/{site}", bulk)
         signed.save(self.store, f"{_ROUND}/{step}/{site}")
@@ -229,6 +235,7 @@ class Ledger:
             self.store.erase(f"{_ROUND}/{step}/{site}")
             if step is Step.UPLOAD:
                 self.store.erase(f"{_ROUND}/hidden/{site}")
+                self.store.erase(f"{RELAYED}/rest/{site}")
 
     def keep_locked(self, site: str, locked: Locked) -> None:
         locked.save(self.store, f"{_ROUND}/locked/{site}")
@@ -272,6 +279,13 @@ class Ledger:
     def replies(self, kind: type[AnyStatement]) -> dict[str, AnyStatement]:
         return {site: self.reply(kind, site) for site in self.answered(_STEP_OF[kind])}
 
+    def keep_hidden(self, party: str, hidden: Bytes) -> None:
+        self.store.put(f"{_ROUND}/hidden/{party}", hidden)
+
+    def has_hidden(self, site: str) -> bool:
+        """Return whether its upload is here, and not only in a relay's sum."""
+        return self.store.get(f"{_ROUND}/hidden/{site}") is not None
+
     def hidden(self, site: str) -> Bytes:
         return stored(self.store, f"{_ROUND}/hidden/{site}")
 
@@ -287,6 +301,7 @@ class Ledger:
     def erase_hidden(self) -> None:
         self.store.erase(f"{_ROUND}/hidden")
         self.store.erase(f"{_ROUND}/dealt")
+        self.store.erase(RELAYED)
 
     def keep_sum(self, total: Words) -> None:
         self.store.put(f"{_ROUND}/sum", raw(total))

@@ -4,10 +4,11 @@ import secrets
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
+from secagg.crypto.masks import WORD
 from secagg.crypto.signing import VerifyingKey
 from secagg.errors import VerificationError
 from secagg.protocol import derivations
@@ -20,6 +21,7 @@ from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.exchange import NO_ANSWER, Failure, Reply, bad_reply
 from secagg.protocol.coordinator.forecast import carried_over
 from secagg.protocol.coordinator.ledger import Ledger, Reputation, RoundState
+from secagg.protocol.coordinator.relaying import ErrandsDue, Relaying
 from secagg.protocol.judges.verdict import Scores
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
@@ -127,6 +129,7 @@ class Round:
             step=None,
             asked=(),
             excluded=excluded,
+            relays=directory.serving(filter(reputation.may_serve, party.plan.relays)),
         )
         if repeats:
             warning = f"the round was repeated, because {repeats.failure}"
@@ -143,6 +146,9 @@ class Round:
         return Step(self.ledger.state.step) if self.ledger.state.step else None
 
     def requests(self) -> dict[str, Packet]:
+        if self._errands:
+            asked = (party for party in self._errands if party in self._members)
+            return {self._members[party].address: self._errand(party) for party in asked}
         asked = (site for site in self.ledger.state.asked if site in self._members)
         waiting = [site for site in asked if self._awaits(site)]
         if self.step is None or not waiting:
@@ -152,11 +158,15 @@ class Round:
 
     def receive(self, address: str, reply: Reply) -> None:
         ledger, step, site = self.ledger, self.step, self._sites.get(address, "")
-        if step is None or not self._awaits(site):
+        on_errand = site in self._errands
+        if step is None or not (on_errand or self._awaits(site)):
+            return
+        if isinstance(reply, Failure) and reply.cause is Cause.REFUSED:
+            Directory.read(ledger.store).to_greet_again(address).write(ledger.store)
+        if on_errand:
+            self._end_errand(site, reply)
             return
         if isinstance(reply, Failure):
-            if reply.cause is Cause.REFUSED:
-                Directory.read(ledger.store).to_greet_again(address).write(ledger.store)
             self._lose(site, reply.at(step))
             return
         if reply.protocol != self._members[site].protocol:
@@ -168,15 +178,21 @@ class Round:
         except VerificationError as error:
             self._lose(site, bad_reply(step, error))
         else:
-            ledger.keep(step, site, signed, reply.bulk)
+            self._keep(step, site, signed, reply)
 
     def advance(self) -> None:
+        for party in self._errands:
+            self._end_errand(party, NO_ANSWER)
         if step := self.step:
             late = [site for site in self.ledger.state.asked if self._awaits(site)]
             lost = dict.fromkeys(late, NO_ANSWER.at(step)) | self.ledger.state.lost
             if step is Step.CONFIRM:
                 self._keep_unlocked()
-            Decisions(self.ledger).after(step, lost)
+            before = self.ledger.state
+            try:
+                Decisions(self.ledger).after(step, lost)
+            except ErrandsDue:
+                self.ledger.state = before
 
     def outcome(self, model: Tensors | None = None) -> Outcome:
         """Return how the round ended. `model` is the one that the sites measured changes by."""
@@ -209,6 +225,40 @@ class Round:
         Conversation(ledger).check_reply(kind.verify(signed, key, site, ledger.scope, sites), reply)
         return signed
 
+    def _keep(self, step: Step, site: str, signed: Signed, reply: Packet) -> None:
+        at_relay = step is Step.UPLOAD and reply.via
+        if at_relay:
+            Relaying(self.ledger).keep_rest(site, reply.via, reply.bulk)
+        self.ledger.keep(step, site, signed, b"" if at_relay else reply.bulk)
+
+    @property
+    def _errands(self) -> Collection[str]:
+        return Relaying(self.ledger).errands if self._plan.relays else ()
+
+    def _errand(self, party: str) -> Packet:
+        ledger = self.ledger
+        if party in self._plan.sites:  # it repeats its answer, and this time goes direct
+            request = Conversation(ledger).requests(Step.UPLOAD, [party])[party]
+            return replace(request, relays=(), relayed=0)
+        asked = Relaying(ledger).request(party)
+        signed = asked.sign(ledger.party.key).pack()
+        return Packet(Step.GATHER, asked.round, signed, room=asked.words * WORD.itemsize)
+
+    def _end_errand(self, party: str, reply: Reply) -> None:
+        relaying, failure = Relaying(self.ledger), None
+        step = Step.UPLOAD if party in self._plan.sites else Step.GATHER
+        try:
+            if isinstance(reply, Failure):
+                failure = reply.at(step)
+            elif step is Step.UPLOAD:
+                relaying.keep_upload(party, reply.bulk)
+            else:
+                signed = self._verified(say.Gathered, party, reply, self.ledger)
+                relaying.keep_gathered(say.Gathered.unpack(signed.body), reply.bulk)
+        except VerificationError as error:
+            failure = bad_reply(step, error)
+        relaying.end_errand(party, failure and str(failure))
+
     def _keep_passenger(self, step: Step, site: str, reply: Packet) -> None:
         ledger = self.ledger
         if step is Step.CONFIRM:
@@ -216,7 +266,7 @@ class Round:
             ledger.keep_locked(site, say.Locked.unpack(reply.passenger))
         elif step is Step.TRAIN and ledger.state.setup.train.invites:
             upload = self._verified(say.Upload, site, reply.riding(Step.UPLOAD), ledger.if_early())
-            ledger.keep(Step.UPLOAD, site, upload, reply.bulk)
+            self._keep(Step.UPLOAD, site, upload, reply)
         else:
             raise VerificationError("it carries a statement that nobody asked for")
 

@@ -113,8 +113,11 @@ class Run:
             file=sha256(file),
         )
         signed, answers = leave.sign(self._party.key), {}
+        plan, bare = self._party.plan, Packet(Step.LEAVE, 0, signed.pack())
+        relays = directory.serving(filter(last.reputation.may_serve, plan.relays) if last else ())
+        with_model = replace(bare, bulk=file, relays=relays)
         requests = {
-            address: Packet(Step.LEAVE, 0, signed.pack(), b"" if name == REFEREE else file)
+            address: with_model if name in plan.sites else bare
             for address, name in directory.ready.items()
         }
         for address, reply in Routed(transport, self._referee).exchange(requests):

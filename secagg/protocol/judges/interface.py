@@ -59,6 +59,10 @@ class Judge(ABC):
         """Return what each party is asked in a judge's step. The scheme encloses `uploads`."""
         return {}
 
+    def report_bytes(self, ledger: Ledger) -> int:
+        """Return the size of what travels beside a site's answer to the draw."""
+        return 0
+
     def bulks(self, ledger: Ledger, step: Step) -> Mapping[str, Bytes]:
         """Return the long bytes that travel beside a step's request to each party."""
         return {}

@@ -258,6 +258,9 @@ class Ckks(Scheme):
     def referee(self, round_: RefereeRound) -> RefereePart:
         return _AtReferee(round_)
 
+    def upload_bytes(self, terms: Terms) -> int:
+        return _ciphertext_bytes(terms) + _tag_bytes(terms)
+
     def must_remain(self, plan: Plan, cohort: int) -> int:
         return plan.min_sites
 

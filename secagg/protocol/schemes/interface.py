@@ -146,6 +146,10 @@ class Scheme(ABC):
     def referee(self, round_: RefereeRound) -> RefereePart: ...
 
     @abstractmethod
+    def upload_bytes(self, terms: Terms) -> int:
+        """Return the size of a site's hidden update."""
+
+    @abstractmethod
     def must_remain(self, plan: Plan, cohort: int) -> int:
         """Return how many sites of a cohort must stay for its sum to be opened."""
 

@@ -30,13 +30,15 @@ from secagg.storage.model_file import sha256
 from secagg.tensors.layout import Tensors
 from secagg.transports.distances import DistanceLimit, RoundTrips
 from secagg.transports.flower import records
+from secagg.transports.flower.dispatch import Dispatch
 from secagg.transports.flower.referee_link import Call, patient_call, referee_call
 from secagg.transports.flower.transport import GridTransport
 from secagg.transports.links import Trip
+from secagg.transports.streams.shelf import Shelf
 
 _ARRIVAL_SECONDS = 10
 _PATIENCE_SECONDS = 600
-_LONGEST_WAIT = 3600.0  # for the referee, if the strategy gives no timeout
+_LONGEST_WAIT = 3600.0  # for the referee or a stream, if the strategy gives no timeout
 _KEPT_TRIPS = 2**16
 
 
@@ -51,6 +53,7 @@ class GridCoordinator:
         spare_logs: Files that get a copy of each record of that log.
         resume_after: For a run that can be resumed, the last round whose outcome was kept, or 0.
         round_trips: Gives the times that bound the sites' distances, if the engine measures them.
+        shelf: Where models and uploads lie, if the engine carries them as streams.
     """
 
     def __init__(
@@ -63,11 +66,13 @@ class GridCoordinator:
         spare_logs: Sequence[Path] = (),
         resume_after: int | None = None,
         round_trips: RoundTrips | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
         self._folder, party, disk = files.open_role(folder, COORDINATOR)
         self.grid, self.plan = grid, party.plan
         self.distances = DistanceLimit(self.plan, round_trips)
         self.timeout: float | None = _PATIENCE_SECONDS  # for each reply, in seconds
+        self._shelf = shelf
         self._resumable = resume_after is not None
         self._trips: list[Trip] = []
         self._message_type: str | None = None  # one that the nodes handle, while the run lasts
@@ -130,13 +135,12 @@ class GridCoordinator:
         directory = self.enrol(message_type)
         addresses = set(directory.connected if nodes is None else map(str, nodes)) - {REFEREE}
         found = {directory.name_at(each): directory.absence_at(each) for each in sorted(addresses)}
+        found = {name: why for name, why in found.items() if name not in self.plan.relays}
         found |= self._too_far([name for name, why in found.items() if not why])
         absent = self._absences() | {name: why for name, why in found.items() if why}
         ready = sorted(name for name, why in found.items() if not why)
-        cohort, transport = (
-            sample(ready) if sample else ready,
-            self._transport(message_type, content),
-        )
+        cohort = sample(ready) if sample else ready
+        transport = self._transport(message_type, content, instructions.model)
         is_bare = instructions.tally or self.plan.opens_histograms
         model = None if is_bare else records.all_tensors(content)
         outcome = self._run.aggregate(transport, cohort, tensors, instructions, absent, model)
@@ -185,9 +189,13 @@ class GridCoordinator:
     def _addresses(self) -> list[str]:
         return [str(node) for node in sorted(self.grid.get_node_ids())]
 
-    def _transport(self, message_type: str, content: RecordDict | None = None) -> GridTransport:
-        given = content or RecordDict()
-        return GridTransport(self.grid, message_type, self.timeout, given, self._trips)
+    def _transport(
+        self, message_type: str, content: RecordDict | None = None, model: bytes | None = None
+    ) -> GridTransport:
+        given, seconds = content or RecordDict(), self.timeout or _LONGEST_WAIT
+        shelf = self._shelf
+        dispatch = Dispatch(shelf, self.directory, seconds, given, model) if shelf else None
+        return GridTransport(self.grid, message_type, self.timeout, given, self._trips, dispatch)
 
     def _ask_referee(self, call: Call, request: Packet) -> Reply:
         started, timeout = time.monotonic(), self.timeout or _LONGEST_WAIT

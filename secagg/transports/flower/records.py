@@ -44,17 +44,19 @@ def packet_records(packet: Packet) -> RecordDict:
         return RecordDict({HEADER: header})
     parts = {"message": packet.message, "bulk": packet.bulk}
     arrays = {
-        name: _lent(Array("uint8", (len(v),), _RAW, b""), v) for name, v in parts.items() if len(v)
+        name: lent_array(Array("uint8", (len(v),), _RAW, b""), v)
+        for name, v in parts.items()
+        if len(v)
     }
-    return RecordDict({HEADER: header, PAYLOAD: _record_of(arrays)})
+    return RecordDict({HEADER: header, PAYLOAD: record_of(arrays)})
 
 
 def lent(content: RecordDict) -> RecordDict:
     """Return the content with arrays that Ray copies less. SecureMod turns them back to bytes."""
-    return _with_arrays(content, lambda array: _lent(array, array.data))
+    return _with_arrays(content, lambda array: lent_array(array, array.data))
 
 
-def _lent(like: Array, data: Bytes) -> Array:
+def lent_array(like: Array, data: Bytes) -> Array:
     # Flower sends any buffer. On its way Ray copies bytes three times, and a NumPy array once.
     array = Array(like.dtype, tuple(like.shape), like.stype, b"")
     array.data = cast(bytes, np.frombuffer(data, np.uint8))
@@ -68,7 +70,7 @@ def _owned(array: Array) -> Array:
 def _with_arrays(content: Mapping[str, RecordType], change: Callable[[Array], Array]) -> RecordDict:
     return RecordDict(
         {
-            key: _record_of({name: change(array) for name, array in record.items()})
+            key: record_of({name: change(array) for name, array in record.items()})
             if isinstance(record, ArrayRecord)
             else record
             for key, record in content.items()
@@ -76,7 +78,7 @@ def _with_arrays(content: Mapping[str, RecordType], change: Callable[[Array], Ar
     )
 
 
-def _record_of(arrays: Mapping[str, Array]) -> ArrayRecord:
+def record_of(arrays: Mapping[str, Array]) -> ArrayRecord:
     record = ArrayRecord()
     record.update(arrays)  # its constructor would insist on bytes
     return record
@@ -155,11 +157,11 @@ def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
     if len(found := _summed(content)) != 1:
         raise VerificationError(f"it holds {len(found)} ArrayRecords, not one")
     (record,) = found.values()
-    return _views(record)
+    return views(record)
 
 
 def control_in(content: RecordDict) -> dict[str, layout.Array]:
-    return _views(content.array_records.get(CONTROL, ArrayRecord()))
+    return views(content.array_records.get(CONTROL, ArrayRecord()))
 
 
 def _summed(content: RecordDict) -> dict[str, ArrayRecord]:
@@ -191,7 +193,7 @@ def by_record(tensors: layout.Tensors) -> dict[str, dict[str, layout.Array]]:
     return found or {MODEL: {}}
 
 
-def _views(record: ArrayRecord) -> dict[str, layout.Array]:
+def views(record: Mapping[str, Array]) -> dict[str, layout.Array]:
     return {name: _view(name, array) for name, array in record.items()}
 
 

@@ -16,6 +16,7 @@ from secagg.protocol.reasons import Cause
 from secagg.protocol.steps import ENROLMENT_STEPS, Step
 from secagg.protocol.wire import Packet
 from secagg.transports.flower import records
+from secagg.transports.flower.dispatch import Dispatch
 from secagg.transports.flower.failures import failure_in
 from secagg.transports.links import Trip
 
@@ -37,17 +38,20 @@ class GridTransport:
     timeout: float | None
     content: RecordDict  # what goes with a train request: the model and its config
     trips: list[Trip]  # by address, and added to as replies come
+    dispatch: Dispatch | None = None  # if arrays and bulk travel as streams
 
     def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Reply]]:
         timeout = self.timeout
         first = next(iter(requests.values()))
         if first.step in (Step.CLOSE, Step.LEAVE) and not len(first.bulk):
             timeout = min(timeout or math.inf, _FAREWELL_TIMEOUT)
+        if self.dispatch:
+            self.dispatch.begin_step(requests)
         messages = (self._message(address, packet) for address, packet in requests.items())
         started = time.monotonic()
         for request, content in round_trips(self.grid, messages, timeout):
             address = str(request.dst_node_id)
-            reply = content if isinstance(content, Failure) else _packet(content)
+            reply = content if isinstance(content, Failure) else self._packet(address, content)
             self.trips.append(self._trip(address, requests[address], reply, started))
             yield address, reply
             del content, reply
@@ -67,10 +71,23 @@ class GridTransport:
         return records.lent(self.content)
 
     def _message(self, address: str, packet: Packet) -> Message:
+        if self.dispatch and self.dispatch.streams_to(address):
+            return Message(self.dispatch.request(packet), int(address), self.message_type)
         content = records.packet_records(packet)
         if packet.step == Step.TRAIN:
             content.update(self._lent_content)
         return Message(content, int(address), self.message_type)
+
+    def _packet(self, address: str, content: RecordDict) -> Reply:
+        try:
+            packet = records.read_packet(content)
+        except VerificationError:
+            fault = "answered outside the protocol: its ClientApp needs SecureMod"
+            return Failure(fault, Cause.FAILED)
+        try:
+            return self.dispatch.completed(address, packet, content) if self.dispatch else packet
+        except VerificationError as error:
+            return Failure(f"its reply was refused: {error}", Cause.INVALID)
 
 
 def round_trips(
@@ -116,10 +133,3 @@ def _pull(grid: Grid, message_id: str) -> RecordDict | Failure | None:
     if message is None:
         return None
     return failure_in(message.error) if message.has_error() else message.content
-
-
-def _packet(content: RecordDict) -> Reply:
-    try:
-        return records.read_packet(content)
-    except VerificationError:
-        return Failure("answered outside the protocol: its ClientApp needs SecureMod", Cause.FAILED)

@@ -113,6 +113,10 @@ class JuryJudge(Judge):
     def requests(self, ledger: Ledger, uploads: dict[str, Signed]) -> dict[str, Statement]:
         return dict.fromkeys(ledger.state.asked, _request(ledger))
 
+    def report_bytes(self, ledger: Ledger) -> int:
+        trial = _trial(ledger)
+        return len(trial.case.jurors) * trial.sealed_bytes
+
     def bulks(self, ledger: Ledger, step: Step) -> Mapping[str, Bytes]:
         if step is not Step.JURY:
             return {}

@@ -3,11 +3,13 @@
 import secrets
 import statistics
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from secagg.crypto.masks import Words
 from secagg.errors import RoundAborted, VerificationError
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.relaying import Relaying
 from secagg.protocol.reasons import Cause
 from secagg.protocol.schemes.interface import CoordinatorPart
 from secagg.protocol.schemes.masks import unmasking
@@ -65,7 +67,7 @@ class MasksAtCoordinator(CoordinatorPart):
         ledger = self.ledger
         match reply:
             case say.Upload():
-                unmasking.check_upload(ledger.terms, reply, packet.bulk, self._cover.value_bytes)
+                unmasking.check_upload(ledger.terms, reply, packet, self._cover.value_bytes)
             case say.Confirmation() if reply.transcript != ledger.transcript:
                 raise VerificationError("it confirms another verdict")
             case say.Seeds() if reply.sender not in ledger.state.uploads:
@@ -119,7 +121,7 @@ class MasksAtCoordinator(CoordinatorPart):
             Investigation(ledger).end(step)
         elif step is Step.RECOVER or not unmasking.vanished_uploads(ledger):
             masks = unmasking.masks_of(unmasking.all_seeds(ledger))
-            return self._cover.open(ledger.terms, masks, map(ledger.hidden, ledger.accepted))
+            return Relaying(ledger).open(partial(self._cover.open, ledger.terms, masks))
         return None
 
     def _recovery(self, holder: str, vanished: Mapping[str, say.Upload]) -> say.Vanished:

@@ -69,6 +69,9 @@ class Masks(Scheme):
     def referee(self, round_: RefereeRound) -> RefereePart:
         return MasksAtReferee(round_)
 
+    def upload_bytes(self, terms: Terms) -> int:
+        return terms.size * self.cover.value_bytes
+
     def must_remain(self, plan: Plan, cohort: int) -> int:
         return plan.quorum(cohort)
 

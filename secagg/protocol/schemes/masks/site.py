@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from secagg.crypto import shamir
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.masks import Mask
+from secagg.crypto.masks import WORD, Mask
 from secagg.crypto.sealing import decrypt, encrypt
 from secagg.errors import PeerError, SiteFault, VerificationError
 from secagg.protocol import derivations
@@ -129,10 +129,17 @@ class MasksAtSite(SitePart):
                 contribution.UPLOAD, len(hidden.value), durable=False
             ) as keep:
                 keep(hidden.value)
-        return hidden, {"commitments": masking.commitments(), "shares": masking.deal_shares()}
+        fields: dict[str, object] = {
+            "commitments": masking.commitments(),
+            "shares": masking.deal_shares(),
+        }
+        if words := masking.terms.relayed_words:
+            rest, context = hidden.value[words * WORD.itemsize :], masking.terms.upload_context
+            fields["rest"] = derivations.rest_digest(context, masking.site, rest)
+        return hidden, fields
 
     def hidden_again(self) -> Bytes:
-        if Step.CONFIRM in self.round.state.answers:
+        if self._is_done_with_update:
             raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
         hidden = self._masked() if self._cover.repeats else self._stored()
         # Two different uploads under the same masks would give away their difference.
@@ -167,8 +174,13 @@ class MasksAtSite(SitePart):
         round_ = self.round
         if isinstance(request, say.Dispute):
             round_.session.disclosing(request.claims).save(round_.store, SESSION)
-        if Step.CONFIRM in round_.state.answers:
+        if self._is_done_with_update:
             round_.store.erase(contribution.KEY)
+
+    @property
+    def _is_done_with_update(self) -> bool:
+        """A relay's sum is checked only after `confirm`, and its uploads may then be asked for."""
+        return Step.CONFIRM in self.round.state.answers and not self.round.terms.relayed_words
 
     def _masked(self) -> HiddenUpdate:
         round_, terms = self.round, self.round.terms

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from secagg.crypto import shamir
-from secagg.crypto.hashing import DIGEST_BYTES, Bytes
+from secagg.crypto.hashing import DIGEST_BYTES
 from secagg.crypto.masks import Mask
 from secagg.crypto.sealing import ENCRYPT_OVERHEAD
 from secagg.errors import RoundAborted, VerificationError
@@ -19,10 +19,10 @@ SeedsBySite = Mapping[str, Mapping[str, bytes]]
 _MOST_LOCKED = 64  # to open all locks takes time in the cube of the sites
 
 
-def check_upload(terms: Terms, upload: Upload, hidden: Bytes, value_bytes: int) -> None:
-    site = upload.sender
-    if len(hidden) != terms.size * value_bytes:
-        raise VerificationError(f"it has {len(hidden)} bytes, not {terms.size * value_bytes}")
+def check_upload(terms: Terms, upload: Upload, packet: Packet, value_bytes: int) -> None:
+    site, values = upload.sender, terms.size - (terms.relayed_words if packet.via else 0)
+    if len(packet.bulk) != values * value_bytes:
+        raise VerificationError(f"it has {len(packet.bulk)} bytes, not {values * value_bytes}")
     seeds = terms.seeds_of(site)
     if upload.commitments.keys() != set(seeds):
         raise VerificationError("it does not commit to each of its seeds")

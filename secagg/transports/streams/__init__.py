@@ -1,0 +1,1 @@
+"""Models and uploads, which travel beside Flower's messages and resume where they broke."""
