@@ -24,6 +24,7 @@ from secagg.protocol.wire import Scope, Signed
 from secagg.runs.checkpoint import read_checkpoint
 from secagg.training.site import limit_probing
 from secagg.transports.flower import records
+from secagg.transports.streams import passes
 from tests.vectors.reference import DERIVATIONS, compute, load, released
 
 ROOT = Path(__file__).parents[2]
@@ -59,6 +60,8 @@ FUNCTIONS = {
     "share": lambda *parts: derivations.share_hashes(*parts[:3], parts[3:])[0],
     "shares": derivations.shares_digest,
     "bulk": derivations.bulk_digest,
+    "rest": derivations.rest_digest,
+    "stream pass": passes.signed_bytes,
     "checksum seed": derivations.checksum_seed,
     "ring seed": derivations.ring_seed,
     "tag seed": derivations.tag_seed,
