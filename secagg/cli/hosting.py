@@ -12,13 +12,14 @@ from secagg.enrolment.invitation import LINK, Invitation, Link
 from secagg.enrolment.public_files import Bulletin
 from secagg.errors import ConfigError
 from secagg.identity.tokens import Role
-from secagg.protocol.plan import COORDINATOR, REFEREE
+from secagg.protocol.plan import COORDINATOR, REFEREE, RELAY
 from secagg.services.events import LogFormat
 from secagg.storage import party_folder as files
 from secagg.storage.disk import write_private
 from secagg.transports.addresses import host_and_port
 
 INVITATION = "invitation.txt"
+_ROLE_OPTIONS = {REFEREE: "--referee", RELAY: "--serve-relay"}
 
 HomeFolder = Annotated[
     Path, typer.Option("--dir", help="The folder for the organisation's keys on this machine.")
@@ -132,6 +133,11 @@ def join(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Run the referee, listening there, and no site."),
     ] = None,
+    serve_relay: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Run a relay, listening there, and no site."),
+    ] = None,
+    relay: serving.Relay = None,
     org: _Org = None,
     folder: HomeFolder = Path(),
     metrics: serving.SiteMetrics = None,
@@ -142,7 +148,9 @@ def join(
     from secagg.services.board.client import link_from
     from secagg.services.board.following import sync
 
-    role: Role = "referee" if referee else "site"
+    if referee and serve_relay:
+        raise ConfigError("--referee and --serve-relay: run one `secagg join` for each")
+    role: Role = "referee" if referee else "relay" if serve_relay else "site"
     own = folder / role
     link = Link.find(own)
     if invitation:
@@ -152,11 +160,17 @@ def join(
         if not (link and link.is_from(invited)):  # so that a restart needs no coordinator
             link = link_from(invited)
     if link is None:
-        if role == SITE and Link.find(folder / REFEREE):
-            raise ConfigError("this folder runs the referee: add --referee HOST:PORT")
+        for other, option in _ROLE_OPTIONS.items():
+            if role == SITE and Link.find(folder / other):
+                raise ConfigError(f"this folder runs the {other}: add {option} HOST:PORT")
         raise ConfigError("give the invitation that the coordinator's operator sent you")
-    if referee and (data or weight or metrics):
-        raise ConfigError("--referee: --data, --weight and --metrics are for a site")
+    if role != SITE and (data or weight or metrics or relay):
+        raise ConfigError(
+            f"{_ROLE_OPTIONS[role]}: --data, --weight, --metrics and --relay are for a site"
+        )
+    for option, address in (("--serve-relay", serve_relay), ("--relay", relay)):
+        if address:  # now, since a relay listens only once it has a job
+            host_and_port(option, address)
     if not _enrolled(Home(folder), role, name, org, weight):
         return
     if data and files.read_policy(own).data != str(data.absolute()):
@@ -171,8 +185,10 @@ def join(
         print(f"{files.read_party_key(own)[0]} has joined at {link.address}", flush=True)
     if referee:
         serving.serve_referee(own, referee, log, log_format)
+    elif serve_relay:
+        serving.start_relay(own, link.address, serve_relay, log, log_format)
     else:
-        serving.start_site(own, link.address, metrics, log, log_format)
+        serving.start_site(own, link.address, relay, metrics, log, log_format)
 
 
 def _enrolled(

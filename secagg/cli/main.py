@@ -124,6 +124,7 @@ _group(
     "Run a relay, which stands near some sites.",
     init=enrolling.init_relay,
     check=serving.check_relay,
+    start=serving.start_relay,
 )
 _group(
     "issuer",

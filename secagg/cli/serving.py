@@ -77,6 +77,7 @@ def start_coordinator(
 def start_site(
     folder: Folder,
     coordinator: Coordinator,
+    relay: Relay = None,
     metrics: SiteMetrics = None,
     log: LogFile = None,
     log_format: LogAs = LogFormat.TEXT,
@@ -85,7 +86,24 @@ def start_site(
     from secagg.services.site import serve_site
 
     with _service(folder, None, log, log_format):
-        serve_site(folder, coordinator, metrics)
+        serve_site(folder, coordinator, metrics, relay)
+
+
+def start_relay(
+    folder: Folder,
+    coordinator: Coordinator,
+    listen: Listen = "127.0.0.1:9093",
+    log: LogFile = None,
+    log_format: LogAs = LogFormat.TEXT,
+) -> None:
+    """Cache the model for the sites nearby, and forward the sum of their uploads, until stopped."""
+    from secagg.services.relay import serve_relay
+
+    def ready(address: str) -> None:
+        print(f"relay listening on {address}", flush=True)
+
+    with _service(folder, None, log, log_format):
+        serve_relay(folder, coordinator, listen, ready)
 
 
 def serve_referee(

@@ -37,7 +37,7 @@ PROPOSE = "job propose local --set attack.count=0"
 def invitation(tmp_path, monkeypatch):
     """North hosts the board. No site is started, and no job is run."""
     monkeypatch.chdir(tmp_path)
-    for service in ("start_coordinator", "start_site", "serve_referee"):
+    for service in ("start_coordinator", "start_site", "start_relay", "serve_referee"):
         monkeypatch.setattr(serving, service, lambda *_: None)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         secagg(f"host --dir north --name north --address 127.0.0.1:{listener.getsockname()[1]}")
@@ -116,6 +116,20 @@ def test_a_job_waits_for_every_approval_and_then_for_its_turn(joined):
     assert "local, from east: queued" in secagg("job list --dir west")
     succession.take(Path("west/site"), jobs()[0].text)
     assert open_party(Path("west/site"))[0].plan == jobs()[0].plan
+
+
+def test_a_relay_joins_and_is_in_the_jobs_that_can_use_it(joined):
+    secagg(f"join {joined} --name carrier --dir carrier --serve-relay 127.0.0.1:0")
+    refused("join --dir carrier", "this folder runs the relay: add --serve-relay")
+    refused("join --dir carrier --serve-relay 127.0.0.1:0 --weight 3", "are for a site")
+    refused("join --dir carrier --serve-relay 9093", "--serve-relay")
+    assert "with the relays carrier-relay" in secagg(f"{PROPOSE} --dir north")
+    approve_everywhere()
+    secagg(f"job approve --code {code_at('carrier')} --dir carrier")
+    succession.take(Path("carrier/relay"), jobs()[0].text)
+    assert sorted(ByName.find(Path("carrier/relay/nodes.json"))) == sorted(ORGANISATIONS)
+    for way in ("--without carrier-relay", "--set relays=0", "--set aggregation.scheme=mk-ckks"):
+        assert "carrier" not in secagg(f"{PROPOSE} --dir north {way}")
 
 
 def test_only_a_root_that_was_confirmed_before_needs_no_code(joined):
