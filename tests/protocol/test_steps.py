@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from secagg.errors import PeerError
-from secagg.protocol.steps import MOVES, SITE_STEPS, Step, following, require_turn
+from secagg.protocol.steps import MOVES, RELAY_STEPS, SITE_STEPS, Step, following, require_turn
 from tests.simulator import Simulator
 
 UPDATES = list(np.random.default_rng(0).normal(size=(5, 100)))
@@ -63,6 +63,6 @@ def test_a_round_takes_only_the_steps_that_it_needs(settings, mishap, path):
 
 def test_every_step_of_a_round_can_be_reached_and_leads_forwards():
     order = list(Step)
-    of_a_round = order[order.index(Step.KEY) :]
+    of_a_round = [step for step in order[order.index(Step.KEY) :] if step not in RELAY_STEPS]
     assert {later for step in (None, *of_a_round) for later in following(step)} == set(of_a_round)
     assert all(order.index(a) < order.index(b) for a in MOVES for b in following(a))
