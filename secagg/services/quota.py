@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from secagg.protocol.steps import MOVES
+from secagg.protocol.steps import MOVES, REFEREE_STEPS
 from secagg.protocol.wire import KIB
 from secagg.transports.flower.waybill import SHORT_BYTES
 from secagg.transports.streams.shelf import Shelf
@@ -24,8 +24,10 @@ class Quota:
 
     def charge(self, party: str, size: int, parties: int) -> bool:
         """Count a request that is about to be read, unless it would be too much."""
-        longest = max(move.reply.max_packet_bytes(parties) for move in MOVES.values())
-        most = 2 * longest + SHORT_BYTES + self._shelf.allowance.inside.get(party, 0)
+        replies = (move.reply for step, move in MOVES.items() if step not in REFEREE_STEPS)
+        longest = max(reply.max_packet_bytes(parties) for reply in replies)
+        most = 2 * longest + SHORT_BYTES  # with a passenger, and a short bulk
+        most += self._shelf.allowance.inside.get(party, 0)
         if fits := self._pushed[party] + max(size, _LEAST_BYTES) <= most * _WRAPPING:
             self._pushed[party] += max(size, _LEAST_BYTES)
         return fits
