@@ -13,6 +13,7 @@ from secagg.protocol.terms import CANARY_WORDS, Terms
 from secagg.tensors.change import peak
 from secagg.tensors.fixed_point import decode, fit_scale
 from secagg.tensors.layout import Array, Tensors
+from secagg.tensors.pages import let_go, read_once
 
 _FAINT_UNITS = 16
 _OWN_ROUNDING = 2.0**-21  # four steps of a 32-bit float
@@ -107,6 +108,15 @@ def _exceeds(terms: Terms, accepted: Collection[str], segment: Segment, total: W
     return peak(total[segment.slot.start : segment.slot.stop]) > limit
 
 
+def _is_faint(words: Words, limit: int) -> bool:
+    largest = 0.0
+    for span in read_once(words):
+        if (largest := max(largest, peak(words[span]))) >= limit:
+            let_go(words)
+            return False
+    return largest > 0
+
+
 def _faint(
     terms: Terms, sites: int, total: Words, change: Tensors, model: Tensors | None
 ) -> list[str]:
@@ -115,7 +125,7 @@ def _faint(
         slot.name
         for slot in terms.layout.floats
         if slot.name in terms.statistics.model_layout.names
-        and 0 < peak(total[slot.start : slot.stop]) < _FAINT_UNITS * sites
+        and _is_faint(total[slot.start : slot.stop], _FAINT_UNITS * sites)
         # Nor is one that moves by its own rounding, as a bias before a batch norm does.
         and not (model and peak(change[slot.name]) < _OWN_ROUNDING * peak(model[slot.name]))
     ]

@@ -5,17 +5,18 @@ None of this voids a round or gives a strike, since nothing here shows which sit
 
 import math
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from secagg.crypto.masks import CHUNK, WORD, Words
+from secagg.crypto.masks import Words
 from secagg.protocol.plan import Plan
 from secagg.protocol.terms import Terms
 from secagg.tensors.change import kept_finite, peak
-from secagg.tensors.layout import Array, Tensors, spans
+from secagg.tensors.layout import Array, Tensors
 from secagg.tensors.running_statistics import COUNTERS, kept_positive, matches
+from secagg.tensors.sketch import chunks_of
 
 _FLOAT_SLACK = 1.01  # lengths are summed in float32
 _UNCHANGED = "tensor {!r} keeps its value, since most sites did not change it"
@@ -26,6 +27,7 @@ def held_to_sizes(terms: Terms, accepted: Collection[str], total: Words) -> tupl
     """Return the sum with each tensor cut down to the sizes that its sites announced, and warnings.
 
     An honest sum is within them. To drop a tensor that is not would let one site freeze the model.
+    The cuts are made in `total` itself, if that can be written to.
     """
     slots = terms.layout.floats
     warnings: list[str] = []
@@ -38,12 +40,9 @@ def held_to_sizes(terms: Terms, accepted: Collection[str], total: Words) -> tupl
         rounding = len(accepted) / 2 * bool(longest)  # zeros are not rounded
         longest, highest = longest + rounding * math.sqrt(slot.size), highest + rounding
         words = total[slot.start : slot.stop]
-        if peak(words) > highest or _length(words) > longest:
-            clipped = np.clip(words, -highest, highest, dtype=np.float64)
-            total = total if warnings else total.copy()
-            total[slot.start : slot.stop] = (
-                clipped * min(1, longest / max(_length(clipped), 1))
-            ).astype(WORD)
+        if peak(words) > highest or _length(chunks_of(words)) > longest:
+            total = total if total.flags.writeable else total.copy()
+            _cut_down(total[slot.start : slot.stop], longest, highest)
             warnings.append(
                 f"tensor {slot.name!r} is cut down: a site understated its change to it"
             )
@@ -103,14 +102,26 @@ def held_step(plan: Plan, name: str, old: Array, new: Array, dtype: DTypeLike) -
     Sites hold the tensor in `dtype`. This uses nothing of the mean, so it undoes nobody's noise.
     """
     largest = np.finfo(dtype).max if np.dtype(dtype).kind == "f" else np.finfo(np.float64).max
+    is_variance, is_counter = matches(name, plan.variances), plan.counts_forwards(name)
+    if not (is_variance or is_counter) and peak(new) <= float(largest) and peak(old) < math.inf:
+        return new  # with no array of its size made
     valid = (np.abs(new) <= largest) & np.isfinite(old)
-    if matches(name, plan.variances):
+    if is_variance:
         valid &= new > 0
-    if plan.counts_forwards(name):
+    if is_counter:
         valid &= new >= old
     return new if valid.all() else np.asarray(np.where(valid, new, old), new.dtype)
 
 
-def _length(values: Array) -> float:
-    chunks = (values[span].astype(np.float32) for span in spans(len(values), CHUNK))
-    return math.sqrt(math.fsum(float(np.einsum("i,i", chunk, chunk)) for chunk in chunks))
+def _cut_down(words: Words, longest: float, highest: float) -> None:
+    def clipped(chunk: Words) -> Array:
+        return np.clip(chunk, -highest, highest, dtype=np.float64)
+
+    factor = min(1, longest / max(_length(map(clipped, chunks_of(words))), 1))
+    for chunk in chunks_of(words):
+        chunk[:] = clipped(chunk) * factor
+
+
+def _length(chunks: Iterable[Array]) -> float:
+    floats = (chunk.astype(np.float32) for chunk in chunks)
+    return math.sqrt(math.fsum(float(np.einsum("i,i", chunk, chunk)) for chunk in floats))

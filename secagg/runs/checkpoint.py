@@ -7,7 +7,6 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from secagg.audit.records import AUDIT_LOG
 from secagg.config.schema import Config
@@ -21,6 +20,7 @@ from secagg.runs.results import REPORT, ROUNDS, SUMMARY, RoundReport, write_prov
 from secagg.storage.disk import write_private
 from secagg.storage.model_file import BEST, MODEL
 from secagg.storage.party_folder import open_role, read_file
+from secagg.storage.tensor_file import file_pieces
 from secagg.tensors.layout import Array, Tensors
 
 STATE = "secagg-state"  # it is erased at the end, so its name must not be one of the user's
@@ -54,10 +54,10 @@ class Checkpoint(BaseModel, frozen=True):
         }
         header = self.model_copy(update={"order": list(arrays)}).model_dump_json()
         metadata = {"secagg": header, "digest": _digest(header, arrays)}
-        data = save(arrays, metadata)
+        pieces = file_pieces(arrays, metadata)
         # An older checkpoint would be no spare: going back would open a second sum of one model.
         for name in (_SPARE, _CHECKPOINT):
-            write_private(state / name, data)
+            write_private(state / name, *pieces)
 
 
 def read_checkpoint(state: Path, tell: Callable[[str], None]) -> Checkpoint | None:

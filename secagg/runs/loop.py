@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 
 from secagg.audit.records import AUDIT_LOG
 from secagg.config.schema import SCAFFOLD, Config
+from secagg.crypto.hashing import Bytes
 from secagg.errors import ConfigError, SecAggError, Stalled, logger, printable
 from secagg.protocol.coordinator.round import ATTEMPTS, Outcome
 from secagg.protocol.plan import COORDINATOR, Plan
@@ -26,15 +27,16 @@ from secagg.runs.strategies import ServerStep
 from secagg.runs.summing import SummingStep
 from secagg.storage.audit_files import mend_audit_log
 from secagg.storage.disk import append
-from secagg.storage.model_file import model_bytes, sha256, write_model
+from secagg.storage.model_file import model_pieces, sha256, write_model
 from secagg.storage.party_folder import open_role
 from secagg.tensors.change import apply_change
-from secagg.tensors.layout import Layout, Tensors, specs_of
+from secagg.tensors.layout import Layout, Tensors, bytes_in, specs_of
+from secagg.tensors.pages import trim_heap
 from secagg.training import riding_scores, scores
 from secagg.training.trainer import SummingTrainer, Trainer
 from secagg.transports.distances import RoundTrips
 from secagg.transports.flower.coordinator import GridCoordinator
-from secagg.transports.flower.records import TALLY, array_record
+from secagg.transports.flower.records import TALLY, array_record, sole_tensors
 from secagg.transports.links import LinkReport, LinkWatch
 from secagg.transports.streams.shelf import Shelf
 
@@ -63,9 +65,9 @@ def run_rounds(job: Job, grid: Grid) -> None:
     """Train for all of the job's rounds, going on from its checkpoint if there is one."""
     state = job.out / STATE
     repairs: list[str] = []
-    done = read_checkpoint(state, repairs.append) or Checkpoint(
-        model=job.trainer.initial_model(), statistics=job.trainer.statistics
-    )
+    done = Checkpoint(model=job.trainer.hand_over(), statistics=job.trainer.statistics)
+    trim_heap(bytes_in(done.model))
+    done = read_checkpoint(state, repairs.append) or done
     require_same_run(state, job.federation)
     _, party, _ = open_role(job.federation, COORDINATOR)
     mend_audit_log(party, job.out / AUDIT_LOG, state / SPARE_LOG, repairs.append)
@@ -82,7 +84,9 @@ def run_rounds(job: Job, grid: Grid) -> None:
         shelf=job.shelf,
     ) as coordinator:
         coordinator.timeout, coordinator.tell = job.config.aggregation.timeout, job.tell
-        _Loop(job, coordinator, done, repairs).run()
+        loop = _Loop(job, coordinator, done, repairs)
+        del done  # or its model would stay for the whole run
+        loop.run()
 
 
 class _Loop:
@@ -97,21 +101,20 @@ class _Loop:
         self._warnings = warnings  # for the next round's report
         self._job, self._coordinator, self._done = job, coordinator, done
         self._config, self._trainer = job.config, job.trainer
-        self._server = _server_step(job.config, coordinator.plan, job.trainer)
+        self._server = _server_step(job.config, coordinator.plan, job.trainer, done.model)
         if any(each and each.status == "completed" for each in (*done.rounds, done.unscored)):
             self._server.restore(done.moments)
         self._watch = LinkWatch()
         self._first = True
         self._since = time.monotonic()
         self._trainer.statistics = done.statistics
-        self._file = self._model_file()
         self._scores_ride = job.config.sites_score and job.config.evaluation.with_training
         if self._scores_ride:
             riding_scores.require_room(self._trainer.blank_scores())
 
     def run(self) -> None:
         if self._done.rounds and not self._done.unscored:
-            write_model(self._job.out, self._file)
+            write_model(self._job.out, *self._model_file())
         for report in self._done.rounds:
             self._job.report(report)
         self._take_census()
@@ -121,7 +124,7 @@ class _Loop:
                 self._score_in_next_round(report)
             else:
                 self._score(report)
-        self._coordinator.finish(self._done.model, self._file)
+        self._coordinator.finish(self._done.model, b"".join(self._model_file()))
 
     def _take_census(self) -> None:
         if (census := self._trainer.census) is None:
@@ -143,8 +146,10 @@ class _Loop:
 
     def _train(self, number: int, **settings: str) -> tuple[RoundReport, Outcome]:
         self._await_sites()  # first, since a strategy looks at who is connected
-        coordinator, model = self._coordinator, self._done.model
-        request = self._server.request(number, model, self._settings(**settings), coordinator.grid)
+        coordinator, config = self._coordinator, self._settings(**settings)
+        request = self._server.request(number, self._done.model, config, coordinator.grid)
+        self._change(model=(model := sole_tensors(request.content)))  # so that it is held once
+        trim_heap(bytes_in(model))
         origin = self._trainer.origin(model)
         tensors, label, sample = specs_of(origin), f"training {number}", self._sampler(number)
         outcome = self._unstalled(
@@ -164,8 +169,8 @@ class _Loop:
         del request, origin
         coordinator.note_model(model)
         self._change(model=model, moments=self._server.state, protocol_round=outcome.round)
-        self._file = self._model_file()
-        report = _report(number, outcome, sha256(self._file))
+        trim_heap(bytes_in(model))
+        report = _report(number, outcome, sha256(*self._model_file()))
         report.warnings += self._trainer.warnings if number == 1 else ()
         if privacy := coordinator.plan.privacy:
             spent = epsilon_of(outcome.uploads * privacy.noise**-2, privacy.delta)
@@ -180,13 +185,13 @@ class _Loop:
             self._keep(unscored=report)
             blank = self._trainer.blank_scores()
             found = self._scores(report, *self._tally(scores.SCORES, f"scores {number}", blank))
-        self._publish(report, found, self._links_of(number), self._file)
+        self._publish(report, found, self._links_of(number), self._model_file())
 
     def _score_in_next_round(self, report: RoundReport) -> None:
         """Have the sites score a round's model as they train it, which saves a tally's trips."""
         if self._done.unscored is None:
             self._keep(unscored=report)
-        links, file = self._links_of(report.round), self._file
+        links, file = self._links_of(report.round), self._model_file()
         following, outcome = self._train(report.round + 1, **{riding_scores.ASKED: "yes"})
         metrics = outcome.average.metrics if outcome.average else {}
         total = riding_scores.total_in(metrics, self._trainer.blank_scores())
@@ -203,7 +208,7 @@ class _Loop:
         report: RoundReport,
         found: dict[str, float],
         links: LinkReport,
-        file: bytes,
+        file: list[Bytes],
         unscored: RoundReport | None = None,
     ) -> None:
         report.metrics = finite(found) | report.metrics
@@ -212,9 +217,9 @@ class _Loop:
         line = f"{links.model_dump_json()}\n".encode()
         length = append(self._job.out / LINKS, line, self._done.links_bytes)
         rounds = [*self._done.rounds, report]
-        keep_if_best(self._config, rounds, self._job.out, file)  # first, or a crash could lose it
+        keep_if_best(self._config, rounds, self._job.out, *file)  # first, or a crash may lose it
         self._keep(rounds=rounds, unscored=unscored, links_bytes=length)
-        write_model(self._job.out, file)
+        write_model(self._job.out, *file)
         self._job.watch(report, links)
         self._job.report(report)
 
@@ -296,15 +301,15 @@ class _Loop:
         self._change(**changes)
         self._done.write(self._job.out / STATE)
 
-    def _model_file(self) -> bytes:
-        return model_bytes(self._done.model, self._trainer.card())
+    def _model_file(self) -> list[Bytes]:
+        return model_pieces(self._done.model, self._trainer.card())
 
 
-def _server_step(config: Config, plan: Plan, trainer: Trainer) -> ServerStep:
+def _server_step(config: Config, plan: Plan, trainer: Trainer, model: Tensors) -> ServerStep:
     if isinstance(trainer, SummingTrainer):
         return SummingStep(plan, trainer)
     if config.strategy.name == SCAFFOLD:
-        return ScaffoldStep(config, plan, trainer)
+        return ScaffoldStep(config, plan, model, trainer.buffers)
     return ServerStep(config.strategy, plan, trainer.buffers)
 
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from secagg.protocol.reasons import Cause
 from secagg.protocol.wire import is_unset
-from secagg.storage.disk import write_private, write_public
+from secagg.storage.disk import copy_public, write_private, write_public
 from secagg.storage.model_file import LOCAL, MODEL, RESOLVED
 from secagg.training.scores import CalibrationPoint
 
@@ -84,7 +84,7 @@ def write_provenance(out: Path, config: BaseModel) -> None:
 
 def keep_site_model(out: Path, site: str, local: Path) -> None:
     """Give a simulated site a folder with the last model and its file of local tensors."""
-    write_public(out / SITES / site / MODEL, (out / MODEL).read_bytes())
+    copy_public(out / MODEL, out / SITES / site / MODEL)
     write_private(out / SITES / site / LOCAL, local.read_bytes())
 
 

@@ -6,7 +6,7 @@ no second sum that could single a site out.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from flwr.app import ConfigRecord, Message
@@ -18,7 +18,6 @@ from secagg.protocol.plan import Plan
 from secagg.runs.strategies import ServerStep, below
 from secagg.tensors.layout import Array, Tensors
 from secagg.training.control_variates import COUNTED, NEVER
-from secagg.training.trainer import Trainer
 from secagg.transports.flower import records
 
 _CONTROL, _WEIGHTS, _COUNTED = "control/", "scaffold/weights", "scaffold/counted"
@@ -27,11 +26,11 @@ _CONTROL, _WEIGHTS, _COUNTED = "control/", "scaffold/weights", "scaffold/counted
 class ScaffoldStep(ServerStep):
     """The step of FedAvg, and with it the weighted mean of all sites' control variates."""
 
-    def __init__(self, config: Config, plan: Plan, trainer: Trainer) -> None:
+    def __init__(self, config: Config, plan: Plan, model: Tensors, buffers: Collection[str]) -> None:
         step = Strategy(name="FedAvgM", options={"server_momentum": 0, **config.strategy.options})
-        super().__init__(step, plan, trainer.buffers)
+        super().__init__(step, plan, buffers)
         self._config, self._sites = config, list(plan.sites)
-        self._control = {name: np.zeros_like(each) for name, each in trainer.parameters.items()}
+        self._control = {name: np.zeros_like(model[name]) for name in model if name not in buffers}
         self._weights = np.zeros(len(self._sites))  # as each site last counted, if it has
         self._counted = [NEVER] * len(self._sites)  # the request that it then answered
 

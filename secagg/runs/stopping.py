@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from secagg.config.schema import Config
+from secagg.crypto.hashing import Bytes
 from secagg.runs.results import RoundReport
 from secagg.storage.disk import write_public
 from secagg.storage.model_file import BEST
@@ -56,7 +57,7 @@ def note_scorers(
         )
 
 
-def keep_if_best(config: Config, rounds: Sequence[RoundReport], out: Path, file: bytes) -> None:
+def keep_if_best(config: Config, rounds: Sequence[RoundReport], out: Path, *file: Bytes) -> None:
     """Write the last round's model as the best one, if it is."""
     if best_round(config, rounds) == rounds[-1].round:
-        write_public(out / BEST, file)
+        write_public(out / BEST, *file)

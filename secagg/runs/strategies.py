@@ -108,29 +108,37 @@ class ServerStep:
 
         `weights` are those of the accepted sites.
         """
+        # These two would only copy the mean, three times.
+        takes_mean = type(self._strategy) in (flower.FedAvg, flower.FedProx)
+        stepped = ArrayRecord() if takes_mean else self._step(number, mean, request)
+        if stepped is None:
+            return model
+        plan, moved = self._plan, {}
+        for name, old in model.items():
+            # A step with momentum could make a running variance negative.
+            averaged = takes_mean or name in self._buffers or plan.takes_no_step(name)
+            new = mean[name] if averaged else stepped[name].numpy()
+            if plan.restrained:
+                new = held_step(plan, name, old, new, old.dtype)
+            moved[name] = cast(new, old)
+        return moved
+
+    def _step(self, number: int, mean: Tensors, request: Message) -> ArrayRecord | None:
         content = RecordDict(
             {MODEL: array_record(mean), "metrics": MetricRecord({self._weight_key: 1})}
         )
         reply = Message(content, reply_to=request)
         # A buffer may hold infinity, and its step is not used.
         with self._own_code(), np.errstate(invalid="ignore"):
-            stepped = self._strategy.aggregate_train(number, [reply])[0]
+            stepped: ArrayRecord | None = self._strategy.aggregate_train(number, [reply])[0]
             if stepped is None:
-                return model
+                return None
             shapes = {name: tuple(each.shape) for name, each in stepped.items()}
-        if shapes != {name: old.shape for name, old in model.items()}:
+        if shapes != {name: each.shape for name, each in mean.items()}:
             raise ConfigError(
                 f"strategy.name: {self._settings.name} must return the model's names and shapes"
             )
-        plan, moved = self._plan, {}
-        for name, old in model.items():
-            # A step with momentum could make a running variance negative.
-            averaged = name in self._buffers or plan.takes_no_step(name)
-            new = mean[name] if averaged else stepped[name].numpy()
-            if plan.restrained:
-                new = held_step(plan, name, old, new, old.dtype)
-            moved[name] = cast(new, old)
-        return moved
+        return stepped
 
 
 def below(prefix: str, state: Tensors) -> dict[str, Array]:

@@ -85,7 +85,7 @@ def keep_receipt(site: Path, packet: Packet) -> None:
 
 def keep_model(site: Path, packet: Packet) -> Path:
     """Store the model that came with a verified `leave` request, and return its folder."""
-    leave, data = Leave.unpack(Signed.unpack(packet.message).body), bytes(packet.bulk)
+    leave, data = Leave.unpack(Signed.unpack(packet.message).body), packet.bulk
     if not holds(data, leave.model):
         raise PeerError(COORDINATOR, "sent a last model other than the one that ends its log")
     write_model(folder := model_folder(site, leave.run), data)

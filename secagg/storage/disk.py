@@ -38,14 +38,16 @@ def private_writer(path: Path) -> AbstractContextManager[Write]:
     return _atomic_writer(path, PRIVATE_FILE)
 
 
-def write_private(path: Path, data: Bytes) -> None:
+def write_private(path: Path, *pieces: Bytes) -> None:
     with private_writer(path) as write:
-        write(data)
+        for piece in pieces:
+            write(piece)
 
 
-def write_public(path: Path, data: Bytes) -> None:
+def write_public(path: Path, *pieces: Bytes) -> None:
     with _atomic_writer(path, _AS_THE_UMASK_ALLOWS) as write:
-        write(data)
+        for piece in pieces:
+            write(piece)
 
 
 def copy_public(source: Path, path: Path) -> None:

@@ -99,8 +99,14 @@ def stream_change(
 
 
 def apply_change(layout: Layout, change: Tensors, model: Tensors) -> dict[str, Array]:
-    """The inverse of `stream_change`. Means of integer tensors keep their fractions."""
-    moved = {slot.name: _origin(slot, model) + change[slot.name] for slot in layout.slots}
+    """The inverse of `stream_change`, which overwrites `change` with the result where it can.
+
+    Means of integer tensors keep their fractions.
+    """
+    moved = {}
+    for slot in layout.slots:
+        old, own = _origin(slot, model), np.asarray(change[slot.name])
+        moved[slot.name] = np.add(old, own, own if np.can_cast(old.dtype, own.dtype) else None)
     return {name: np.asarray(moved[name]) for name in layout.names}
 
 

@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from secagg.crypto.masks import CHUNK, WORD, Words
 from secagg.tensors import compiled
-from secagg.tensors.layout import Array, spans
+from secagg.tensors.layout import Array
+from secagg.tensors.pages import read_once
 
 _COMPILED_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 
@@ -48,6 +49,6 @@ def _scale(values: Array, factor: float, out: Words) -> None:
 def decode(words: Words, divisor: float, dtype: DTypeLike) -> Array:
     values = np.empty(len(words), dtype)
     with np.errstate(over="ignore"):
-        for span in spans(len(words), CHUNK):
+        for span in read_once(words):
             values[span] = words[span] / divisor
     return values

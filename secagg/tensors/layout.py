@@ -120,6 +120,10 @@ class Layout:
                 )
 
 
+def bytes_in(tensors: Tensors) -> int:
+    return sum(each.nbytes for each in tensors.values())
+
+
 def raw(flat: Array) -> memoryview:
     return flat.view(np.uint8).data
 

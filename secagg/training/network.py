@@ -1,5 +1,6 @@
 """A task's PyTorch module: running it, and the tensors of it that are sent."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +17,8 @@ from torch import nn
 from secagg.config.schema import Config
 from secagg.errors import ConfigError
 from secagg.storage.model_file import file_sha256
-from secagg.tensors.layout import Tensors
+from secagg.tensors.layout import Array, Tensors
+from secagg.tensors.pages import let_go
 from secagg.training.outputs import outline
 from secagg.training.task import Task
 
@@ -115,13 +117,14 @@ class Network:
         self.module.eval()
         return torch.no_grad()
 
-    def read(self) -> Tensors:
-        """Return a copy of the tensors that are sent. Those of 16-bit floats become float32.
+    def read(self, *, copy: bool) -> Tensors:
+        """Return the tensors that are sent. Those of 16-bit floats become float32.
 
         NumPy has no bfloat16, and a mean of many values is more precise than any one of them.
+        Unless they are a `copy`, they may change with the module.
         """
         return {
-            name: self._current(name).detach().to("cpu", _sent_dtype(tensor), copy=True).numpy()
+            name: self._current(name).detach().to("cpu", _sent_dtype(tensor), copy=copy).numpy()
             for name, tensor in self._sent.items()
         }
 
@@ -142,11 +145,12 @@ class Network:
             raise ConfigError("the model's tensors are not those of this task's network")
         with torch.no_grad():
             for name, tensor in self._sent.items():
-                values = torch.tensor(model[name])
+                values = _borrowed(model[name])
                 if tensor.dtype == torch.float16:  # the model is float32, whose range is wider
                     largest = torch.finfo(tensor.dtype).max
                     values = values.where(values.isinf(), values.clamp(-largest, largest))
                 tensor.copy_(values)
+                let_go(model[name])
                 # What a layer assigned in its place may be a view of a site's data, so it goes.
                 for layer, key in self._holders.get(name, ()):
                     if getattr(layer, key, None) is not tensor:
@@ -167,6 +171,13 @@ class Network:
             found, wanted = (tuple(each[odd[0]].shape) for each in (given, state))
             raise ConfigError(f"model.init: {odd[0]!r} has shape {found}, and the model's {wanted}")
         self.module.load_state_dict(given, strict=False)
+
+
+def _borrowed(values: Array) -> torch.Tensor:
+    """Return an array as a tensor that is only to be read, with no copy made."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.as_tensor(values)
 
 
 def _holders(

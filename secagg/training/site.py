@@ -33,13 +33,14 @@ class SiteTraining:
 
     config: Config
     federation: Path
+    lends: bool = False  # if set, what `train` returns lasts only until the next request
 
     def train(
         self, site: int, model: Tensors, settings: Settings, control: Control | None = None
     ) -> tuple[Tensors, dict[str, float | list[float]]]:
         """Return the site's new model, and metrics that include its weight."""
         trainer, round_ = self._trainer_for(model, settings), int(str(settings["server-round"]))
-        trainer.seed = self._seed(site)
+        trainer.seed, trainer.lends = self._seed(site), self.lends
         local = LocalTensors.of_site(self.config, self.federation, site, trainer.initial_local)
         before = local.before(round_)
         sums: Tensors = {}

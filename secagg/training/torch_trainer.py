@@ -16,6 +16,7 @@ from secagg.data.images import Indices, batch_positions
 from secagg.data.poisons import Poison, Target, TrainingBatch
 from secagg.data.sources import Batch, DataSource, Examples, ImageSource, TaskSource, pooled
 from secagg.errors import ConfigError, Declined
+from secagg.storage.model_file import set_aside
 from secagg.tensors.layout import Array, Tensors
 from secagg.training import scores
 from secagg.training.network import Network
@@ -53,7 +54,8 @@ class TorchTrainer(Trainer):
         super().__init__(config)
         self.task, self._name = task, config.task.import_string
         self._source = source = source or source_for(config, task)
-        self._load, self._target = cache(source.load), cache(self._find_target)
+        self._load = cache(source.load)
+        self._targets: dict[int, Target] = {}  # a cached method would keep the network in a cycle
         task.sites, task.hidden = config.sites, config.model.hidden
         if source.inputs:
             task.inputs, task.classes = source.inputs, source.classes
@@ -67,7 +69,7 @@ class TorchTrainer(Trainer):
             self.network = Network(task, config)
             self._scorer = Scorer(task)
         self.buffers = self.network.buffers
-        self._whole, local = self.network.read(), self.network.local
+        self._whole, local = set_aside(self.network.read(copy=False)), self.network.local
         self._initial = {name: each for name, each in self._whole.items() if name not in local}
         self.initial_local = {name: each for name, each in self._whole.items() if name in local}
         self._frozen = self.network.frozen_fingerprint()
@@ -81,6 +83,12 @@ class TorchTrainer(Trainer):
 
     def initial_model(self) -> Tensors:
         return self._initial
+
+    def hand_over(self) -> Tensors:
+        initial = self._initial
+        if not self.config.has_test_set:  # on which the coordinator runs the network itself
+            del self.network, self._whole, self._initial
+        return initial
 
     def train(
         self, model: Tensors, site: int, round_: int, poison: Poison | None = None
@@ -132,6 +140,7 @@ class TorchTrainer(Trainer):
 
     def rehearse(self, site: int) -> Collection[str]:
         statistics, (training, held_out) = self.statistics, self._examples(site)
+        lends, self.lends = self.lends, True
         if columns := self._source.unscaled_columns:
             self.statistics = Statistics(mean=[0] * columns, scale=[1] * columns)
         try:
@@ -156,7 +165,7 @@ class TorchTrainer(Trainer):
                 self.require_metric_among(self.evaluate(self._whole) or found)
             return found
         finally:
-            self.statistics = statistics
+            self.statistics, self.lends = statistics, lends
 
     def card(self) -> dict[str, JsonValue]:
         if self.config.has_test_set:
@@ -179,9 +188,11 @@ class TorchTrainer(Trainer):
                 raise ConfigError(f"site {site} has no example to train on")
         return self._load(site)
 
-    def _find_target(self, site: int) -> Target:
-        with user_traceback(self._name):
-            return target_of(self.task, self._source, self._examples(site)[0])
+    def _target(self, site: int) -> Target:
+        if site not in self._targets:
+            with user_traceback(self._name):
+                self._targets[site] = target_of(self.task, self._source, self._examples(site)[0])
+        return self._targets[site]
 
     def _needed_census(self) -> Moments | None:
         """Check the class weights, and return what the sites must sum before training."""
@@ -252,7 +263,8 @@ class TorchTrainer(Trainer):
             with steered(optimizer, network.parameters, config.strategy, shifts, len(batches)):
                 loss = task.training_loop(network.module, batches, optimizer)
         metrics = {} if loss is None else {"train_loss": loss_value("training_loop", loss)}
-        return {name: each for name, each in network.read().items() if name in model}, metrics
+        trained = network.read(copy=not self.lends)
+        return {name: each for name, each in trained.items() if name in model}, metrics
 
     def _optimizer(self, rate: float) -> Any:
         parameters = self.network.parameters

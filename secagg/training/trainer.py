@@ -40,6 +40,7 @@ class Trainer(ABC):
     initial_local: Tensors = {}  # the tensors that stay at a site, as they begin
     warnings: Sequence[str] = ()  # about the config, for the first round's report
     tallies_backdoor: bool = False  # whether the sites' scores say how often a backdoor works
+    lends: bool = False  # if set, what `train` returns need last only until the next call
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -71,6 +72,10 @@ class Trainer(ABC):
     @abstractmethod
     def initial_model(self) -> Tensors:
         """Return the shared tensors that the first round starts from, the same for every party."""
+
+    def hand_over(self) -> Tensors:
+        """Give the coordinator the initial model. The trainer may forget it, and how to train."""
+        return self.initial_model()
 
     def origin(self, model: Tensors) -> Tensors:
         """Return what the result of `train` is measured from, and so what that must look like."""

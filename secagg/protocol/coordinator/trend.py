@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from secagg.crypto.hashing import digest
-from secagg.crypto.masks import CHUNK, Words
+from secagg.crypto.masks import Words
 from secagg.protocol.coordinator.ledger import TREND, Ledger
 from secagg.tensors import sketch
 from secagg.tensors.change import peak
 from secagg.tensors.fixed_point import encode, fit_scale
-from secagg.tensors.layout import Array, raw, spans
+from secagg.tensors.layout import Array, raw
+from secagg.tensors.pages import read_once
 
 KEEP = 0.8
 _ROOM = 2.0**20  # for its largest value: ample precision, and small enough for the fast sketch
@@ -46,7 +47,7 @@ def update_trend(ledger: Ledger, total: Words) -> None:
     with ledger.store.writer(key, terms.layout.parameters.size * dtype.itemsize) as write:
         for index, record in enumerate(terms.layout.records):
             divisor = math.fsum(terms.factor(site, index) for site in ledger.accepted)
-            for span in spans(record.size, CHUNK):
+            for span in read_once((total if old is None else old)[record.span]):
                 chunk = total[record.span][span] * ((1 - KEEP) / divisor)
                 chunk = chunk.astype(dtype, copy=False)
                 if old is not None:

@@ -34,6 +34,7 @@ from secagg.tensors.change import in_range, magnitude, pack_sizes, peak, stream_
 from secagg.tensors.fixed_point import encode
 from secagg.tensors.layout import Array, Group, Layout, Tensors, specs_of
 from secagg.tensors.noise import clipped_and_noised
+from secagg.tensors.pages import let_go
 
 KEY = "update"
 CHANGE = f"{KEY}/change"
@@ -126,6 +127,8 @@ def announce(
             else stream(slot, update.tensors, update.model, current=current)
             for slot in layout.slots
         }
+    for values in (current or {}).values():  # before the stored change is mapped in their place
+        let_go(values)
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     dither = secrets.token_bytes(SEED_BYTES)
     Extras(metrics=flat, dither=dither, check=(key, gmac.tag())).save(store, EXTRAS)

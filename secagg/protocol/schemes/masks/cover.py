@@ -11,6 +11,7 @@ from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Mask, Masker, Words
 from secagg.protocol.terms import Terms
 from secagg.tensors.layout import raw
+from secagg.tensors.pages import read_once
 from secagg.tensors.parallel import in_parts
 
 
@@ -51,4 +52,5 @@ class KeyStreams(Cover):
 
 
 def _add(total: Words, hidden: Words, part: slice) -> None:
-    total[part] += hidden[part]
+    for span in read_once(hidden[part]):
+        total[part][span] += hidden[part][span]
