@@ -26,7 +26,7 @@ def build(config: Config, federation: Path) -> ClientApp:
     protection = [] if config.baseline else [SecureMod(federation)]
     # With no attackers or faults to simulate, `mods=protection` is all that is needed.
     app = ClientApp(mods=with_attacks(protection, config, federation))
-    training = SiteTraining(config, federation)
+    training = SiteTraining(config, federation, lends=bool(protection))
 
     @app.train()
     def train(message: Message, context: Context) -> Message:

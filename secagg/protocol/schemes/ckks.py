@@ -70,7 +70,6 @@ class _AtSite(SitePart):
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
         round_, terms, checksums = self.round, self.round.terms, []
         checksum = Checksum(derivations.checksum_seed(terms.context), ckks.SLOTS)
-        hidden = HiddenUpdate(round_, _ciphertext_bytes(terms) + _tag_bytes(terms))
         chunks = self.tag.padded(round_.encoded()) if self.tag else round_.encoded()
 
         def blocks() -> Iterator[Block]:
@@ -78,10 +77,12 @@ class _AtSite(SitePart):
                 checksums.append(checksum(block))
                 yield block
 
-        for ciphertext in ckks.encrypt(self.public_key, blocks()):
-            hidden.write(ciphertext)
-        if self.tag:  # not in the statement, which the referee sees
-            hidden.write(self.tag.value.to_bytes(CHECKSUM_BYTES, "little"))
+        def pieces() -> Iterator[Bytes]:
+            yield from ckks.encrypt(self.public_key, blocks())
+            if self.tag:  # not in the statement, which the referee sees
+                yield self.tag.value.to_bytes(CHECKSUM_BYTES, "little")
+
+        hidden = HiddenUpdate.of(round_, _ciphertext_bytes(terms) + _tag_bytes(terms), pieces())
         round_.store.put(
             contribution.UPLOAD, hidden.value
         )  # since SEAL's noise cannot be made again

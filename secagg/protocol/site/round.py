@@ -1,7 +1,9 @@
 """What a site has stored of the current round, and what every step needs to work with it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 from pydantic import Field
 
@@ -14,11 +16,14 @@ from secagg.protocol.messages import Train
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.site import contribution
 from secagg.protocol.steps import Step
-from secagg.protocol.store import Buffer
+from secagg.protocol.store import MemoryStore
 from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.turn import Answer, Turn
-from secagg.protocol.wire import Record
+from secagg.protocol.wire import Record, stored
+from secagg.tensors import pages
 from secagg.tensors.layout import Group
+
+_HIDDEN = f"{contribution.KEY}/hidden"
 
 
 class SiteRoundState(Record):
@@ -72,17 +77,22 @@ class SiteRound(Turn[SiteRoundState]):
             raise PeerError(COORDINATOR, "listed an upload other than this site's own")
 
 
-class HiddenUpdate(Buffer):
-    """A masked or encrypted update, which is hashed as it is written."""
+@dataclass(frozen=True)
+class HiddenUpdate:
+    """A masked or encrypted update, and its digest."""
 
-    def __init__(self, round_: SiteRound, size: int) -> None:
-        super().__init__(size)
-        self._hasher = derivations.bulk_hasher(round_.terms.upload_context, round_.site)
+    value: Bytes = field(repr=False)
+    digest: bytes
 
-    def write(self, piece: Bytes) -> None:
-        self._hasher.update(piece)
-        super().write(piece)
-
-    @cached_property
-    def digest(self) -> bytes:
-        return self._hasher.finalize()
+    @classmethod
+    def of(cls, round_: SiteRound, size: int, pieces: Iterable[Bytes]) -> Self:
+        """Join and hash the pieces. A large update goes through the store, which may map it."""
+        hasher = derivations.bulk_hasher(round_.terms.upload_context, round_.site)
+        store = round_.store if size >= pages.LARGE_BYTES else MemoryStore()
+        with store.writer(_HIDDEN, size, durable=False) as write:
+            for piece in pieces:
+                hasher.update(piece)
+                write(piece)
+        value = stored(store, _HIDDEN)
+        store.erase(_HIDDEN)  # it lasts for as long as `value` does
+        return cls(value, hasher.finalize())

@@ -16,6 +16,7 @@ from secagg.protocol.coordinator.run import Instructions
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.wire import Packet
 from secagg.tensors import layout
+from secagg.tensors.pages import mapping_of
 
 RecordType = ArrayRecord | ConfigRecord | MetricRecord
 ClientAppCallable = Callable[[Message, Context], Message]
@@ -25,7 +26,7 @@ HEADER = "secagg"
 PAYLOAD = "secagg.payload"  # Flower sends arrays in chunks, and a config's bytes in one piece
 CONTROL = "secagg.control"  # arrays that go with the model to the sites, and are not summed
 TALLY = "query.secagg_tally"  # the one type of message whose reply may be summed with no filter
-_RAW = "secagg.bytes"
+_RAW, _NUMPY = "secagg.bytes", "numpy.ndarray"
 _PREAMBLE_BYTES = 10  # of a .npy file: its magic, its version and the length of its header
 _INLINE_BYTES = 2**20  # an array costs three more requests at every hop
 
@@ -64,6 +65,8 @@ def lent_array(like: Array, data: Bytes) -> Array:
 
 
 def _owned(array: Array) -> Array:
+    if mapping_of(array.data):  # a model that came as a stream stays in its file
+        return array
     return Array(array.dtype, tuple(array.shape), array.stype, bytes(array.data))
 
 
@@ -149,8 +152,28 @@ def array_record(tensors: layout.Tensors) -> ArrayRecord:
 
 
 def array_records(tensors: layout.Tensors) -> dict[str, ArrayRecord]:
-    """Return the records from which `all_tensors` would give these."""
-    return {key: array_record(own) for key, own in by_record(tensors).items()}
+    """Return records for a reply to SecureMod, which share the tensors' memory.
+
+    They are those from which `all_tensors` would give the tensors. Flower cannot send them.
+    """
+    return {
+        key: _record_of({name: _Shared(np.asarray(values)) for name, values in own.items()})
+        for key, own in by_record(tensors).items()
+    }
+
+
+class _Shared(Array):
+    """An Array around a NumPy array, which is serialised only if its `data` is read."""
+
+    def __init__(self, values: layout.Array) -> None:
+        super().__init__(str(values.dtype), values.shape, _NUMPY, b"")
+        del self.data
+        self.values = values
+
+    def __getattr__(self, name: str) -> bytes:
+        if name != "data":
+            raise AttributeError(name)
+        return Array(self.values).data
 
 
 def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
@@ -199,6 +222,8 @@ def views(record: Mapping[str, Array]) -> dict[str, layout.Array]:
 
 def _view(name: str, array: Array) -> layout.Array:
     """Unlike `Array.numpy`, this copies nothing and allocates nothing on a header's word."""
+    if isinstance(array, _Shared) and "data" not in vars(array):  # which a mod may have set
+        return array.values
     try:
         start = _PREAMBLE_BYTES + int.from_bytes(array.data[8:_PREAMBLE_BYTES], "little")
         shape, fortran, dtype = _parsed_header(bytes(array.data[:start]))

@@ -184,16 +184,12 @@ class MasksAtSite(SitePart):
 
     def _masked(self) -> HiddenUpdate:
         round_, terms = self.round, self.round.terms
-        hidden = HiddenUpdate(round_, terms.size * self._cover.value_bytes)
-        for piece in self._cover.hide(terms, self._masking.masks(), round_.encoded()):
-            hidden.write(piece)
-        return hidden
+        pieces = self._cover.hide(terms, self._masking.masks(), round_.encoded())
+        return HiddenUpdate.of(round_, terms.size * self._cover.value_bytes, pieces)
 
     def _stored(self) -> HiddenUpdate:
         kept = stored(self.round.store, contribution.UPLOAD)
-        hidden = HiddenUpdate(self.round, len(kept))
-        hidden.write(kept)
-        return hidden
+        return HiddenUpdate.of(self.round, len(kept), [kept])
 
     def _confirm(self, verdict: say.Verdict, digest: bytes) -> say.Confirmation:
         round_, terms, accepted = self.round, self.round.terms, set(verdict.accepted)
