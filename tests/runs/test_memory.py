@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 from secagg import SecureMod, Task
 from secagg.config.schema import Config
 from secagg.experiments.runner import run_config
+from secagg.runs.loop import run_rounds
 from secagg.tensors import pages
 from secagg.training.catalogue import load_trainer
 from secagg.transports.flower import records
@@ -71,13 +72,16 @@ def test_the_coordinator_allocates_two_models_and_a_site_none(tmp_path, monkeypa
         modules.append(len(MODULES))
         return reply
 
+    def traced(job, grid):
+        tracemalloc.start()
+        try:
+            run_rounds(job, grid)
+        finally:
+            tracemalloc.stop()
+
     monkeypatch.setattr(SecureMod, "__call__", watched)
-    load_trainer(CONFIG).rehearse(0)  # so that no import is counted
-    tracemalloc.start()
-    try:
-        summary = run_config(CONFIG, tmp_path / "out", lambda report: None)
-    finally:
-        tracemalloc.stop()
+    monkeypatch.setattr("secagg_server.app.run_rounds", traced)
+    summary = run_config(CONFIG, tmp_path / "out", lambda report: None)
     assert [len(each.accepted) for each in summary.rounds] == [3, 3]
     print({k: v / MODEL_BYTES for k, v in peaks.items()})
     assert peaks["coordinator"] < 2.7 * MODEL_BYTES
