@@ -83,7 +83,7 @@ def main():
     parser.add_argument("--parameters", type=float, default=400e6)
     parser.add_argument("--sites", type=int, default=4)
     parser.add_argument("--task", default="Deep", help=f"a class in {TASKS.name}")
-    parser.add_argument("--folder", default="/var/tmp", help="on disk, with room for 30 models")  # noqa: S108
+    parser.add_argument("--folder", default="/var/tmp", help="on disk, with room for 30 models")
     parser.add_argument("--trace", type=argparse.FileType("w"), help="a file for the samples")
     parser.add_argument("settings", nargs="*", help="changes to the config")
     options = parser.parse_args()
@@ -100,11 +100,10 @@ def main():
         links = Path(folder, "out/links.jsonl").read_text().splitlines()
     for round_, line in zip(summary["rounds"], map(json.loads, links), strict=True):
         way = "long" if any(trip["step"] == "upload" for trip in line["trips"]) else "short"
-        print(
-            f"round {round_['round']}: {round_['status']} the {way} way in {line['seconds']:.0f} s, "
-            f"without {list(round_['excluded'])}"
-        )
-    print(f"a model is {model.st_size / 1e6:,.0f} MB, the last is {summary['model_sha256'][:12]}, and all took {seconds:.0f} s")
+        took = f"the {way} way in {line['seconds']:.0f} s"
+        print(f"round {round_['round']}: {round_['status']} {took}, without {round_['excluded']}")
+    last = summary["model_sha256"][:12]
+    print(f"the model {last} has {model.st_size / 1e6:,.0f} MB, and all took {seconds:.0f} s")
     print("| Peak, in models | Anonymous | With mapped files |")
     rows = {"the coordinator": peaks.pop("coordinator"), "bare PyTorch": bare}
     rows |= {f"{site}, beyond that": held - bare for site, held in sorted(peaks.items())}

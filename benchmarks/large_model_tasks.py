@@ -3,7 +3,6 @@
 python benchmarks/large_model_tasks.py TASK PARAMETERS
 """
 
-import os
 import sys
 from functools import partial
 
@@ -36,7 +35,10 @@ class Plain(Task):
         width = self.width
         blocks = (
             Residual(
-                nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+                nn.LayerNorm(width),
+                nn.Linear(width, 4 * width),
+                nn.GELU(),
+                nn.Linear(4 * width, width),
             )
             for _ in range(BLOCKS)
         )
@@ -86,11 +88,13 @@ class Pretrained(Plain):
     def model(self):
         from transformers import AutoModelForCausalLM
 
-        return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", cache_dir=os.environ.get("HF_HUB_CACHE"))
+        return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 
     def data(self, site, path):
         super().data(site, path)
-        first = torch.randint(1000, 1100, (2, ROWS, 1), generator=torch.Generator().manual_seed(site))
+        first = torch.randint(
+            1000, 1100, (2, ROWS, 1), generator=torch.Generator().manual_seed(site)
+        )
         return [TensorDataset(each[:, :-1], each[:, 1:]) for each in first + torch.arange(9)]
 
     def call_model(self, model, inputs):

@@ -115,7 +115,7 @@ def held_step(plan: Plan, name: str, old: Array, new: Array, dtype: DTypeLike) -
 
 def _cut_down(words: Words, longest: float, highest: float) -> None:
     def clipped(chunk: Words) -> Array:
-        return np.clip(chunk, -highest, highest, dtype=np.float64)
+        return np.asarray(np.clip(chunk, -highest, highest, dtype=np.float64))
 
     factor = min(1, longest / max(_length(map(clipped, chunks_of(words))), 1))
     for chunk in chunks_of(words):

@@ -30,8 +30,8 @@ from secagg.storage.disk import append
 from secagg.storage.model_file import model_pieces, sha256, write_model
 from secagg.storage.party_folder import open_role
 from secagg.tensors.change import apply_change
-from secagg.tensors.layout import Layout, Tensors, bytes_in, specs_of
-from secagg.tensors.pages import trim_heap
+from secagg.tensors.layout import Layout, Tensors, specs_of
+from secagg.tensors.pages import reclaim
 from secagg.training import riding_scores, scores
 from secagg.training.trainer import SummingTrainer, Trainer
 from secagg.transports.distances import RoundTrips
@@ -66,7 +66,7 @@ def run_rounds(job: Job, grid: Grid) -> None:
     state = job.out / STATE
     repairs: list[str] = []
     done = Checkpoint(model=job.trainer.hand_over(), statistics=job.trainer.statistics)
-    trim_heap(bytes_in(done.model))
+    reclaim(done.model)
     done = read_checkpoint(state, repairs.append) or done
     require_same_run(state, job.federation)
     _, party, _ = open_role(job.federation, COORDINATOR)
@@ -148,8 +148,7 @@ class _Loop:
         self._await_sites()  # first, since a strategy looks at who is connected
         coordinator, config = self._coordinator, self._settings(**settings)
         request = self._server.request(number, self._done.model, config, coordinator.grid)
-        self._change(model=(model := sole_tensors(request.content)))  # so that it is held once
-        trim_heap(bytes_in(model))
+        model = self._held_once(request.content)
         origin = self._trainer.origin(model)
         tensors, label, sample = specs_of(origin), f"training {number}", self._sampler(number)
         outcome = self._unstalled(
@@ -169,7 +168,7 @@ class _Loop:
         del request, origin
         coordinator.note_model(model)
         self._change(model=model, moments=self._server.state, protocol_round=outcome.round)
-        trim_heap(bytes_in(model))
+        reclaim(model)
         report = _report(number, outcome, sha256(*self._model_file()))
         report.warnings += self._trainer.warnings if number == 1 else ()
         if privacy := coordinator.plan.privacy:
@@ -247,6 +246,7 @@ class _Loop:
         content = RecordDict(
             {"arrays": array_record(self._done.model), "config": self._settings(tally=what)}
         )
+        self._held_once(content)
         outcome = self._unstalled(
             partial(self._coordinator.run_round, TALLY, content, specs_of(blank), label)
         )
@@ -255,6 +255,12 @@ class _Loop:
             return None, outcome
         sites = math.fsum(outcome.weights.values())
         return {name: mean * sites for name, mean in outcome.average.change.items()}, outcome
+
+    def _held_once(self, content: RecordDict) -> Tensors:
+        """Return the model as views of a request's copy of it, and free the one that it had."""
+        self._change(model=sole_tensors(content))
+        reclaim(self._done.model)
+        return self._done.model
 
     def _unstalled(self, run_round: Callable[[], Outcome]) -> Outcome:
         """Run a round again if it stalls, and stop if it keeps stalling."""

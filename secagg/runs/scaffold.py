@@ -26,7 +26,9 @@ _CONTROL, _WEIGHTS, _COUNTED = "control/", "scaffold/weights", "scaffold/counted
 class ScaffoldStep(ServerStep):
     """The step of FedAvg, and with it the weighted mean of all sites' control variates."""
 
-    def __init__(self, config: Config, plan: Plan, model: Tensors, buffers: Collection[str]) -> None:
+    def __init__(
+        self, config: Config, plan: Plan, model: Tensors, buffers: Collection[str]
+    ) -> None:
         step = Strategy(name="FedAvgM", options={"server_momentum": 0, **config.strategy.options})
         super().__init__(step, plan, buffers)
         self._config, self._sites = config, list(plan.sites)

@@ -32,7 +32,11 @@ def file_pieces(tensors: Tensors, metadata: Mapping[str, str]) -> list[Bytes]:
     for name in sorted(arrays, key=lambda name: (ranks.index(arrays[name].dtype), name)):
         values = arrays[name]
         offsets = end, (end := end + values.nbytes)
-        header[name] = {"dtype": _CODES[values.dtype], "shape": values.shape, "data_offsets": offsets}
+        header[name] = {
+            "dtype": _CODES[values.dtype],
+            "shape": values.shape,
+            "data_offsets": offsets,
+        }
         pieces.append(raw(values.reshape(-1)))
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
@@ -44,7 +48,9 @@ def tensors_in(data: Bytes) -> dict[str, Array]:
 
     So no file means one thing here and another to the library.
     """
-    with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+    with suppress(
+        ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
+    ):
         length = min(int.from_bytes(data[:_LENGTH_BYTES], "little"), _LONGEST_HEADER)
         start = _LENGTH_BYTES + length
         header = json.loads(bytes(data[_LENGTH_BYTES:start]))

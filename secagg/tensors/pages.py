@@ -1,13 +1,14 @@
 """Handing memory back to the system, so that a process holds no more models than it is using."""
 
 import ctypes
+import gc
 import mmap
 from collections.abc import Iterator
 
 import numpy as np
 
 from secagg.crypto.masks import CHUNK
-from secagg.tensors.layout import Array, spans
+from secagg.tensors.layout import Array, Tensors, bytes_in, spans
 
 LARGE_BYTES = 2**26  # a model or a vector of less is not worth the time that saving memory takes
 
@@ -39,7 +40,12 @@ def read_once(flat: Array) -> Iterator[slice]:
         let_go(flat[window])
 
 
-def trim_heap(freed: int) -> None:
-    """Hand back a freed model of that many bytes. The allocator would keep its smaller tensors."""
-    if _TRIM and freed >= LARGE_BYTES:
-        _TRIM(0)
+def reclaim(model: Tensors) -> None:
+    """If the model is large, hand back the memory of its earlier copies.
+
+    Flower leaves its records in reference cycles, and the allocator keeps what tensors it frees.
+    """
+    if bytes_in(model) >= LARGE_BYTES:
+        gc.collect()
+        if _TRIM:
+            _TRIM(0)

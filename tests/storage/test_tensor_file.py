@@ -12,7 +12,7 @@ from secagg.storage.tensor_file import file_pieces, tensors_in
 from secagg.tensors import pages
 
 TYPES = "? u1 i1 i2 u2 f2 i4 u4 f4 c8 f8 i8 u8 >f4".split()  # noqa: SIM905
-NAMES = ["b", "a", "B", 'quo"te\\', "é»𝛼", "\uffff", "\x01\n\x7f", ""]
+NAMES = ["b", "a", "B", 'quo"te\\', "é»\U0001f600", "\uffff", "\x01\n\x7f", ""]
 SHAPES = [(), (0,), (3,), (2, 0), (2, 3)]
 TENSORS = {
     f"{name}{index}{shape}": np.arange(np.prod(shape)).astype(dtype).reshape(shape)

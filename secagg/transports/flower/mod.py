@@ -34,6 +34,7 @@ from secagg.protocol.store import Store
 from secagg.storage import party_folder as files
 from secagg.storage.audit_files import keep_model, keep_receipt
 from secagg.storage.rollback import marking
+from secagg.tensors.pages import reclaim
 from secagg.transports.flower import legacy, records
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.questions import QUESTIONS, answer_question
@@ -157,6 +158,7 @@ class _OpenSite:
 def _train(app: ClientAppCallable, message: Message, context: Context, plan: Plan) -> Update:
     """Where the plan opens histograms, a reply holds sums over rows, and is no changed model."""
     model = records.all_tensors(message.content)
+    reclaim(model)
     sent = set(message.content.array_records)
     content = _call(app, message, context)
     if legacy.is_fit_result(content):
