@@ -157,7 +157,7 @@ def array_records(tensors: layout.Tensors) -> dict[str, ArrayRecord]:
     They are those from which `all_tensors` would give the tensors. Flower cannot send them.
     """
     return {
-        key: _record_of({name: _Shared(np.asarray(values)) for name, values in own.items()})
+        key: record_of({name: _Shared(np.asarray(values)) for name, values in own.items()})
         for key, own in by_record(tensors).items()
     }
 
