@@ -43,6 +43,7 @@ class Setting:
     scheme: str = "mask"
     judge: str | None = None  # None for no filter
     reach: int | None = None  # of a ring, which real cohorts form only from 22 sites on
+    relays: int = 0  # which the coordinator plays itself
 
     @property
     def names(self):
@@ -202,7 +203,9 @@ class Federation:
         self.setting, self.parties, self.plan = setting, parties, parties[COORDINATOR].plan
         self.honest = setting.honest
         self.colluders = [site for site in setting.names if site not in self.honest]
-        self.stores = {name: FragileStore() for name in self.plan.members}
+        self.stores = {
+            name: FragileStore() for name in self.plan.members if name not in self.plan.relays
+        }
         self.truths = defaultdict(Truth)  # kept, since a reply may first arrive as a repeat
         self.run = int(time.time() * 1e6).to_bytes(8).ljust(RUN_BYTES, b"\0")
         self.version, self.roster, self.halves = 0, b"", {}
@@ -301,6 +304,7 @@ def _enrolled(setting):
         min_sites=None,
         referee=by_referee,
         judge=None if by_referee else setting.judge,
+        relays=setting.relays,
     )
     federation = Federation(setting, parties_in_memory(plan, time.time()))
     federation.enrol(new_run=False)

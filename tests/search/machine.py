@@ -25,6 +25,7 @@ SETTINGS = {
     "referee": Setting(5, judge="referee"),
     "jury": Setting(5, judge="sites"),
     "jury-two-colluders": Setting(7, colluders=2, judge="sites"),
+    "relays": Setting(5, judge="sites", relays=1),
     "mk-ckks": Setting(5, scheme="mk-ckks"),
     "mk-ckks-jury": Setting(5, scheme="mk-ckks", judge="sites"),
     "mk-ckks-referee": Setting(5, scheme="mk-ckks", judge="referee"),
