@@ -22,3 +22,19 @@ def flagged_rounds(measure, values):
 )
 def test_only_a_lasting_jump_is_flagged(measure, values, rounds):
     assert flagged_rounds(measure, values) == rounds
+
+
+@pytest.mark.parametrize(
+    ("milliseconds", "rounds"),
+    [
+        ([2] * 5 + [42] * 4 + [2], [8, 9]),
+        ([80] * 5 + [120] * 3, [8]),  # a detour on a long way
+        ([80] * 5 + [95] * 3, []),
+        ([2] * 5 + [9] * 3, []),
+        ([2] * 5 + [42, 42, 2, 42], []),
+    ],
+)
+def test_a_lasting_rise_in_the_least_round_trip_is_flagged(milliseconds, rounds):
+    watch = LinkWatch()
+    reports = [watch.report(n, [], {"a": 1000 * each}) for n, each in enumerate(milliseconds, 1)]
+    assert [report.round for report in reports if report.flags] == rounds
