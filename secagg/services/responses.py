@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from logging import INFO, WARNING
+from logging import WARNING
 from pathlib import Path
 
 import httpx
@@ -28,6 +28,7 @@ from secagg.storage.party_folder import open_party
 from secagg.transports.distances import why_beyond
 
 _PATIENCE_SECONDS = 10.0
+_MISSES = 3  # bursts in a row, before the log tells of it: one may meet a busy moment
 
 
 @contextmanager
@@ -36,7 +37,7 @@ def responding(folder: Path, coordinator: str) -> Iterator[threading.Lock]:
     stop, working = threading.Event(), threading.Lock()
 
     def keep_responding() -> None:
-        pause, told = 0.0, False
+        pause, misses = 0.0, 0
         while not stop.wait(pause):
             # Training delays this thread, so a burst waits for its end, unless that is far off.
             if working.acquire(timeout=WINDOW_SECONDS / 3):
@@ -47,9 +48,12 @@ def responding(folder: Path, coordinator: str) -> Iterator[threading.Lock]:
                 party, _ = open_party(folder)
                 why = why_beyond(party.plan, answer_burst(folder, party, coordinator))
                 pause = pause_seconds(party.plan)
-                if bool(why) != told and not working.locked():
-                    told, news = bool(why), why or "within the plan's limit on distance again"
-                    log_event("distance", f"this site is {news}", WARNING if why else INFO)
+                if not why:
+                    if misses >= _MISSES:
+                        log_event("distance", "this site is within the plan's limit again")
+                    misses = 0
+                elif not working.locked() and (misses := misses + 1) == _MISSES:
+                    log_event("distance", f"this site is {why}", WARNING)
 
     threading.Thread(target=keep_responding, daemon=True).start()
     try:

@@ -23,7 +23,11 @@ from secagg import SecAggError
 from secagg.enrolment import tls
 from secagg.services.control import CONTROL, Control
 from secagg.services.gate import MAX_BODY_BYTES
+from secagg.services.responses import answer_burst
+from secagg.storage.party_folder import open_party
 from tests.commands import agree, enrol_everyone, secagg
+from tests.services.hosts import eventually
+from tests.services.test_distance import EACH_WAY, slow_link
 
 SECAGG = Path(sys.executable).with_name("secagg")
 START = (SECAGG, "coordinator", "start", "hub", "--listen=127.0.0.1:0", "--metrics=127.0.0.1:0")
@@ -152,6 +156,19 @@ def test_one_key_on_two_connections_is_flagged_and_the_first_stays(hub):
     assert "west: connected; FLAG: its key was on two connections" in secagg("status hub")
     metrics = httpx.get(f"http://{hub.metrics}/metrics").text
     assert 'secagg_site_second_connection_seconds{site="west"}' in metrics
+
+
+def test_a_sites_distance_is_that_of_its_quickest_way(hub):
+    def burst(address):
+        return answer_burst(Path("east"), open_party(Path("east"))[0], address)
+
+    with slow_link(hub.address, EACH_WAY) as far:
+        delayed = burst(far)
+        assert delayed >= 2e6 * EACH_WAY
+        direct = eventually(lambda: (least := burst(hub.address)) < delayed and least)
+        assert burst(far) <= direct
+    metrics = httpx.get(f"http://{hub.metrics}/metrics").text
+    assert re.findall(r'secagg_site_farthest_meters{site="(\w+)"}', metrics) == ["east"]
 
 
 def test_a_port_in_use_and_a_second_coordinator_are_named(hub):

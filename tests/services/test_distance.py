@@ -1,4 +1,4 @@
-"""The bound on distance at the coordinator's port: what is timed, and what a limit does to a run."""
+"""The bound on distance at the gate: what is timed, and what a limit does to a run."""
 
 import json
 import re
@@ -101,14 +101,12 @@ def test_a_burst_has_a_new_challenge_for_each_try_and_then_ends(port):
 def test_a_request_that_is_begun_early_is_timed_until_its_signature_is_whole(port):
     challenge = port.challenge()
 
-    class Late(httpx.SyncByteStream):
-        def __iter__(self):
-            port.now += 0.25
-            yield respond(port.site, challenge)
+    def late():
+        port.now += 0.25
+        yield respond(port.site, challenge)
 
-    headers = port.unsigned | {"content-length": str(SIGNATURE_BYTES)}
-    url = f"http://testserver{DISTANCE_ROUTE}/{challenge.hex()}"
-    assert port.client.send(httpx.Request("POST", url, headers=headers, stream=Late())).is_success
+    port.unsigned["content-length"] = str(SIGNATURE_BYTES)
+    assert port.post(challenge, late()).is_success
     assert port.least == 0.25
 
 
@@ -206,7 +204,9 @@ def test_a_site_behind_40_ms_is_left_out_until_it_connects_directly(deployment):
     shown = secagg("status all/coordinator")
     km = [int(each.replace(",", "")) for each in re.findall(r"at most ([\d,]+) km away", shown)]
     assert max(km[:3]) <= 1000 and km[3] >= 5996
-    assert re.search(r"says: site-0 [\d,]+ km, .* site-3 \d+,\d{3} km", secagg("audit verify delayed"))
+    assert re.search(
+        r"says: site-0 [\d,]+ km, .* site-3 \d+,\d{3} km", secagg("audit verify delayed")
+    )
     assert 'farthest_meters{site="site-3"}' in httpx.get(f"http://{deployment.metrics}/").text
     assert "not shown to be within 1,000 km" in Path("3.log").read_text()
     check = "site check all/sites/site-3 --coordinator"
