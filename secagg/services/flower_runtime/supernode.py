@@ -185,9 +185,10 @@ class _News:
             return response
         if context.rpc_method.endswith("/ActivateNode"):
             self._tell(
-                "the coordinator does not admit this site: `secagg site check` says why"
+                "the coordinator does not admit this site or relay: `secagg site check` or "
+                "`secagg relay check` says why"
                 if response.status_code == httpx.codes.UNAUTHORIZED
-                else "the coordinator still has another connection with this site's key; waiting"
+                else "the coordinator still has another connection with this key; waiting"
             )
         elif response.status_code == httpx.codes.FORBIDDEN:
             raise RunNotRunningException
