@@ -11,7 +11,6 @@ from flwr.simulation import run_simulation
 
 import secagg
 
-secagg.provision("fed", sites=4, judge="sites")  # 1
 client = ClientApp(mods=[secagg.SecureMod("fed")])  # 2
 server = ServerApp()
 
@@ -37,9 +36,10 @@ def main(grid, context):
     out = time.strftime("runs/flower-%Y%m%d-%H%M%S")
     strategy = secagg.SecureStrategy(FedAvg(fraction_evaluate=0), "fed", audit=out)  # 3
     first = ArrayRecord(torch.nn.Linear(8, 1).state_dict())
-    result = strategy.start(grid=grid, initial_arrays=first, num_rounds=2)
+    result = strategy.start(grid, first, num_rounds=context.run_config.get("rounds", 2))
     print(f"slope {result.arrays['weight'].numpy()[0, 0]:.1f}")  # 3.0
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # and not under `flwr run`, where each party brings its own "fed"
+    secagg.provision("fed", sites=4, judge="sites")  # 1
     run_simulation(server, client, num_supernodes=4)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, make_asgi_app
 
-from secagg.enrolment import tls
 from secagg.errors import ConfigError
 from secagg.protocol.plan import COORDINATOR
 from secagg.services.board.hosting import Hosting, serving_context
@@ -47,7 +46,7 @@ def serve_coordinator(
         shown = stack.enter_context(_page_listener(page))
         page = address_of(page or _USUAL_PAGE, shown)
         admission = Admission(own)
-        link = SuperLink(own / tls.CERTIFICATE, own / tls.KEY, admission.connecting)
+        link = SuperLink(admission.connecting)
         board = BoardRoutes(own).app if hosted else None
         gate = Gate(own, link, admission, secrets.token_urlsafe(), board)
 

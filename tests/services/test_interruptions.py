@@ -7,10 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import DEFAULT_TTL, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.proto.fleet_pb2 import PullMessagesRequest
@@ -33,16 +33,17 @@ from functools import partial
 from pathlib import Path
 from flwr.app import Message
 from secagg.enrolment import tls
-from secagg.services.flower_runtime.supernode import node, run_supernode
+from secagg.services.flower_runtime import supernode
 
-def pause(*args, pull=node.pull_objects, **kwargs):
-    node.pull_objects = pull
+def pause(tree, parts=supernode.iterate_object_tree):
+    supernode.iterate_object_tree = parts
     input("paused\\n")
-    return pull(*args, **kwargs)
+    return parts(tree)
 
-node.pull_objects = pause
+supernode.iterate_object_tree = pause
 key, trust = tls.read_key(Path("east", tls.NODE_KEY)), partial(tls.pinning, Path("east"))
-run_supernode(sys.argv[1], trust, key, lambda m, _: Message(m.content, reply_to=m), lambda *_: None)
+echo = lambda message, _: Message(message.content, reply_to=message)
+supernode.run_supernode(sys.argv[1], trust, key, echo, lambda *_: None)
 """
 
 
@@ -114,8 +115,11 @@ def test_a_message_that_flower_drops_is_not_the_sites_fault(code):
 
 @pytest.mark.parametrize("status", [502, 503, 504])
 def test_a_proxy_that_cannot_reach_the_coordinator_is_tried_again(status):
-    told, answers = [], [httpx.Response(200), httpx.Response(status)]
-    news = supernode._News(lambda connected, _: told.append(connected))
-    call = SimpleNamespace(rpc_method="/PushObject")
-    assert supernode._retrying().invoke(news.intercept, call, lambda _: answers.pop()).is_success
+    told, answers = [], [httpx.Response(200, content=b"done"), httpx.Response(status)]
+    proxy = httpx.Client(
+        base_url="http://hub", transport=httpx.MockTransport(lambda _: answers.pop())
+    )
+    key = ec.generate_private_key(ec.SECP256R1())
+    node = supernode._Connection(proxy, key, lambda connected, _: told.append(connected))
+    assert node._call("push-object", Node()) == b"done"
     assert told == [False, True]

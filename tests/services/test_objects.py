@@ -22,11 +22,19 @@ def test_a_part_that_was_announced_with_false_children_still_arrives():
     assert store.is_whole(content.object_id)
 
 
+def test_a_part_that_was_stored_without_its_children_gets_them_in_a_later_message():
+    store, content = Objects(), RecordDict({"config": ConfigRecord({"server-round": 2})})
+    store.preregister(1, ObjectTree(object_id=content.object_id))
+    store.put(content.object_id, content.deflate())
+    store.preregister(1, get_object_tree(content))
+    assert store.get_object_tree(content.object_id) == get_object_tree(content)
+
+
 def test_a_message_that_nests_too_deeply_is_never_whole():
     store = Objects(verify=False)
     for level in range(8):
         child = [ObjectTree(object_id=f"{level - 1:064x}")] if level else []
         store.preregister(1, ObjectTree(object_id=f"{level:064x}", children=child * 2))
-        store.store[f"{level:064x}"].content = b"stored"
-        store.store[f"{level:064x}"].is_available = True
+        names = ",".join(each.object_id for each in child * 2)
+        store.put(f"{level:064x}", f"RecordDict {names} 0\0".encode())
     assert [store.is_whole(f"{level:064x}") for level in (4, 5)] == [True, False]

@@ -1,26 +1,27 @@
 """Flower's SuperLink as an ASGI app, with the few changes that let a site die and come back."""
 
-import sys
-from collections import Counter
+import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
-from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
-from flwr.supercore.constant import NodeStatus
-from flwr.superlink.cli.flower_superlink import (
-    SuperLinkLifespan,
-    _parse_superlink_lifespan_config,
-)
-from flwr.superlink.main import create_app
-from flwr.superlink.servicer.fleet import fleet_handlers
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from secagg.services.flower_runtime.objects import Objects
+from secagg.services.flower_runtime.mailbox import Mailbox
+from secagg.services.flower_runtime.server_run import STEP_ROUTE
+from secagg.services.flower_runtime.version import flower_internals
 
-_MOST_LOSSES = 3
+with flower_internals():
+    from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
+    from flwr.proto.fleet_pb2 import PushMessagesResponse
+    from flwr.supercore.constant import NodeStatus
+    from flwr.superlink.main import create_app
+    from flwr.superlink.servicer.fleet import fleet_handlers
 
 PULL_ROUTE = "/v1/fleet/pull-messages"
 FLEET_ROUTES = frozenset(
@@ -36,34 +37,33 @@ FLEET_ROUTES = frozenset(
 class SuperLink:
     """Flower checks each node's signature. Which keys may come this far is the gate's to say."""
 
-    def __init__(
-        self, certificate: Path, key: Path, connecting: Callable[[bytes, bool], None]
-    ) -> None:
-        sys.argv[1:] = [
-            *("--enable-supernode-auth", "--isolation", "process", "--ssl-keyfile", str(key)),
-            *("--ssl-certfile", str(certificate), "--ssl-ca-certfile", str(certificate)),
-        ]
-        app = create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
-        _spare_control_middleware(app)
-        self.app: ASGIApp = app
+    def __init__(self, connecting: Callable[[bytes, bool], None]) -> None:
         self._connecting = connecting
-        self._losses: Counter[str] = Counter()
-        self._state: Any = app.state.linkstate_factory.state()
-        self._objects = self._state.object_store
-        self._objects.__class__ = Objects
-        self._push = fleet_handlers.push_messages
-        vars(fleet_handlers)["push_messages"] = self._push_own_reply
-        self._activate, self._replies = fleet_handlers.activate_node, self._state.get_message_res
-        self._instructions = self._state.get_message_ins
-        vars(fleet_handlers)["activate_node"] = self._activate_anew
-        self._state.get_message_res = self._whole_replies
-        self._state.get_message_ins = self._whole_instructions
+        for setting in ("FLWR_DATABASE", "FLWR_ENABLE_EVENT_LOG"):  # meant for another SuperLink
+            os.environ.pop(setting, None)
+        with flower_internals():
+            self._flower = create_app()
+            self._flower.state.enable_supernode_auth = True
+            _spare_control_middleware(self._flower)
+            self._state: Any = self._flower.state.linkstate_factory.state()
+            self._mailbox = Mailbox(self._state)
+            self._push, self._activate = fleet_handlers.push_messages, fleet_handlers.activate_node
+        vars(fleet_handlers).update(
+            push_messages=self._push_own_reply, activate_node=self._activate_anew
+        )
+
+    async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] == STEP_ROUTE:
+            await run_in_threadpool(self._mailbox.end_step, await Request(scope, receive).json())
+            await Response()(scope, receive, send)
+        else:
+            await self._flower(scope, receive, send)
 
     def connected(self) -> set[bytes]:
         return {node.public_key for node in self._state.get_node_info(statuses=[NodeStatus.ONLINE])}
 
     def has_message_for(self, key: bytes) -> bool:
-        return self._has_whole_message(self._state.get_node_id_by_public_key(key))
+        return self._mailbox.has_request_for(self._state.get_node_id_by_public_key(key))
 
     def drop_all_but(self, keys: Collection[bytes]) -> None:
         for key in self.connected().difference(keys):
@@ -76,7 +76,11 @@ class SuperLink:
             (request.node.node_id, True)
         ]:
             raise HTTPException(HTTPStatus.BAD_REQUEST, "a node may send only its own reply")
-        return self._push(request, state)
+        if self._mailbox.awaits(sent[0].reply_to_message_id):
+            # Flower keeps some of a malformed push, and the gate charges for none that fails.
+            with suppress(ValueError, TypeError, LookupError):
+                return self._push(request, state)
+        return PushMessagesResponse()  # which asks for no part
 
     def _activate_anew(self, request: Any, state: Any) -> Any:
         """A new node id for each start, so that nobody awaits a reply that died with the last."""
@@ -84,56 +88,12 @@ class SuperLink:
         with state.lock:
             self._connecting(key, contested := key in self.connected())
             if not contested:
-                if (earlier := state.get_node_id_by_public_key(key)) is not None:
-                    state.delete_node(NOOP_FLWR_AID, earlier)
-                    del state.node_public_key_to_node_id[key]
+                # Flower's own way to delete a node keeps its record, and its key, for good.
+                if earlier := state.node_public_key_to_node_id.pop(key, None):
+                    del state.nodes[earlier]
+                    state.owner_to_node_ids[NOOP_FLWR_AID].remove(earlier)
                 state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key, 0)
             return self._activate(request, state)
-
-    def _whole_instructions(self, node_id: int, *args: Any, **kwargs: Any) -> Any:
-        """A message is announced before its parts arrive, and a pull that misses them sleeps."""
-        self._offer_again(node_id)
-        return (
-            self._instructions(node_id, *args, **kwargs) if self._has_whole_message(node_id) else []
-        )
-
-    def _offer_again(self, node_id: int) -> None:
-        """A node pulls only when it is idle, so what it has not confirmed was lost on the way."""
-        with self._state.lock:
-            waiting = self._state.message_ins_store
-            self._losses = Counter({each: n for each, n in self._losses.items() if each in waiting})
-            for message_id, message in waiting.items():
-                if (
-                    message.metadata.dst_node_id == node_id
-                    and message.metadata.delivered_at
-                    and self._losses[message_id] < _MOST_LOSSES
-                    and self._objects.is_whole(message_id)  # a confirmation deletes its parts
-                ):
-                    self._losses[message_id] += 1
-                    message.metadata.delivered_at = ""
-
-    def _whole_replies(self, message_ids: set[str], run_id: int) -> Any:
-        """Flower would hold up every other site's reply, waiting for the rest of a dead one's."""
-        state = self._state
-        with state.lock:
-            replies = state.message_ins_id_to_message_res_id
-            given = {each: replies[each] for each in message_ids & replies.keys()}
-            parts = {
-                each: replies.pop(each) for each in given if not self._objects.is_whole(given[each])
-            }
-            try:
-                return self._replies(message_ids, run_id)
-            finally:
-                replies.update(parts)
-
-    def _has_whole_message(self, node_id: int | None) -> bool:
-        with self._state.lock:
-            return any(
-                message.metadata.dst_node_id == node_id
-                and not message.metadata.delivered_at
-                and self._objects.is_whole(message_id)
-                for message_id, message in self._state.message_ins_store.items()
-            )
 
 
 def _spare_control_middleware(app: Any) -> None:

@@ -1,50 +1,62 @@
-"""Flower's SuperNode, with a resident executor that runs only the app that it was given.
+"""A party's node: a client of the SuperLink's Fleet API, which runs only the app that it was given.
 
-As shipped, a SuperNode starts a process for each message and runs whatever code the server sent.
+Flower's own SuperNode starts a process for each message, and runs whatever code the server sent.
 """
 
 import ssl
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NoReturn, cast
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Context, Message
-from flwr.common.constant import HEARTBEAT_MIN_INTERVAL, ISOLATION_MODE_PROCESS
-from flwr.supercore import heartbeat
-from flwr.supercore.inflatable import inflatable_utils
-from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
-from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
-from flwr.supercore.object_store import ObjectStoreFactory
-from flwr.supercore.retry import RetryInvoker, exponential
-from flwr.supercore.run import RunNotRunningException
-from flwr.supercore.task_identity import TaskIdentity
-from flwr.supernode import fleet_http_connection
-from flwr.supernode import start_client_internal as node
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.nodestate import NodeStateFactory
+from flwr.app import Context, Message, RecordDict
 
 from secagg.enrolment.tls import BAD_CERTIFICATE
+from secagg.errors import logger
+from secagg.services.flower_runtime.node_auth import public_pem, signed_headers
+from secagg.services.flower_runtime.version import flower_internals
+
+with flower_internals():
+    from flwr.app.message import remove_content_from_message
+    from flwr.common.serde import message_to_proto
+    from flwr.proto import fleet_pb2 as fleet
+    from flwr.proto import message_pb2 as parts
+    from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+    from flwr.proto.node_pb2 import Node
+    from flwr.supercore.inflatable.inflatable_object import (
+        get_all_nested_objects,
+        get_object_tree,
+        iterate_object_tree,
+        no_object_id_recompute,
+    )
+    from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
 Handler = Callable[[Message, Context], Message]
-Push = Callable[[int, str, str, bytes], None]
 Listener = Callable[[bool, str], None]  # is told whether the node is connected, and in words
 
 _POLL_SECONDS = 0.02  # the coordinator holds back an empty answer, so this is seldom all the wait
+_RETRY_SECONDS = 0.25
 _LONGEST_RETRY_SECONDS = 3
-# Each tensor is two parts, and each part a request. Flower would make two at a time.
-_PARTS_AT_ONCE = 16
+_PROMISED_BEAT_SECONDS = 10  # Flower's least; a node that is silent for two of these has vanished
+_BEAT_SECONDS = 4
+_PARTS_AT_ONCE = 16  # each record of a message is a part, and each part a request
 _LONG_PART_BYTES = 2**18
+_ANSWER_SECONDS = 30
 _IDLE_SECONDS = 60  # a new connection costs two round trips; the coordinator keeps one for 75 s
 _FROM_A_PROXY = (502, 503, 504)
+_PROTOBUF = dict.fromkeys(("content-type", "accept"), "application/protobuf")
 
 
-class _Refused(httpx.TransportError):
-    """The SuperLink does not know this connection. Flower would end the process."""
+class _Refused(Exception):
+    """This connection is over, and the node needs another."""
+
+
+class _Gone(Exception):
+    """A message is no longer to be had or answered, as when its run was stopped."""
 
 
 def run_supernode(
@@ -55,146 +67,151 @@ def run_supernode(
     listener: Listener,
 ) -> NoReturn:
     """Answer the SuperLink's messages, and connect again whenever it is lost."""
-    _adapt(trust, handle, listener)
+    last = ""
+
+    def tell(connected: bool, news: str) -> None:
+        nonlocal last
+        if news != last:
+            last = news
+            listener(connected, news)
+
     while True:
-        with suppress(_Refused):
-            node.start_client_internal(
-                state_factory=NodeStateFactory(ObjectStoreFactory()),
-                server_address=address,
-                node_config={},
-                insecure=False,
-                authentication_keys=(key, key.public_key()),
-                isolation=ISOLATION_MODE_PROCESS,
-            )
+        with httpx.Client(
+            base_url=f"https://{address}/v1/fleet/",
+            verify=trust(),
+            timeout=_ANSWER_SECONDS,
+            limits=httpx.Limits(keepalive_expiry=_IDLE_SECONDS),
+            follow_redirects=False,  # or the server could aim requests inside the site
+        ) as http:
+            try:
+                _Connection(http, key, tell).serve(handle)
+            except _Refused:
+                pass
+            except Exception:  # whatever the server sends, the site stays up
+                logger.exception("secagg: a message could not be taken; connecting again")
         time.sleep(1)
 
 
-def _adapt(trust: Callable[[], ssl.SSLContext], handle: Handler, listener: Listener) -> None:
-    push_replies, news = vars(node)["_push_messages"], _News(listener)
+class _Connection:
+    """One node's life at the SuperLink, from its activation until it is refused."""
 
-    def execute_and_push(push_object: Push, **arguments: Any) -> None:
-        _execute(arguments["state"], arguments["object_store"], handle)
-        push_replies(push_object=_two_long_parts_at_most(push_object), **arguments)
+    def __init__(self, http: httpx.Client, key: ec.EllipticCurvePrivateKey, tell: Listener) -> None:
+        self._http, self._key, self._tell = http, key, tell
+        self._node = Node()
+        self._threads = ThreadPoolExecutor(_PARTS_AT_ONCE)
+        self._ended = threading.Event()
 
-    def connect(address: str, *_: object, interceptors: Sequence[Any]) -> FleetHttpClient:
-        context = trust()
-        client = FleetHttpClient(
-            f"https://{address}", interceptors=[*interceptors, news], verify=context
+    def serve(self, handle: Handler) -> NoReturn:
+        activation = fleet.ActivateNodeRequest(
+            public_key=public_pem(self._key), heartbeat_interval=_PROMISED_BEAT_SECONDS
         )
-        client._client = httpx.Client(
-            verify=context,
-            timeout=client._client.timeout,
-            limits=httpx.Limits(keepalive_expiry=_IDLE_SECONDS),
-            follow_redirects=False,  # or the server could aim requests inside the site
-        )
-        return client
-
-    def refuse(*_: object) -> NoReturn:
-        raise _Refused("")
-
-    _replace(
-        node,
-        _push_messages=execute_and_push,
-        get_fused_config_from_fab=lambda *_: {},  # so the server's bundle is never even opened
-        register_signal_handlers=lambda **_: None,
-        time=SimpleNamespace(sleep=lambda _: time.sleep(_POLL_SECONDS)),
-    )
-    _replace(
-        fleet_http_connection,
-        FleetHttpClient=SimpleNamespace(from_server_address=connect),
-        make_simple_http_retry_invoker=_retrying,
-        flwr_exit=refuse,
-        HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL,
-    )
-    _replace(inflatable_utils, get_num_workers=lambda _: _PARTS_AT_ONCE)
-    _replace(
-        heartbeat,
-        HEARTBEAT_DEFAULT_INTERVAL=HEARTBEAT_MIN_INTERVAL,
-        exponential=lambda **_: exponential(max_delay=_LONGEST_RETRY_SECONDS),
-    )
-
-
-def _two_long_parts_at_most(push: Push) -> Push:
-    """On a slow link, more would not arrive before their requests' signatures expire."""
-    turns = threading.Semaphore(2)
-
-    def pushing(run: int, session: str, part: str, content: bytes) -> None:
-        with turns if len(content) > _LONG_PART_BYTES else nullcontext():
-            push(run, session, part, content)
-
-    return pushing
-
-
-def _replace(module: object, **names: object) -> None:
-    for name, value in names.items():
-        getattr(module, name)  # raises if Flower has renamed it
-        setattr(module, name, value)
-
-
-def _retrying() -> RetryInvoker:
-    return RetryInvoker(
-        lambda: exponential(max_delay=_LONGEST_RETRY_SECONDS),
-        httpx.TransportError,
-        max_tries=None,
-        max_time=None,
-        should_giveup=lambda error: isinstance(error, _Refused),
-    )
-
-
-def _execute(state: Any, store: Any, handle: Handler) -> None:
-    # Flower keeps a message whose run was stopped while its parts were on their way.
-    *stale, waiting = state.get_messages_legacy(is_reply=False)
-    for each in stale:
-        state.delete_messages(message_ids=[each.metadata.message_id])
-        store.delete(each.metadata.message_id)
-    message_id, run_id = waiting.metadata.message_id, waiting.metadata.run_id
-    state.record_message_processing_start(message_id)
-    parts = (tree.object_id for tree in iterate_object_tree(store.get_object_tree(message_id)))
-    message: Any = inflate_object_from_contents(
-        message_id, {part: store.get(part) for part in parts}
-    )
-    store.delete(message_id)
-    vars(message.metadata)["_message_id"] = message_id
-    TaskIdentity.task_id, TaskIdentity.run_id = next(iter(state.task_store)), run_id
-    TaskIdentity.node_id = state.get_node_id()
-    state.task_store.clear()
-    reply = handle(message, state.get_run_series_context(state.get_run(run_id).series_id))
-    state.record_message_processing_end(message_id)
-    vars(node)["_insert_message"](reply, state, store)
-
-
-class _News:
-    """Tells of each change in the connection once, in words that an operator can act on."""
-
-    def __init__(self, listener: Listener) -> None:
-        self._listener, self._last = listener, ""
-
-    def intercept(self, context: Any, call_next: Callable[[Any], httpx.Response]) -> httpx.Response:
+        answer = fleet.ActivateNodeResponse.FromString(self._call("activate-node", activation))
+        self._node.node_id = node_id = answer.node_id
+        threading.Thread(target=self._beat, daemon=True).start()
         try:
-            response = call_next(context)
-            if response.status_code in _FROM_A_PROXY:
-                raise httpx.ProxyError("a proxy cannot reach the coordinator")
-        except httpx.TransportError as error:
-            if BAD_CERTIFICATE in str(error):
-                self._tell("the server's certificate is not the coordinator's; trying again")
-                raise _Refused("") from None  # the next connection reads the pinned one anew
-            self._tell("the coordinator cannot be reached; trying again")
-            raise
-        if response.is_success:
-            self._tell("connected to the coordinator", connected=True)
-            return response
-        if context.rpc_method.endswith("/ActivateNode"):
+            while True:
+                with suppress(_Gone):
+                    request = self._receive()
+                    context = Context(request.metadata.run_id, node_id, {}, RecordDict(), {})
+                    self._send(handle(request, context))
+                    del request
+        finally:
+            self._ended.set()
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            with suppress(httpx.HTTPError):
+                self._post("deactivate-node", fleet.DeactivateNodeRequest(node_id=node_id))
+
+    def _beat(self) -> None:
+        beat = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=_PROMISED_BEAT_SECONDS)
+        while not self._ended.wait(_BEAT_SECONDS):
+            with suppress(_Refused, _Gone, RuntimeError):  # the last if the client was just closed
+                self._call("send-node-heartbeat", beat, timeout=_BEAT_SECONDS)
+
+    def _receive(self) -> Message:
+        pull = fleet.PullMessagesRequest(node=self._node)
+        while not (offer := self._call("pull-messages", pull)):
+            time.sleep(_POLL_SECONDS)
+        offered = fleet.PullMessagesResponse.FromString(offer)
+        run, tree = offered.messages_list[0].metadata.run_id, offered.message_object_trees[0]
+
+        def fetch(part: str) -> tuple[str, bytes]:
+            asked = parts.PullObjectRequest(node=self._node, run_id=run, object_id=part)
+            given = parts.PullObjectResponse.FromString(self._call("pull-object", asked))
+            if not given.object_available:
+                raise _Gone
+            return part, given.object_content
+
+        wanted = {each.object_id for each in iterate_object_tree(tree)}
+        contents = dict(self._threads.map(fetch, wanted))
+        receipt = parts.ConfirmMessageReceivedRequest(
+            node=self._node, run_id=run, message_object_id=tree.object_id
+        )
+        self._call("confirm-message-received", receipt)
+        message = cast(Message, inflate_object_from_contents(tree.object_id, contents))
+        vars(message.metadata)["_message_id"] = tree.object_id  # which its reply must name
+        return message
+
+    def _send(self, reply: Message) -> None:
+        with no_object_id_recompute():
+            tree, objects = get_object_tree(reply), get_all_nested_objects(reply)
+            envelope = message_to_proto(remove_content_from_message(reply))
+            envelope.metadata.message_id = tree.object_id
+            push = fleet.PushMessagesRequest(
+                node=self._node, messages_list=[envelope], message_object_trees=[tree]
+            )
+            wanted = fleet.PushMessagesResponse.FromString(self._call("push-messages", push))
+            pushes = []
+            for part in objects.keys() & wanted.objects_to_push:
+                content = objects[part].deflate()
+                request = parts.PushObjectRequest(
+                    node=self._node,
+                    run_id=reply.metadata.run_id,
+                    session_id=wanted.session_id,
+                    object_id=part,
+                    object_content=content,
+                )
+                pushes.append(self._threads.submit(self._call, "push-object", request))
+                # On a slow link, many long parts at once would outlast their signatures.
+                if len(content) > _LONG_PART_BYTES:
+                    pushes[-1].result()
+        for each in pushes:
+            each.result()
+
+    def _call(self, route: str, request: Any, timeout: float = _ANSWER_SECONDS) -> bytes:
+        """Return the body of the answer, asking again for as long as none comes."""
+        pause = _RETRY_SECONDS
+        while (answer := self._attempt(route, request, timeout)) is None:
+            self._tell(False, "the coordinator cannot be reached; trying again")
+            if self._ended.wait(pause):
+                raise _Refused
+            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        if answer.is_success:
+            self._tell(True, "connected to the coordinator")
+            return answer.content
+        if route == "activate-node":
             self._tell(
+                False,
                 "the coordinator does not admit this site or relay: `secagg site check` or "
                 "`secagg relay check` says why"
-                if response.status_code == httpx.codes.UNAUTHORIZED
-                else "the coordinator still has another connection with this key; waiting"
+                if answer.status_code == httpx.codes.UNAUTHORIZED
+                else "the coordinator still has another connection with this key; waiting",
             )
-        elif response.status_code == httpx.codes.FORBIDDEN:
-            raise RunNotRunningException
-        raise _Refused("the coordinator has dropped this connection")
+        elif answer.status_code == httpx.codes.FORBIDDEN:
+            raise _Gone
+        elif answer.status_code != httpx.codes.UNAUTHORIZED:
+            logger.warning("secagg: the coordinator refused %s (%d)", route, answer.status_code)
+        raise _Refused
 
-    def _tell(self, news: str, *, connected: bool = False) -> None:
-        if news != self._last:
-            self._last = news
-            self._listener(connected, news)
+    def _attempt(self, route: str, request: Any, timeout: float) -> httpx.Response | None:
+        try:
+            answer = self._post(route, request, timeout)
+        except httpx.TransportError as error:
+            if BAD_CERTIFICATE not in str(error):
+                return None
+            self._tell(False, "the server's certificate is not the coordinator's; trying again")
+            raise _Refused from None  # the next connection reads the pinned one anew
+        return None if answer.status_code in _FROM_A_PROXY else answer
+
+    def _post(self, route: str, request: Any, timeout: float = _BEAT_SECONDS) -> httpx.Response:
+        headers, content = signed_headers(self._key) | _PROTOBUF, request.SerializeToString()
+        return self._http.post(route, content=content, headers=headers, timeout=timeout)

@@ -98,12 +98,24 @@ def round_trips(
     Replies are pulled singly, so that only one upload is in memory at a time, and so that a reply
     that Flower cannot unpack is lost alone.
     """
+    sent: list[str] = []
+    try:
+        yield from _round_trips(grid, messages, timeout, sent)
+    finally:
+        if end_step := getattr(grid, "end_step", None):  # a deployment's Grid then frees the rest
+            end_step(sent)
+
+
+def _round_trips(
+    grid: Grid, messages: Iterable[Message], timeout: float | None, sent: list[str]
+) -> Iterator[tuple[Metadata, RecordDict | Failure]]:
     waiting: dict[str, Metadata] = {}
     life = _LONGEST_LIFE if timeout is None else min(timeout + DEFAULT_TTL, _LONGEST_LIFE)
     for message in messages:
         message.metadata.ttl = life  # or Flower would drop it after 12 hours, whatever the timeout
         if message_id := next(iter(grid.push_messages([message])), None):
             waiting[message_id] = message.metadata
+            sent.append(message_id)
         else:
             yield message.metadata, Failure("vanished")
     started = time.monotonic()
