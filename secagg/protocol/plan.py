@@ -156,6 +156,8 @@ class Plan(Record):
     def _can_use_its_relays(self) -> Self:
         if self.relays and self.scheme != "mask":
             raise ValueError(f'relays: they need the scheme "mask", and not "{self.scheme}"')
+        if self.referee in self.relays.values():
+            raise ValueError("relays: the referee's organisation may run none")
         if taken := sorted(self.relays.keys() & {COORDINATOR, REFEREE, *self.sites}):
             raise ValueError(f"relays: the name {taken[0]!r} is reserved, or is a site's")
         # The roster holds both, and messages are bounded by its size.

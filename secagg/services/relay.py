@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +33,7 @@ from secagg.transports.addresses import host_and_port
 from secagg.transports.flower import records
 from secagg.transports.flower.courier import Courier
 from secagg.transports.flower.failures import error_reply
+from secagg.transports.streams.connection import StreamFailed
 from secagg.transports.streams.shelf import Allowance
 
 _KEPT_STREAMS = 2  # beside the one that is fetched; a round may have a model and its controls
@@ -102,15 +103,17 @@ class _Cache:
 
     def __init__(self, courier: Courier) -> None:
         self._courier, self._fetching = courier, asyncio.Lock()
+        self._waiting: set[str] = set()
 
     async def allowed(self, site: str) -> int:
         def ask() -> int:
             with closing(self._courier.connect()) as client:
                 return client.allowance(time.monotonic() + _ASKING_SECONDS).relayed.get(site, 0)
 
-        return await asyncio.to_thread(ask)
+        with self._turn_of(site):
+            return await asyncio.to_thread(ask)
 
-    async def fill(self, name: bytes, size: int) -> None:
+    async def fill(self, site: str, name: bytes, size: int) -> None:
         shelf = self._courier.shelf
 
         def fetch() -> None:
@@ -119,5 +122,17 @@ class _Cache:
             shelf.keep_only([name], newest=_KEPT_STREAMS)
 
         if not shelf.path_of(name).exists():
-            async with self._fetching:  # whoever waited here finds it on the shelf
-                await asyncio.to_thread(fetch)
+            with self._turn_of(site):
+                async with self._fetching:  # whoever waited here finds it on the shelf
+                    await asyncio.to_thread(fetch)
+
+    @contextmanager
+    def _turn_of(self, site: str) -> Iterator[None]:
+        """Or one site's requests could pile up, and starve the others'."""
+        if site in self._waiting:
+            raise StreamFailed("it is already waiting for the coordinator's answer")
+        self._waiting.add(site)
+        try:
+            yield
+        finally:
+            self._waiting.remove(site)

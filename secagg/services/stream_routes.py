@@ -1,11 +1,12 @@
 """The routes by which the coordinator and a relay give out models and take uploads."""
 
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from http import HTTPStatus
-from typing import BinaryIO
+from pathlib import Path
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -19,15 +20,15 @@ from secagg.transports.streams.client import (
     PIECE_BYTES,
     SERVER_HEADER,
     STREAMS_ROUTE,
-    StreamFailed,
 )
+from secagg.transports.streams.connection import StreamFailed
 from secagg.transports.streams.shelf import Shelf
 
-_TARGET = re.compile(r"([0-9a-f]{64})\?size=([0-9]{1,12})&at=([0-9]{1,12})")
+_TARGET = re.compile(r"([0-9a-f]{64})\?size=([1-9][0-9]{0,11})&at=([0-9]{1,12})")
 _READ_BYTES = 2**19
 
 
-async def _nothing(name: bytes, size: int) -> None:
+async def _nothing(party: str, name: bytes, size: int) -> None:
     """The coordinator's shelf has all that there is."""
 
 
@@ -39,7 +40,7 @@ class StreamRoutes:
     shelf: Shelf
     keys: Callable[[], Mapping[str, bytes]]  # the node keys of those who may ask
     allowed: Callable[[str], Awaitable[int]]  # how many bytes a party may send now
-    obtain: Callable[[bytes, int], Awaitable[None]] = _nothing  # puts a stream on the shelf
+    obtain: Callable[[str, bytes, int], Awaitable[None]] = _nothing  # puts a stream on the shelf
 
     async def answer(self, request: Request) -> Response:
         target = request.scope["path"].removeprefix(STREAMS_ROUTE)
@@ -58,42 +59,47 @@ class StreamRoutes:
         name, size, start = bytes.fromhex(found[1]), int(found[2]), int(found[3])
         try:
             if request.method == "GET":
-                return await self._give(name, size, start)
+                await self.obtain(party, name, size)
+                return self._give(name, size, start)
             return await self._take(request, party, name, size, start)
         except (StreamFailed, DiskError, OSError) as error:
             logger.warning("secagg: a stream of %s failed: %s", party, error)
             return Response(status_code=HTTPStatus.FAILED_DEPENDENCY)
 
-    async def _give(self, name: bytes, size: int, start: int) -> Response:
-        await self.obtain(name, size)
+    def _give(self, name: bytes, size: int, start: int) -> Response:
         path = self.shelf.path_of(name)
         if not path.exists() or not start < size == path.stat().st_size:
             return Response(status_code=HTTPStatus.NOT_FOUND)
-        length = {"content-length": str(size - start)}
-        return StreamingResponse(_pieces(path.open("rb", buffering=0), start), headers=length)
+        return StreamingResponse(_pieces(path, range(start, size, _READ_BYTES)))
 
     async def _take(
         self, request: Request, party: str, name: bytes, size: int, start: int
     ) -> Response:
-        length = int(request.headers.get("content-length", 0))
+        shelf, stream = self.shelf, (party, name, size)
+        length, is_new = int(request.headers.get("content-length", 0)), shelf.held(*stream) is None
         if (
             "transfer-encoding" in request.headers
             or length > min(PIECE_BYTES, size - start)
-            or not (self.shelf.is_receiving(party, name, size) or size <= await self.allowed(party))
+            or (is_new and size > await self.allowed(party))
         ):
             logger.warning("secagg: %s tried to send more than this step allows", party)
             return Response(status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-        with self.shelf.receiving(party, name, size) as file:
-            held = partial(file.seek, 0, 2)
-            async for piece in request.stream():
-                # A connection that was given up may still deliver, beside the one that replaced it.
-                if held() != start or not self.shelf.is_receiving(party, name, size):
-                    break
-                start += file.write(piece)
-            return Response(status_code=HTTPStatus.NO_CONTENT, headers={HELD_HEADER: str(held())})
+        if is_new and shelf.held(*stream) is None:
+            shelf.begin(*stream)
+        async for piece in request.stream():
+            # A connection that was given up may still deliver, beside the one that replaced it.
+            if shelf.held(*stream) != start:
+                break
+            shelf.add(*stream, piece)
+            start += len(piece)
+        held = {HELD_HEADER: str(shelf.held(*stream) or 0)}
+        return Response(status_code=HTTPStatus.NO_CONTENT, headers=held)
 
 
-def _pieces(file: BinaryIO, start: int) -> Iterator[bytes]:
-    with file:
-        file.seek(start)
-        yield from iter(partial(file.read, _READ_BYTES), b"")
+def _pieces(path: Path, starts: range) -> Iterator[bytes]:
+    """The file is not kept open, or a slow reader would keep an old model on the disk."""
+    with suppress(FileNotFoundError):
+        for start in starts:
+            with path.open("rb") as file:
+                piece = os.pread(file.fileno(), starts.step, start)
+            yield piece

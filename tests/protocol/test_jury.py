@@ -14,7 +14,7 @@ from secagg.protocol.judges.jury.juror import SHARES
 from secagg.protocol.judges.jury.trial import seated
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
-from secagg.protocol.reasons import Cause
+from secagg.protocol.reasons import Cause, Reason
 from secagg.tensors import sketch
 from tests.engines.test_real_models import SITES, model_and_updates
 from tests.simulator import MODEL, SEEDED_SCHEMES, Simulator, names
@@ -219,3 +219,13 @@ def test_the_largest_answer_of_a_juror_is_within_its_bound():
     sites, groups = 1024, say.MAX_GROUPS
     products = groups * sites * (sites + 3) // 2 * 16
     assert products + sites * 600 < say.Products.max_bytes(sites)
+
+
+def test_a_site_that_the_engine_has_left_out_is_not_called_as_a_reserve():
+    federation = Simulator(5, "norm", judge="sites").begin()
+    federation.finish()
+    tensors, far = federation.ledger.state.setup.train.tensors, Reason("too far", Cause.ABSENT)
+    for absent, reserves in (({}, ("site-4",)), ({"site-4": far}, ())):
+        Round.begin(*federation.coordinator, federation.names[:4], tensors, MODEL, absent=absent)
+        assert federation.finish().average
+        assert federation.ledger.state.jury.reserves == reserves

@@ -256,7 +256,7 @@ def test_if_the_site_has_gone_too_the_round_is_void_and_the_next_does_without_th
 
     outcome = federation.tamper(2, "confirm", both_vanish).round()
     assert outcome.average is None and "neither site-2 nor its relay" in outcome.failure
-    assert list(outcome.excluded) == [] and "withheld" in said_of(outcome)
+    assert list(outcome.excluded) == [] and "expelled" in said_of(outcome)
     federation.lies.clear()
     federation.silent.clear()
     assert federation.is_right(federation.round())

@@ -33,12 +33,14 @@ from secagg.transports.flower.courier import Courier
 from secagg.transports.flower.dispatch import Dispatch
 from secagg.transports.flower.transport import GridTransport
 from secagg.transports.streams import passes
-from secagg.transports.streams.client import PIECE_BYTES, STREAMS_ROUTE, StreamFailed
+from secagg.transports.streams.client import PIECE_BYTES, STREAMS_ROUTE, StreamClient
+from secagg.transports.streams.connection import StreamFailed
 from secagg.transports.streams.shelf import Allowance, Shelf
+from tests.services.hosts import eventually
 
 SECAGG = Path(sys.executable).with_name("secagg")
 DATA = np.random.default_rng(0).bytes(10_000_000)
-NAME = sha256(DATA)
+NAME, SIZE = sha256(DATA), len(DATA)
 REST = 40
 
 
@@ -47,6 +49,7 @@ def running(tmp_path_factory):
     root = tmp_path_factory.mktemp("federation")
     plan = draft_plan(3, scheme="mask", filter="none", colluders=1, min_sites=None, relays=2)
     write_federation(root, plan)
+    pids = {}
     with ExitStack() as stack:
 
         def start(role, name, *options):
@@ -54,11 +57,13 @@ def running(tmp_path_factory):
             process = subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True)
             stack.enter_context(process)
             stack.callback(process.kill)
+            pids[name] = process.pid
             return process.stdout.readline().split()[-1]
 
         hub = start("coordinator", "coordinator", "--metrics=127.0.0.1:0", "--page=127.0.0.1:0")
         relay = start("relay", "relay-0", f"--coordinator={hub}")
-        yield SimpleNamespace(root=root, hub=hub, relay=relay, site=party_folder(root, "site-0"))
+        site = party_folder(root, "site-0")
+        yield SimpleNamespace(root=root, hub=hub, relay=relay, site=site, pids=pids)
 
 
 @pytest.fixture
@@ -106,7 +111,7 @@ def soon():
 
 
 def files_of(shelf):
-    return [each for each in shelf.path_of(b"").parent.glob("received/*/*")]
+    return list(shelf.path_of(b"").parent.glob("received/*/*"))
 
 
 def test_an_upload_that_is_cut_at_nine_tenths_goes_on_from_there(net):
@@ -160,6 +165,43 @@ def test_a_piece_cannot_outgrow_its_stream_or_leave_a_gap(net):
         assert net.shelf.received("site-0", NAME, 4) == (b"1234" if held == 4 else None)
 
 
+def test_a_site_cannot_take_back_an_upload_once_its_step_is_over(net):
+    net.shelf.allow(Allowance(relayed={"site-0": 4}))
+    key, trust = tls.read_key(net.site / tls.NODE_KEY), relay_trust(net)
+    client = StreamClient(net.relay, trust, "relay-0", "site-0", key)
+    client.send(NAME, b"1234", soon())
+    net.shelf.allow(Allowance())
+    for size in (0, 1):
+        with pytest.raises(StreamFailed):
+            client._put(bytes(32), memoryview(bytes(size)), 0, size, soon())
+    assert net.relays.received("site-0", NAME, 4) == b"1234"
+
+
+def relay_trust(net):
+    certificate = party_folder(net.root, "relay-0") / tls.CERTIFICATE
+    return tls.trusting(certificate.read_text(), by_name=False)
+
+
+def test_a_stalled_request_keeps_no_erased_stream_on_the_disk(net):
+    net.shelf.allow(Allowance(streamed={"site-0": 2**20}))
+
+    def stalling():
+        yield bytes(2**19)
+        eventually(lambda: net.shelf.held("site-0", NAME, 2**20))
+        net.shelf.forget("site-0")
+        descriptors = Path(f"/proc/{net.pids['coordinator']}/fd")
+        eventually(
+            lambda: not any(NAME.hex() in str(fd.resolve()) for fd in descriptors.iterdir()), 5
+        )
+        yield bytes(2**19)
+
+    client = Courier(net.site, net.hub).connect()
+    length = {"content-length": str(2**20)}
+    with client._ask("PUT", f"{NAME.hex()}?size={2**20}&at=0", soon(), length, stalling()) as got:
+        assert got.headers["secagg-held"] == "0"
+    assert files_of(net.shelf) == []
+
+
 def test_a_pass_serves_one_party_one_server_one_request_and_a_short_time(net, monkeypatch):
     net.shelf.allow(Allowance(streamed={"site-0": 4}))
     target = f"{NAME.hex()}?size=4&at=0"
@@ -197,7 +239,7 @@ def test_parts_count_together_until_the_site_is_asked_again(tmp_path):
 MODEL = {"b": np.arange(500_001, dtype=np.float32), "a": np.array(7)}
 
 
-def train(net, hub=None, relay=None, *, relays=("relay-0",), room=len(DATA), protocol=PROTOCOL):
+def train(net, hub=None, relay=None, *, relays=("relay-0",), room=SIZE, protocol=PROTOCOL, wait=20):
     """One `train` request through the real transport, to an app that uploads DATA."""
     courier, got = Courier(net.site, hub or net.hub, relay), {}
 
@@ -213,7 +255,7 @@ def train(net, hub=None, relay=None, *, relays=("relay-0",), room=len(DATA), pro
     sites = {"site-0": SimpleNamespace(address=address, protocol=protocol)}
     directory = SimpleNamespace(sites=sites, site_at=lambda _: "site-0")
     content = RecordDict({"arrays": records.array_record(MODEL), "config": ConfigRecord()})
-    dispatch = Dispatch(net.shelf, directory, 20.0, content)
+    dispatch = Dispatch(net.shelf, directory, float(wait), content)
     request = Packet("train", 1, b"request", room=room, relays=relays, relayed=len(DATA) - REST)
     transport = GridTransport(grid, "train", 20.0, content, [], dispatch)
     ((_, reply),) = transport.exchange({address: request})
@@ -244,6 +286,49 @@ def test_a_site_goes_direct_if_its_relay_gives_another_model(net, caplog):
     cached.write_bytes(cached.read_bytes()[:1000] + b"\xff" + cached.read_bytes()[1001:])
     train(net, relay=net.relay)
     assert "going direct, since the relay failed: it sent another model" in caplog.text
+
+
+@contextmanager
+def hostile_relay(net, answer):
+    """It has the true relay's key, gives its name, and then sends `answer` again and again."""
+    folder = party_folder(net.root, "relay-0")
+    context = tls.serving(folder / tls.CERTIFICATE, folder / tls.KEY)
+    named = b"HTTP/1.1 401 \r\nsecagg-server: relay-0\r\ncontent-length: 0\r\n\r\n"
+
+    def serve():
+        with suppress(OSError):
+            while near := context.wrap_socket(port.accept()[0], server_side=True):
+                with near, suppress(OSError):
+                    if b"?size=" not in near.recv(2**16):
+                        near.sendall(named)
+                        continue
+                    for _ in range(600):
+                        near.sendall(answer)
+                        time.sleep(0.1)
+                    waited_out.append(True)
+
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        waited_out = []
+        threading.Thread(target=serve, daemon=True).start()
+        yield f"127.0.0.1:{port.getsockname()[1]}"
+        port.shutdown(socket.SHUT_RDWR)
+    assert not waited_out
+
+
+@pytest.mark.parametrize(
+    "answer, why",
+    [
+        (b"HTTP/1.1 102 \r\n\r\n", "the time ran out"),
+        (b"HTTP/1.1 302 \r\nlocation: https:x\r\ncontent-length: 0\r\n\r\n", "malformed"),
+        (b"HTTP/1.1 200 \r\n\r\n" + bytes(2**22), "more than the stream holds"),
+    ],
+    ids=["stalls", "malformed", "endless"],
+)
+def test_a_relay_can_neither_hang_a_site_nor_crash_it(net, answer, why, caplog):
+    with hostile_relay(net, answer) as address:
+        reply = train(net, relay=address, wait=8)
+    assert (reply.via, reply.bulk == DATA) == ("", True)
+    assert why in caplog.text
 
 
 def test_a_site_that_sends_too_much_is_refused_by_both_and_says_so_at_once(net):

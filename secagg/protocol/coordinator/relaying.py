@@ -88,7 +88,7 @@ class Relaying:
         used = {r: sums[r] for r in sums if not self._done.doubted and not wanted[r] & missing}
         singles = accepted.difference(*used.values())
         lost = self._fetch(singles)
-        self._hold_to_account(sums)
+        self._hold_to_account(sums, lost)
         if lost:
             raise RoundAborted(f"neither {min(lost)} nor its relay gave its upload a second time")
         total = open_sum(map(ledger.hidden, ledger.party.plan.ordered(singles)))
@@ -173,13 +173,14 @@ class Relaying:
             self._ask(wanted)
         return missing
 
-    def _hold_to_account(self, sums: Mapping[str, Collection[str]]) -> None:
+    def _hold_to_account(self, sums: Mapping[str, set[str]], lost: set[str]) -> None:
         ledger = self._ledger
         for relay, sites in sums.items():
             checkable = self._done.doubted and all(map(ledger.has_hidden, sites))
             if checkable and not self._adds_up(relay, sites):
-                lie = "the uploads that it signed for do not add up to the sum that it sent"
-                self._bar(relay, Penalties().expelled(ledger.state.reputation.rounds, lie))
+                self._expel(relay, "the uploads that it signed for do not add up to its sum")
+            elif voiding := sites & lost:  # or it could void a round whenever it came back
+                self._expel(relay, f"it signed for the upload of {min(voiding)}, and withheld it")
             elif failures := self._done.failed.get(relay):
                 site, why = min(failures.items())
                 self._suspend(relay, f"it withheld the upload of {site}: {why}")
@@ -198,6 +199,9 @@ class Relaying:
         earlier = reputation.relays.get(relay, Penalties())
         terms = self._ledger.party.plan.filter.quarantine
         self._bar(relay, earlier.suspended(terms, reputation.rounds, why))
+
+    def _expel(self, relay: str, lie: str) -> None:
+        self._bar(relay, Penalties().expelled(self._ledger.state.reputation.rounds, lie))
 
     def _bar(self, relay: str, penalties: Penalties) -> None:
         ledger = self._ledger

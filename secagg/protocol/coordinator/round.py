@@ -94,12 +94,15 @@ class Round:
         repeats: Outcome | None = None,
         log: bytes = bytes(DIGEST_BYTES),
         tally: bool = False,
+        absent: Mapping[str, Reason] | None = None,
     ) -> Self:
         directory, last = Directory.read(store), Ledger.last_state(store)
         scope = Scope(directory.run, last.setup.train.round + 1 if last else 1)
         reputation = last.reputation if last else Reputation()
         reputation = reputation.replace(rounds=reputation.rounds + (not tally))
         excluded = kept_out(party, directory, reputation, reputation.rounds, cohort)
+        # One that is here, and that the engine has left out, must not be called to the jury.
+        excluded |= {s: why for s, why in (absent or {}).items() if s in directory.ready.values()}
         nonce = secrets.token_bytes(SEED_BYTES)
         train = say.Train.said(
             scope,
@@ -114,7 +117,7 @@ class Round:
         )
         if party.plan.tagged:
             train = train.replace(tag=derivations.tag_commitment(derivations.tag_seed(nonce)))
-        all_current = not directory.outdated(party.plan.members)
+        all_current = not directory.outdated({*party.plan.sites, REFEREE})
         if all_current:
             proposal = reputation.forecast(tally).proposal(party, train)
             if repeats and last:

@@ -151,7 +151,7 @@ class Run:
         plan = self._party.plan
         if (most := SCHEMES[plan.scheme].max_values) and Layout(tensors).size > most:
             raise ConfigError(f"{plan.traits.title} takes at most {most:,} parameters: use masks")
-        begin = partial(self._begin, tensors, instructions)
+        begin = partial(self._begin, tensors, instructions, absent)
         round_ = self._resumed(instructions.digest) or begin(cohort)
         while True:
             drive(round_, Routed(transport, self._referee))
@@ -182,6 +182,7 @@ class Run:
         self,
         tensors: TensorSpecs,
         given: Instructions,
+        absent: Mapping[str, Reason] | None,
         cohort: Collection[str],
         repeats: Outcome | None = None,
     ) -> Round:
@@ -189,5 +190,5 @@ class Run:
         party, store, log = self._party, self._store, self._journal.head
         with as_config_error("this model cannot be aggregated: "):
             return Round.begin(
-                party, store, cohort, tensors, given.digest, repeats, log, given.tally
+                party, store, cohort, tensors, given.digest, repeats, log, given.tally, absent
             )

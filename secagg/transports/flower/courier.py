@@ -23,10 +23,11 @@ from secagg.storage.party_folder import RELAYS, ByName, read_party_key
 from secagg.transports.flower import records
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.waybill import SHORT_BYTES, Stream, StreamedRecord, Waybill, name_of
-from secagg.transports.streams.client import StreamClient, StreamFailed, server_at
+from secagg.transports.streams.client import StreamClient, server_at
+from secagg.transports.streams.connection import STALL_SECONDS, StreamFailed
 from secagg.transports.streams.shelf import Shelf
 
-_RELAY_SHARE = 0.25  # of the coordinator's patience, for each stream
+_RELAY_SHARE = 0.25  # of the coordinator's patience, for all of a request's streams
 _SHUNNED_FOR = 10  # times as long as a relay's failure took
 
 
@@ -37,6 +38,7 @@ class Courier:
         self._folder, self._name = folder, read_party_key(folder)[0]
         self._coordinator = coordinator
         self._relay_address, self._shunned_until = relay, 0.0
+        self._relay_seconds = 0.0  # that it may still take, for the request in hand
         self._clients: dict[str, StreamClient] = {}
         self.shelf = Shelf(folder)
         self.shelf.clear()  # a power cut may have torn what is there
@@ -46,6 +48,7 @@ class Courier:
             if (waybill := Waybill.take_from(message.content)) is None:
                 return handle(message)
             deadline = time.monotonic() + waybill.seconds
+            self._relay_seconds = waybill.seconds * _RELAY_SHARE
             message.content = self._completed(message.content, waybill, deadline)
             reply = handle(message)
             if not reply.has_error():
@@ -117,13 +120,16 @@ class Courier:
             return None
         try:
             if (relay := self._relay(self._relay_address)).server not in waybill.relays:
+                logger.info("secagg: going direct, since this round does not use %s", relay.server)
                 return None
-            transfer(relay, started + waybill.seconds * _RELAY_SHARE)
+            transfer(relay, started + self._relay_seconds)
         except StreamFailed as error:
             logger.warning("secagg: going direct, since the relay failed: %s", error)
             self._disconnect(self._relay_address)
             self._shunned_until = started + (time.monotonic() - started) * _SHUNNED_FOR
             return None
+        finally:
+            self._relay_seconds -= time.monotonic() - started
         return relay.server
 
     def _direct(self) -> StreamClient:
@@ -140,7 +146,8 @@ class Courier:
                     trusted[name] = certificate.decode()
             if not trusted:
                 raise StreamFailed("the plan has none that this site can recognise")
-            name = server_at(address, tls.trusting("".join(trusted.values()), by_name=False))
+            any_of_them = tls.trusting("".join(trusted.values()), by_name=False)
+            name = server_at(address, any_of_them, min(self._relay_seconds, STALL_SECONDS))
             if name not in trusted:
                 raise StreamFailed("it is not one of the plan's")
             trust = tls.trusting(trusted[name], by_name=False)

@@ -236,5 +236,6 @@ def _view(name: str, array: Array) -> layout.Array:
 @lru_cache(maxsize=256)  # NumPy compiles each header, and a model's are the same in every round
 def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     stream = BytesIO(header)
-    npy.read_magic(stream)
+    if npy.read_magic(stream) != (1, 0):
+        raise ValueError("NumPy itself would read it in another way")
     return npy.read_array_header_1_0(stream)

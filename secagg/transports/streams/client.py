@@ -1,20 +1,22 @@
 """Fetching and sending a stream, from where it broke for as long as there is time."""
 
+import math
 import ssl
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from http import HTTPStatus
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from secagg.crypto.hashing import Bytes
-from secagg.errors import SecAggError, VerificationError
+from secagg.errors import VerificationError
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.wire import KIB
 from secagg.tensors.layout import spans
 from secagg.transports.streams import passes
+from secagg.transports.streams.connection import STALL_SECONDS, Connection, StreamFailed, time_left
 from secagg.transports.streams.shelf import Allowance
 
 STREAMS_ROUTE = "/secagg/streams/"
@@ -24,14 +26,8 @@ SERVER_HEADER = "secagg-server"
 PIECE_BYTES = 4 * KIB * KIB  # in one request; a proxy that buffers it loses no more than this
 
 _WRITE_BYTES = 256 * KIB
-_STALL_SECONDS = 30.0
-_IDLE_SECONDS = 60  # the server keeps a connection for 75 s
 _PAUSES = (0.0, 0.25, 1.0, 3.0)
 _MOST_ALLOWANCE_BYTES = 256 * KIB
-
-
-class StreamFailed(SecAggError):
-    """The server refused a stream, or the time ran out."""
 
 
 class StreamClient:
@@ -46,16 +42,11 @@ class StreamClient:
         key: ec.EllipticCurvePrivateKey,
     ) -> None:
         self.server, self._sender, self._key = server, sender, key
-        self._http = httpx.Client(
-            base_url=f"https://{address}{STREAMS_ROUTE}",
-            verify=trust,
-            headers={"accept-encoding": "identity"},
-            limits=httpx.Limits(keepalive_expiry=_IDLE_SECONDS),
-        )
+        self._connection = Connection(f"https://{address}{STREAMS_ROUTE}", trust)
         self._moved = False  # whether the latest try got anywhere
 
     def close(self) -> None:
-        self._http.close()
+        self._connection.close()
 
     def fetch(self, name: bytes, size: int, deadline: float) -> Iterator[bytes]:
         """Yield a stream's pieces, and never more than `size` bytes."""
@@ -68,7 +59,6 @@ class StreamClient:
                     done, self._moved = done + len(piece), True
                     if done > size:
                         raise StreamFailed(f"{self.server} sent more than the stream holds")
-                    _left(deadline)
                     yield piece
             if done == size:
                 return
@@ -101,13 +91,9 @@ class StreamClient:
         """Send up to `most` bytes from `start`, and return how many the server now has."""
         piece, target = view[start : start + most], _target(name, len(view), start)
 
-        def body() -> Iterator[bytes]:
-            for span in spans(len(piece), _WRITE_BYTES):
-                _left(deadline)
-                yield bytes(piece[span])
-
+        body = (bytes(piece[span]) for span in spans(len(piece), _WRITE_BYTES))
         length = {"content-length": str(len(piece))}
-        with self._ask("PUT", target, deadline, length, body()) as got:
+        with self._ask("PUT", target, deadline, length, body) as got:
             _require(got, HTTPStatus.NO_CONTENT)
             held = got.headers.get(HELD_HEADER, "")
             got.read()  # which is empty, and frees the connection for the next request
@@ -124,40 +110,33 @@ class StreamClient:
         body: Iterator[bytes] | None = None,
     ) -> AbstractContextManager[httpx.Response]:
         shown = passes.issue(self._key, self.server, self._sender, f"{method} {target}")
-        stall = min(_left(deadline), _STALL_SECONDS)
-        # A relay that lacks a model says nothing until it has fetched it.
-        waits = method == "GET" and self.server != COORDINATOR
-        timeout = httpx.Timeout(stall, read=_left(deadline) if waits else stall)
         given = {passes.PASS_HEADER: shown, **(headers or {})}
-        return self._http.stream(method, target, headers=given, content=body, timeout=timeout)
+        # A relay that lacks a model says nothing until it has fetched it.
+        silence = math.inf if method == "GET" and self.server != COORDINATOR else STALL_SECONDS
+        return self._connection.ask(method, target, deadline, given, body, silence)
 
     def _tries(self, deadline: float) -> Iterator[int]:
         attempt = fruitless = 0
         while self.server == COORDINATOR or fruitless < len(_PAUSES) - 1:
-            time.sleep(min(_PAUSES[min(fruitless, len(_PAUSES) - 1)], _left(deadline)))
+            time.sleep(min(_PAUSES[min(fruitless, len(_PAUSES) - 1)], time_left(deadline)))
             self._moved = False
             yield attempt
             attempt, fruitless = attempt + 1, 0 if self._moved else fruitless + 1
         raise StreamFailed(f"{self.server} cannot be reached")
 
 
-def server_at(address: str, trust: ssl.SSLContext) -> str:
+def server_at(address: str, trust: ssl.SSLContext, seconds: float = 10.0) -> str:
     """Return the name that a relay gives itself. Its certificate must then bear that out."""
-    try:
-        with httpx.stream("GET", f"https://{address}{STREAMS_ROUTE}", verify=trust) as got:
-            return str(got.headers.get(SERVER_HEADER, ""))
-    except httpx.HTTPError:
-        raise StreamFailed("it cannot be reached, or is not one of the plan's") from None
+    with closing(Connection(f"https://{address}{STREAMS_ROUTE}", trust)) as connection:
+        try:
+            with connection.ask("GET", "", time.monotonic() + seconds) as got:
+                return str(got.headers.get(SERVER_HEADER, ""))
+        except httpx.TransportError:
+            raise StreamFailed("it cannot be reached, or is not one of the plan's") from None
 
 
 def _target(name: bytes, size: int, start: int) -> str:
     return f"{name.hex()}?size={size}&at={start}"
-
-
-def _left(deadline: float) -> float:
-    if (left := deadline - time.monotonic()) <= 0:
-        raise StreamFailed("the time ran out")
-    return left
 
 
 def _require(answer: httpx.Response, status: HTTPStatus) -> None:

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from secagg.crypto.hashing import frame
 
 PASS_HEADER = "secagg-stream-pass"
-_LIFE_SECONDS = 120
+_LIFE_SECONDS = 305  # as for Flower's requests, so that one slow clock does not fail only here
 
 
 def signed_bytes(server: str, sender: str, request: str, stamp: int) -> bytes:

@@ -5,8 +5,8 @@ Nothing here is flushed. Every stream is verified against a signed digest before
 
 import os
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from secagg.crypto.hashing import Bytes
 from secagg.protocol.wire import BySite, Count, Record
@@ -40,11 +40,11 @@ class Shelf:
         """Begin a step. What was sent in the last one goes."""
         if allowance != self.allowance:
             allowance.save(self._store, _ALLOWANCE)
-        self._store.erase(_RECEIVED)
+        self.forget()
 
     def clear(self) -> None:
-        for key in (_ALLOWANCE, _MODELS, _RECEIVED):
-            self._store.erase(key)
+        self.allow(Allowance())
+        self._store.erase(_MODELS)
 
     def path_of(self, name: bytes) -> Path:
         """Return where a stream is once it is whole."""
@@ -65,25 +65,34 @@ class Shelf:
         for path in sorted(others, key=os.path.getmtime, reverse=True)[newest:]:
             path.unlink()
 
-    def is_receiving(self, party: str, name: bytes, size: int) -> bool:
-        return (self._store.root / _received(party, name, size)).exists()
+    def held(self, party: str, name: bytes, size: int) -> int | None:
+        """Return how much of a party's stream has come, or None if it has not begun."""
+        with suppress(FileNotFoundError):
+            return (self._store.root / _received(party, name, size)).stat().st_size
+        return None
 
-    def receiving(self, party: str, name: bytes, size: int) -> BinaryIO:
-        """Open a party's stream to add to it. A party has one at a time, so any other goes."""
+    def begin(self, party: str, name: bytes, size: int) -> None:
+        """A party has one stream at a time, so any other goes."""
+        self.forget(party)
         path = self._store.root / _received(party, name, size)
-        if not path.exists():
-            self._store.erase(f"{_RECEIVED}/{party}")
-            make_private_folder(path.parent, durable=False)
-            path.touch(PRIVATE_FILE)
-        return path.open("ab", buffering=0)
+        make_private_folder(path.parent, durable=False)
+        path.touch(PRIVATE_FILE)
+
+    def add(self, party: str, name: bytes, size: int, piece: bytes) -> None:
+        """The file is not kept open, or a stalled request would keep an erased one on the disk."""
+        with (self._store.root / _received(party, name, size)).open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(piece)
 
     def received(self, party: str, name: bytes, size: int) -> Bytes | None:
         """Return a party's stream if all of it has come. It can then no longer change."""
         data = self._store.get(_received(party, name, size))
         return data if data is not None and len(data) == size else None
 
-    def forget(self, party: str) -> None:
-        self._store.erase(f"{_RECEIVED}/{party}")
+    def forget(self, party: str = "*") -> None:
+        """The folders stay, since the port may be putting a file into one."""
+        for path in self._store.root.glob(f"{_RECEIVED}/{party}/*"):
+            path.unlink(missing_ok=True)
 
 
 def _received(party: str, name: bytes, size: int) -> str:
