@@ -28,7 +28,8 @@ from secagg.storage.party_folder import open_party
 from secagg.transports.distances import why_beyond
 
 _PATIENCE_SECONDS = 10.0
-_MISSES = 3  # bursts in a row, before the log tells of it: one may meet a busy moment
+# A busy moment at either end makes a near site miss the limit, so it tries again soon, for a while.
+_MISSES, _RETRY_SECONDS = 15, 1.0
 
 
 @contextmanager
@@ -54,6 +55,8 @@ def responding(folder: Path, coordinator: str) -> Iterator[threading.Lock]:
                     misses = 0
                 elif not working.locked() and (misses := misses + 1) == _MISSES:
                     log_event("distance", f"this site is {why}", WARNING)
+                elif misses < _MISSES:
+                    pause = _RETRY_SECONDS
 
     threading.Thread(target=keep_responding, daemon=True).start()
     try:

@@ -16,6 +16,7 @@ CANNOT_MEASURE = (
 )
 
 _GLANCE_SECONDS = 0.2
+_GRACE_SECONDS = 15.0
 
 
 class RoundTrip(BaseModel):
@@ -40,9 +41,9 @@ class DistanceLimit:
 
     def beyond(self, keys: Mapping[str, bytes]) -> dict[str, Reason]:
         """Return the sites to leave out, given the key with which each would sign its round."""
-        # A site that has just started, or was busy, gets two more bursts. One that was out of the
-        # last round has been idle, and must not hold up every round.
-        deadline = time.monotonic() + 2 * pause_seconds(self._plan) + 1
+        # A site that has just started, or was busy, gets time for more bursts. One that was out of
+        # the last round has been idle, and must not hold up every round.
+        deadline = time.monotonic() + pause_seconds(self._plan) + _GRACE_SECONDS
         while (found := self._look(keys)).keys() - self._beyond and time.monotonic() < deadline:
             time.sleep(_GLANCE_SECONDS)
         self._beyond = found

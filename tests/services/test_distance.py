@@ -208,7 +208,7 @@ def test_a_site_behind_40_ms_is_left_out_until_it_connects_directly(deployment):
         r"says: site-0 [\d,]+ km, .* site-3 \d+,\d{3} km", secagg("audit verify delayed")
     )
     assert 'farthest_meters{site="site-3"}' in httpx.get(f"http://{deployment.metrics}/").text
-    assert "not shown to be within 1,000 km" in Path("3.log").read_text()
+    eventually(lambda: "not shown to be within 1,000 km" in Path("3.log").read_text())
     check = "site check all/sites/site-3 --coordinator"
     assert "FAIL distance" in secagg(f"{check} {deployment.far}", status=1)
 
