@@ -20,6 +20,10 @@ from secagg.enrolment.invitation import coordinator_context
 from secagg.services.control import SECAGG, connections, coordinator_client
 from secagg.services.flower_runtime.server_run import new_run
 from secagg.services.flower_runtime.supernode import run_supernode
+from secagg.transports.flower import strategy
+from secagg.transports.flower.coordinator import GridCoordinator
+from secagg.transports.flower.courier import Courier
+from secagg.transports.streams.shelf import Allowance, Shelf
 
 _POLL_SECONDS = 0.1
 
@@ -30,6 +34,21 @@ def resident_nodes(folder, sites, handler):
     # Flower's strategies would wait 3 s between polls here, and 0.1 s in a simulation.
     http_grid.time = SimpleNamespace(time=time.time, sleep=lambda _: time.sleep(_POLL_SECONDS))
     hub = secagg.provision(folder, sites) / "coordinator"
+    shelf = Shelf(hub)
+    for_peers = Allowance(inside={f"site-{site}": 2**32 for site in range(sites)})
+    shelf.allow(for_peers)  # which send everything through Flower
+
+    class Streaming(GridCoordinator):
+        """Carries models and uploads as a deployment does."""
+
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options, shelf=shelf)
+
+        def __exit__(self, *error):
+            super().__exit__(*error)
+            shelf.allow(for_peers)
+
+    strategy.GridCoordinator = Streaming
     with ExitStack() as stack:
 
         def start(*arguments, **pipes):
@@ -60,7 +79,8 @@ def serve_node(federation, site, address, handler):
     context = Context(0, 0, {"partition-id": int(site)}, RecordDict(), {})
     logging.getLogger("flwr").setLevel(logging.ERROR)
     trust, key = partial(coordinator_context, folder), tls.read_key(folder / tls.NODE_KEY)
-    run_supernode(address, trust, key, lambda message, _: handle(message, context), lambda *_: None)
+    carry = partial(Courier(folder, address).carry, handle=partial(handle, context=context))
+    run_supernode(address, trust, key, lambda message, _: carry(message), lambda *_: None)
 
 
 if __name__ == "__main__":
