@@ -89,26 +89,31 @@ def test_sites_know_the_coordinator_by_its_name_and_its_authority(start, monkeyp
         secagg("job list --dir east")
 
 
-@pytest.mark.long
-def test_a_model_of_several_chunks_is_trained_through_nginx(start, tmp_path):
+def nginx_line(manual, outer, inner):
+    """Return the command that serves a manual's proxy here, with hub.pem, between these ports."""
     if not (nginx := shutil.which("nginx", path="/usr/sbin:/usr/bin")):
         pytest.skip("needs the system package nginx")
-    outer, inner = free_port(), free_port()
-    server = re.search(r"```nginx\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]
+    here, server = Path.cwd(), re.search(r"```nginx\n(.*?)```", manual.read_text(), re.DOTALL)[1]
+    server = re.sub(r"127\.0\.0\.1:\d+", f"127.0.0.1:{inner}", server)
     for theirs, ours in {
         "listen 443": f"listen 127.0.0.1:{outer}",
-        ":9092": f":{inner}",
-        "/etc/ssl/hub/fullchain": f"{tmp_path}/hub",
-        "/etc/ssl/hub/key": f"{tmp_path}/hub-key",
+        "/etc/ssl/hub/fullchain": f"{here}/hub",
+        "/etc/ssl/hub/key": f"{here}/hub-key",
     }.items():
         server = server.replace(theirs, ours)
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    scratch = "".join(f"{kind}_temp_path {tmp_path}/{kind};" for kind in kinds)
+    scratch = "".join(f"{kind}_temp_path {here}/{kind};" for kind in kinds)
     Path("nginx.conf").write_text(
-        f"daemon off; master_process off; pid {tmp_path}/nginx.pid; events {{}}\n"
+        f"daemon off; master_process off; pid {here}/nginx.pid; events {{}}\n"
         f"http {{ access_log off; {scratch} {server} }}"
     )
-    start(f"{nginx} -e stderr -c {tmp_path}/nginx.conf")
+    return f"{nginx} -e stderr -c {here}/nginx.conf"
+
+
+@pytest.mark.long
+def test_a_model_of_several_chunks_is_trained_through_nginx(start):
+    outer, inner = free_port(), free_port()
+    start(nginx_line(MANUAL, outer, inner))
     options = f"--address localhost:{outer} --listen 127.0.0.1:{inner} --authority ca.pem"
     _, log, invitation = host(start, options)
     for name in SITES:

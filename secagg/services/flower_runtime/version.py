@@ -7,7 +7,7 @@ import flwr
 
 from secagg.errors import ConfigError
 
-SUPPORTED = "1.42"  # as in constraints.txt and the `deploy` extra
+SUPPORTED = "1.42"  # as in constraints.txt
 
 
 def unsupported(user: str, cause: str = "") -> ConfigError:

@@ -44,7 +44,9 @@ class GridTransport:
         timeout = self.timeout
         first = next(iter(requests.values()))
         if first.step in (Step.CLOSE, Step.LEAVE) and not len(first.bulk):
-            timeout = min(timeout or math.inf, _FAREWELL_TIMEOUT)
+            # A stock SuperNode takes longer over any message, and gets none once the run is over.
+            quickest = min((trip.seconds for trip in self.trips if trip.reply_bytes), default=0)
+            timeout = min(timeout or math.inf, max(_FAREWELL_TIMEOUT, 4 * quickest))
         if self.dispatch:
             self.dispatch.begin_step(requests)
         messages = (self._message(address, packet) for address, packet in requests.items())
