@@ -9,9 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import DEFAULT_TTL, ConfigRecord, Error, Message, RecordDict
+from flwr.app import DEFAULT_TTL, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from flwr.common.constant import ErrorCode
 from flwr.proto.fleet_pb2 import PullMessagesRequest
 from flwr.proto.node_pb2 import Node
@@ -22,6 +23,7 @@ from secagg.services.flower_runtime import supernode
 from secagg.services.flower_runtime.server_run import new_run
 from secagg.transports.flower.failures import failure_in
 from secagg.transports.flower.transport import round_trips
+from secagg.transports.streams.shelf import Allowance, Shelf
 from tests.commands import agree, enrol_everyone
 from tests.services.hosts import eventually
 from tests.services.test_coordinator import START, Hub, activation
@@ -85,6 +87,11 @@ def test_a_node_outlives_a_stopped_run_and_the_coordinator_stops_with_one_line(s
             print(file=site.stdin, flush=True)
             ((_, reply),) = round_trips(grid, [note(node, "second")], 30)
             assert reply["note"]["text"] == "second"
+            # With a coordinator of the first release, a model still goes in Flower's chunks.
+            Shelf(hub.folder).allow(Allowance(inside={"east": 2**23}))
+            model = RecordDict({"model": ArrayRecord([values := np.arange(800_000)])})
+            ((_, reply),) = round_trips(grid, [Message(model, node, "train")], 60)
+            assert np.array_equal(reply["model"]["0"].numpy(), values)
     coordinator.terminate()  # while it holds the node's next pull
     assert coordinator.wait(60) == 0
     (line,) = (line for line in coordinator.stderr if "Run is finished" not in line)

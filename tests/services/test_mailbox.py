@@ -12,6 +12,7 @@ from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest
 from flwr.proto.node_pb2 import Node
+from flwr.proto.runtime_pb2 import PullAppMessagesRequest
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 from flwr.superlink.grid.http_grid import push_objects
 from flwr.superlink.servicer.fleet import fleet_handlers
@@ -121,6 +122,12 @@ def other_parts_under_a_reply_that_is_taken(site, request):
     assert site.push(reply, [other], get_object_tree(other)) == 1
 
 
+def a_part_that_the_reply_does_not_name(site, request):
+    reply, extra = Message(note("short"), reply_to=request), ConfigRecord({"text": "long"})
+    (tree := get_object_tree(reply)).children.append(get_object_tree(extra))
+    assert site.push(reply, [extra, *get_all_nested_objects(reply).values()], tree) == 4
+
+
 def parts_that_are_each_others_children(site, request):
     reply = Message(note("long"), reply_to=request)
     outer, inner = reply.content.object_id, reply.content["note"].object_id
@@ -143,6 +150,7 @@ def second_replies(site, request):
     [
         all_but_the_last_part,
         other_parts_under_a_reply_that_is_taken,
+        a_part_that_the_reply_does_not_name,
         parts_that_are_each_others_children,
     ],
 )
@@ -173,7 +181,7 @@ def test_a_reply_that_nobody_pulls_is_freed_and_another_steps_is_not(link):
 def test_a_reply_that_is_being_fetched_outlives_another_step(link):
     (awaited,) = link.grid.push_messages([link.east.request()])
     link.east.push(reply := Message(note("done"), reply_to=link.east.pull()))
-    link.state.get_message_res({awaited}, reply.metadata.run_id)
+    link.grid._runtime_client.PullMessages(PullAppMessagesRequest(message_ids=[awaited]))
     link.grid.end_step([])
     assert link.state.object_store.is_whole(reply.object_id)
 
