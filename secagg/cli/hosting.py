@@ -51,7 +51,12 @@ def host(
     ] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", min=1, help="For each reply.", show_default="600"),
+        typer.Option(
+            metavar="SECONDS",
+            min=1,
+            help="How long to wait for the sites to connect, and for each reply.",
+            show_default="600",
+        ),
     ] = None,
     certificate: Annotated[
         Path | None, typer.Option(metavar="PEM", help="Your own certificate, with its chain.")

@@ -121,7 +121,7 @@ _group(
 )
 _group(
     "relay",
-    "Run a relay, which stands near some sites.",
+    "Run a relay, which adds up the hidden uploads of the sites near it.",
     init=enrolling.init_relay,
     check=serving.check_relay,
     start=serving.start_relay,

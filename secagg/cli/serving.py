@@ -32,9 +32,7 @@ _Joined = Annotated[
 ]
 Relay = Annotated[
     str | None,
-    typer.Option(
-        metavar="HOST:PORT", help="A relay of the plan, for the site's models and uploads."
-    ),
+    typer.Option(metavar="HOST:PORT", help="Get the model and send uploads through this relay."),
 ]
 Page = Annotated[
     str | None,
@@ -158,7 +156,7 @@ def _show(checks: Iterable["Check"]) -> None:
 
 
 def status(folder: Annotated[Path, typer.Argument(help="A party's or a root's folder.")]) -> None:
-    """Show what a folder holds, and on the coordinator the sites and the run."""
+    """Show what a folder holds, and on the coordinator the run and each site's distance."""
     from secagg.services.status import status
 
     print(*status(folder), sep="\n")
