@@ -143,10 +143,10 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
         half = session.verify_peer(party, say.Half, pair.halves[peer], peer, pair.scope)
         keys = session.pair_keys(party.name, peer)
         if (half.recipient, half.keys) != (party.name, keys):
-            raise PeerError(COORDINATOR, f"relayed a half that {peer} meant for another key")
+            raise PeerError(COORDINATOR, f"forwarded a half that {peer} meant for another key")
         if party.plan.jury:
             if half.juror_key is None:
-                raise PeerError(COORDINATOR, f"relayed a half from {peer} with no juror's key")
+                raise PeerError(COORDINATOR, f"forwarded a half from {peer} with no juror's key")
             juror_keys[peer] = half.juror_key
         # Nobody else can tell whether a half opens. One that does not costs only this pair's mask.
         with suppress(VerificationError):

@@ -120,14 +120,16 @@ class Session(CheckedRecord):
     def verify_peer(
         self, party: Party, kind: type[AnyStatement], signed: Signed, sender: str, scope: Scope
     ) -> AnyStatement:
-        """Verify what the coordinator relayed. It checks these first, so a bad one is its fault."""
+        """Verify what the coordinator forwarded. It checks these first, so a bad one is its fault."""
         if sender not in self.members:
-            raise PeerError(COORDINATOR, f"relayed a message from {sender}, who is not enrolled")
+            raise PeerError(COORDINATOR, f"forwarded a message from {sender}, who is not enrolled")
         try:
             key = VerifyingKey(self.members[sender].key)
             return kind.verify(signed, key, sender, scope, party.site_count)
         except VerificationError as error:
-            raise PeerError(COORDINATOR, f"relayed a bad message from {sender}: {error}") from None
+            raise PeerError(
+                COORDINATOR, f"forwarded a bad message from {sender}: {error}"
+            ) from None
 
     def verify_coordinator(
         self, party: Party, kind: type[AnyStatement], signed: Signed, scope: Scope
@@ -147,7 +149,7 @@ class Session(CheckedRecord):
         announced = {}
         for site, signed in announcements.items():
             said = self.verify_peer(party, Announcement, signed, site, setup.train.scope)
-            with _blaming_coordinator(f"relayed {site}'s announcement"):
+            with _blaming_coordinator(f"forwarded {site}'s announcement"):
                 require_fitting(party.plan, setup, said)
             announced[site] = Announced(announcement=said, digest=signed.digest)
         if len({entry.announcement.settings for entry in announced.values()}) > 1:

@@ -258,7 +258,7 @@ def test_a_dealer_needs_the_key_of_every_juror():
     session = session_of(federation, 0)
     fewer = {site: key for site, key in session.juror_keys.items() if site != "site-3"}
     session.replace(juror_keys=fewer).save(federation.stores["site-0"], "session")
-    with pytest.raises(PeerError, match="seated site-3, and has not relayed its key"):
+    with pytest.raises(PeerError, match="seated site-3, and has not forwarded its key"):
         federation.ask(0)
 
 

@@ -108,7 +108,7 @@ class Juror(Turn[Seat]):
             dealt = trial.dealt_in(self.verify_peer(say.SketchReport, signed, dealer))
             # Or the coordinator could spoil a share, and be shown the key to the true one.
             if not trial.is_committed(dealer, dealt, site, bulk[span]):
-                raise PeerError(COORDINATOR, f"relayed a share that {dealer} did not sign")
+                raise PeerError(COORDINATOR, f"forwarded a share that {dealer} did not sign")
             key = SealingKey.from_seed(self.session.juror_seed(site, dealer))
             given[dealer] = dealt, bulk[span], key
         return {dealer: given[dealer] for dealer in trial.case.dealers if dealer in given}

@@ -86,7 +86,7 @@ class Trial:
     def deal(self, session: Session, dealer: str, values: sketch.Sketch) -> tuple[say.Dealt, bytes]:
         """Return what a dealer signs of its shares, and the shares, each sealed to its juror."""
         if unknown := set(self.case.jurors) - session.juror_keys.keys():
-            raise PeerError(COORDINATOR, f"seated {min(unknown)}, and has not relayed its key")
+            raise PeerError(COORDINATOR, f"seated {min(unknown)}, and has not forwarded its key")
         while True:
             polynomials = self.sharing.polynomials(values.tolist())
             rows = self.sharing.shares(polynomials, len(self.case.jurors))

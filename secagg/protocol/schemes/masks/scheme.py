@@ -43,7 +43,7 @@ class MasksAtReferee(RefereePart):
             known = kept.sketches.keys() & request.residuals.keys()
             if said.transcript != kept.transcript or site not in known:
                 raise PeerError(
-                    COORDINATOR, f"relayed claims of {site} that are not part of this case"
+                    COORDINATOR, f"forwarded claims of {site} that are not part of this case"
                 )
             plain = round_.unseal("claims", terms.context, site, said.claims)
             if plain is None or not claims.adds_up(
