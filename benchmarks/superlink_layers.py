@@ -1,4 +1,4 @@
-"""The processor time that a SuperLink spends on one request, with and without its control layers."""
+"""The processor time of one request to the SuperLink, with and without its control layers."""
 
 import asyncio
 import time
