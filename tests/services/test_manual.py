@@ -123,7 +123,7 @@ def test_four_hospitals_train_a_model_through_an_outage_and_a_crash(federation):
     assert rounds[-1]["metrics"]["accuracy"] > 0.9
     metrics = federation.metrics()
     assert "secagg_rounds_done 12.0" in metrics
-    assert 'secagg_site_reply_bytes{site="east",step="upload"}' in metrics
+    assert 'secagg_site_reply_bytes{site="east",step="train"}' in metrics
     assert "secagg_site_second_connection_seconds{" not in metrics  # a restart is not one
 
     federation.follow_through("secagg status")
