@@ -120,7 +120,7 @@ class Session(CheckedRecord):
     def verify_peer(
         self, party: Party, kind: type[AnyStatement], signed: Signed, sender: str, scope: Scope
     ) -> AnyStatement:
-        """Verify what the coordinator forwarded. It checks these first, so a bad one is its fault."""
+        """Verify what the coordinator forwarded. It checks these too, so a bad one is its fault."""
         if sender not in self.members:
             raise PeerError(COORDINATOR, f"forwarded a message from {sender}, who is not enrolled")
         try:
