@@ -97,7 +97,7 @@ class SuperLink:
 
 
 def _spare_control_middleware(app: Any) -> None:
-    """Layers that act only on control routes or an event log took half of every request's time."""
+    """Layers that act only on control routes or an event log would slow every node's request."""
     whole = app.build_middleware_stack()
     app.user_middleware = [
         layer
