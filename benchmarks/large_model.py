@@ -4,7 +4,7 @@
 
 It runs `secagg run` for two rounds under the filter, and reads each process's memory from /proc 50
 times a second. The last site attacks. The peer is the same training in a process with only PyTorch.
-If the machine's memory runs low, it stops what it has started.
+If the machine's memory or disk runs low, it stops what it has started.
 """
 
 import argparse
@@ -30,43 +30,45 @@ training = {{ steps = 2, batch_size = 4, learning_rate = 0.001 }}
 aggregation = {{ scheme = "mask", timeout = 3600 }}
 filter.rule = "auto"
 """
-RESERVE_BYTES = 1.5e9
+RESERVE = 2e9  # bytes
 PAUSE_SECONDS = 0.02
 
 
 def memory_of(process):
-    """Return its anonymous memory, and all that is resident, which includes mapped files."""
+    """Return its anonymous memory, and the kernel's record of its peak with mapped files."""
     lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
     fields = dict(line.split(":", 1) for line in lines)
-    return np.array([1024 * int(fields[key].split()[0]) for key in ("RssAnon", "VmRSS")])
+    return np.array([1024 * int(fields[key].split()[0]) for key in ("RssAnon", "VmHWM")])
 
 
 def party_of(process):
     """All but the sites counts as the coordinator: its service, the run's worker and the CLI."""
-    words = process.cmdline()
-    return Path(words[words.index("start") + 1]).name if "site" in words else "coordinator"
+    with suppress(psutil.Error):
+        if "site" in (words := process.cmdline()):
+            return Path(words[words.index("start") + 1]).name
+    return "coordinator"
 
 
 def peaks_of(command, folder, trace):
     """Run a command, and return the most memory that each party's processes had at one time."""
-    peaks, family, began = defaultdict(lambda: np.zeros(2)), [], time.monotonic()
+    peaks, family, began = defaultdict(lambda: np.zeros(2)), {}, time.monotonic()
     root = psutil.Popen(command, cwd=folder, env=os.environ | {"TMPDIR": folder})
     try:
         turn = 0
         while root.poll() is None:
             if turn % 25 == 0:
-                family = [root, *root.children(recursive=True)]
+                family = {each: party_of(each) for each in (root, *root.children(recursive=True))}
             now = defaultdict(lambda: np.zeros(2))
-            for process in family:
-                with suppress(psutil.Error, OSError, KeyError):  # it has ended
-                    now[party_of(process)] += memory_of(process)
+            for process, party in family.items():
+                with suppress(OSError, KeyError):  # it has ended
+                    now[party] += memory_of(process)
             for party, held in now.items():
                 peaks[party] = np.maximum(peaks[party], held)
             if trace and turn % 10 == 0:
                 held = {party: (each / 1e6).round().tolist() for party, each in now.items()}
                 print(f"{time.monotonic() - began:.1f} s, MB: {held}", file=trace, flush=True)
-            if psutil.virtual_memory().available < RESERVE_BYTES:
-                sys.exit("the machine's memory has run low: try fewer --parameters")
+            if min(psutil.virtual_memory().available, psutil.disk_usage(folder).free) < RESERVE:
+                sys.exit("the machine's memory or disk has run low: try fewer --parameters")
             turn += 1
             time.sleep(PAUSE_SECONDS)
     finally:
