@@ -52,7 +52,8 @@ def party_of(process):
 def peaks_of(command, folder, trace):
     """Run a command, and return the most memory that each party's processes had at one time."""
     peaks, family, began = defaultdict(lambda: np.zeros(2)), {}, time.monotonic()
-    root = psutil.Popen(command, cwd=folder, env=os.environ | {"TMPDIR": folder})
+    hub = {"HF_HOME": str(Path.home() / ".cache/huggingface")}  # the engine has a home of its own
+    root = psutil.Popen(command, cwd=folder, env=hub | os.environ | {"TMPDIR": folder})
     try:
         turn = 0
         while root.poll() is None:
