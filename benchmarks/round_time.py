@@ -228,7 +228,8 @@ def floor(size):
 def compare(options, grid, context):
     logging.getLogger("flwr").setLevel(logging.ERROR)
     for size in options.parameters or [1_000_000, 10_000_000][: 1 if options.slow else 2]:
-        model = {f"layer{n}": np.zeros(size // TENSORS, np.float32) for n in range(TENSORS)}
+        # Tensors that were alike would cross the network only once.
+        model = {f"layer{n}": np.full(size // TENSORS, n / 10, np.float32) for n in range(TENSORS)}
         print(f"\n{SITES} sites, {size:,} parameters; one site's masks take {floor(size):.3f} s\n")
         print(f"| | {' | '.join(COLUMNS)} |\n{'|---' * (1 + len(COLUMNS))}|")
         rows, shown = {}, 0

@@ -1,19 +1,24 @@
 """Flower's real SuperLink, with nodes that leave a reply unfinished, come late, or start again."""
 
 import asyncio
+import json
 from types import SimpleNamespace
 
 import httpx
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Array, ConfigRecord, Message, RecordDict
 from flwr.app.message import remove_content_from_message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto import fleet_pb2 as fleet
 from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest
 from flwr.proto.node_pb2 import Node
 from flwr.proto.runtime_pb2 import PullAppMessagesRequest
-from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.inflatable.inflatable_object import (
+    add_header_to_object_body,
+    get_all_nested_objects,
+    get_object_tree,
+)
 from flwr.superlink.grid.http_grid import push_objects
 from flwr.superlink.servicer.fleet import fleet_handlers
 from flwr.supernode.fleet_http_client import FleetHttpClient
@@ -22,6 +27,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from secagg.services.flower_runtime.node_auth import public_pem
 from secagg.services.flower_runtime.server_run import new_run
 from secagg.services.flower_runtime.superlink import SuperLink
+from secagg.transports.flower.records import record_of
 from secagg.transports.flower.transport import round_trips
 
 
@@ -202,6 +208,43 @@ def test_an_unfinished_reply_holds_up_no_other(link, monkeypatch):
     all_but_the_last_part(link.east, link.east.pull())
     link.west.push(Message(note("whole"), reply_to=link.west.pull()))
     assert [each.content["note"]["text"] for each in link.grid.pull_messages(ids)] == ["whole"]
+
+
+class Told(Array):
+    """One chunk, and any account of how the array is made of it."""
+
+    __qualname__ = "Array"  # which Flower sends as the part's kind
+
+    def __init__(self, account):
+        super().__init__("uint8", (1,), "bytes", bytes(2**15))
+        self.account = account
+
+    def deflate(self):
+        return add_header_to_object_body(self.account.encode(), self)
+
+
+def made_of(chunks, shape=(1,)):
+    return Told(json.dumps({"dtype": "", "shape": shape, "stype": "", "arraychunk_ids": chunks}))
+
+
+@pytest.mark.parametrize(
+    "arrays, taken",
+    [
+        ([made_of([0])], True),
+        ([made_of([0] * 500)], False),
+        ([made_of([0], [length]) for length in range(50)], False),
+        ([Told("[" * 100_000)], False),
+    ],
+    ids=["once", "in one array", "in many arrays", "nested"],
+)
+def test_a_reply_cannot_outgrow_its_quota_by_naming_a_part_often(link, arrays, taken):
+    def reply(site, request):
+        record = record_of({str(index): each for index, each in enumerate(arrays)})
+        assert site.push(Message(RecordDict({"arrays": record}), reply_to=request))
+
+    answer = step(link, reply)
+    assert isinstance(answer, RecordDict) if taken else answer.reason.startswith("late")
+    assert held(link.state) == set()
 
 
 def test_a_request_is_not_offered_before_its_parts_are_there(link, monkeypatch):

@@ -30,6 +30,14 @@ def test_a_part_that_was_stored_without_its_children_gets_them_in_a_later_messag
     assert store.get_object_tree(content.object_id) == get_object_tree(content)
 
 
+def test_a_reply_is_not_unpacked_unless_its_parts_have_the_children_that_they_name():
+    store, content = Objects(), RecordDict({"config": ConfigRecord({"server-round": 2})})
+    store.preregister(1, ObjectTree(object_id=content.object_id))
+    store.put(content.object_id, content.deflate())
+    send(store, content["config"])
+    assert store.is_whole(content.object_id) and not store.is_safe_to_unpack(content.object_id)
+
+
 def test_a_message_that_nests_too_deeply_is_never_whole():
     store = Objects(verify=False)
     for level in range(8):

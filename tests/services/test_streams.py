@@ -1,5 +1,6 @@
 """Streams between a real coordinator, a real relay and a site's courier, over links that break."""
 
+import io
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from types import SimpleNamespace
 import httpx
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Array, ConfigRecord, Message, RecordDict
 
 from secagg.crypto.hashing import sha256
 from secagg.crypto.signing import SigningKey
@@ -21,6 +22,7 @@ from secagg.engines.local_grid import LocalGrid
 from secagg.enrolment import tls
 from secagg.enrolment.planning import draft_plan
 from secagg.enrolment.provisioning import write_federation
+from secagg.errors import VerificationError
 from secagg.protocol.derivations import rest_digest
 from secagg.protocol.messages import Upload
 from secagg.protocol.reasons import Cause
@@ -34,7 +36,7 @@ from secagg.transports.flower.dispatch import Dispatch
 from secagg.transports.flower.transport import GridTransport
 from secagg.transports.streams import passes
 from secagg.transports.streams.client import PIECE_BYTES, STREAMS_ROUTE, StreamClient
-from secagg.transports.streams.connection import StreamFailed
+from secagg.transports.streams.connection import Connection, StreamFailed
 from secagg.transports.streams.shelf import Allowance, Shelf
 from tests.services.hosts import eventually
 from tests.services.links import link
@@ -258,8 +260,17 @@ def test_a_site_goes_direct_if_its_relay_gives_another_model(net, caplog):
     assert "going direct, since the relay failed: it sent another model" in caplog.text
 
 
+@pytest.mark.parametrize("odd", [{"shape": (-1, 4)}, {"descr": ("<f4", [("a", "<i4")])}])
+def test_a_header_that_only_hashes_like_the_models_is_refused(odd):
+    header = {"descr": "<f4", "fortran_order": False, "shape": (3, 4)} | odd
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    array = Array("float32", (3, 4), "numpy.ndarray", file.getvalue() + bytes(48))
+    with pytest.raises(VerificationError, match="not a NumPy array"):
+        records.views({"a": array})
+
+
 @contextmanager
-def hostile_relay(net, answer):
+def hostile_relay(net, answer, pause=0.0):
     """It has the true relay's key, gives its name, and then sends `answer` again and again."""
     folder = party_folder(net.root, "relay-0")
     context = tls.serving(folder / tls.CERTIFICATE, folder / tls.KEY)
@@ -267,8 +278,9 @@ def hostile_relay(net, answer):
 
     def serve():
         with suppress(OSError):
-            while near := context.wrap_socket(port.accept()[0], server_side=True):
-                with near, suppress(OSError):
+            while plain := port.accept()[0]:
+                time.sleep(pause)
+                with context.wrap_socket(plain, server_side=True) as near, suppress(OSError):
                     if b"?size=" not in near.recv(2**16):
                         near.sendall(named)
                         continue
@@ -291,14 +303,33 @@ def hostile_relay(net, answer):
         (b"HTTP/1.1 102 \r\n\r\n", "the time ran out"),
         (b"HTTP/1.1 302 \r\nlocation: https:x\r\ncontent-length: 0\r\n\r\n", "malformed"),
         (b"HTTP/1.1 200 \r\n\r\n" + bytes(2**22), "more than the stream holds"),
+        (b"HTTP/1.1 503 \r\nset-cookie: a=\xe9\r\ncontent-length: 0\r\n\r\n", "cannot be reached"),
     ],
-    ids=["stalls", "malformed", "endless"],
+    ids=["stalls", "malformed", "endless", "cookie"],
 )
 def test_a_relay_can_neither_hang_a_site_nor_crash_it(net, answer, why, caplog):
     with hostile_relay(net, answer) as address:
         reply = train(net, relay=address, wait=8)
     assert (reply.via, reply.bulk == DATA) == ("", True)
     assert why in caplog.text
+
+
+def test_a_handshake_that_ends_after_the_deadline_cannot_hang_a_site(net, monkeypatch):
+    def slowly(*arguments, connect=socket.create_connection, **options):
+        time.sleep(0.7)
+        return connect(*arguments, **options)
+
+    monkeypatch.setattr(socket, "create_connection", slowly)
+    with hostile_relay(net, b"HTTP/1.1 102 \r\n\r\n", pause=0.4) as address:
+        connection = Connection(f"https://{address}", relay_trust(net))
+        with pytest.raises(httpx.TransportError):
+            connection.ask("GET", "?size=1", time.monotonic() + 1).__enter__()
+
+
+def test_a_site_goes_direct_after_a_fault_that_nobody_foresaw(net, monkeypatch):
+    monkeypatch.setattr("secagg.transports.flower.courier.server_at", lambda *_: int("junk"))
+    reply = train(net, relay=net.relay)
+    assert (reply.via, reply.bulk == DATA) == ("", True)
 
 
 def test_a_site_that_sends_too_much_is_refused_by_both_and_says_so_at_once(net):

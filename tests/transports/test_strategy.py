@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 
@@ -201,8 +202,9 @@ def test_a_late_site_is_listed_as_late_and_takes_part_in_the_next_round(fed, cap
     assert excluded == ["secagg: excluded site-3: late: no reply within 0.05 s (at upload)"]
 
 
-def test_a_reply_that_flower_cannot_unpack_costs_only_its_sender(fed, caplog):
-    grid = Watched(client_app([SecureMod(fed)]), lambda site, at: site == 3 and int("junk"))
+@pytest.mark.parametrize("text", ["junk", "[" * 100_000], ids=["junk", "nested"])
+def test_a_reply_that_flower_cannot_unpack_costs_only_its_sender(fed, caplog, text):
+    grid = Watched(client_app([SecureMod(fed)]), lambda site, at: site == 3 and json.loads(text))
     assert secure_run(fed, grid=grid).train_metrics_clientapp
     assert any("could not unpack" in text for text in warnings_in(caplog))
 

@@ -97,7 +97,7 @@ class Mailbox:
             partial = {
                 each: self._reply_ids.pop(each)
                 for each in message_ids & self._reply_ids.keys()
-                if not self._objects.is_whole(self._reply_ids[each])
+                if not self._objects.is_safe_to_unpack(self._reply_ids[each])
             }
             try:
                 replies = self._get_replies(message_ids, run_id)

@@ -31,7 +31,7 @@ def signed_headers(key: ec.EllipticCurvePrivateKey) -> dict[str, str]:
         NODE_KEY_HEADER: b64encode(public_pem(key)).decode(),
         _STAMP: stamp,
         _SIGNATURE: b64encode(key.sign(stamp.encode(), _ECDSA)).decode(),
-        "accept-encoding": "identity",  # since an answer is bounded as it arrives
+        "accept-encoding": "identity",  # or a short answer could unpack to any size
     }
 
 

@@ -5,6 +5,7 @@ its children are, so one node could spoil a message that the coordinator has yet
 """
 
 import itertools
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ with flower_internals():
     from flwr.proto.message_pb2 import ObjectTree
     from flwr.supercore.inflatable.inflatable_object import (
         get_object_children_ids_from_object_content,
+        get_object_head_values_from_object_content,
         iterate_object_tree,
     )
     from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
@@ -22,6 +24,7 @@ with flower_internals():
 
 _DEEPEST = 5  # message, records, record, array, chunk
 _MOST_PARTS = 2**16
+_MOST_REPEATED_BYTES = 2**14  # two short records of one reply may be alike
 
 
 class Objects(InMemoryObjectStore):
@@ -49,6 +52,25 @@ class Objects(InMemoryObjectStore):
         except NoObjectInStoreError:
             return False
         return all(self.get(part.object_id) for part in parts)
+
+    def is_safe_to_unpack(self, object_id: str) -> bool:
+        """Whether a message is whole, and names no part so often that it would outgrow a quota."""
+        seen, repeated, waiting = set(), 0, [object_id]
+        with self.lock_store:
+            while waiting:
+                if not (content := self.get(part := waiting.pop())):
+                    return False
+                repeated += len(content) * (part in seen)
+                seen.add(part)
+                kind, children, _ = get_object_head_values_from_object_content(content)
+                if (
+                    repeated > _MOST_REPEATED_BYTES
+                    or children != self.store[part].child_object_ids
+                    or (kind == "Array" and not _names_each_chunk_once(content, len(children)))
+                ):
+                    return False
+                waiting += children
+            return self.is_whole(object_id)
 
     def keep_only(self, messages: Iterable[str]) -> None:
         """Free every part of no such message. Counts cannot: false children can form a ring."""
@@ -84,3 +106,12 @@ class Objects(InMemoryObjectStore):
         return ObjectTree(
             object_id=object_id, children=[self._tree(each, depth + 1, seen) for each in children]
         )
+
+
+def _names_each_chunk_once(array: bytes, chunks: int) -> bool:
+    """The chunks of a hidden upload are never alike."""
+    try:
+        order = json.loads(array.partition(b"\0")[2].decode())["arraychunk_ids"]
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return False
+    return bool(order == list(range(chunks)))

@@ -123,7 +123,9 @@ class Courier:
                 logger.info("secagg: going direct, since this round does not use %s", relay.server)
                 return None
             transfer(relay, started + self._relay_seconds)
-        except StreamFailed as error:
+        except DiskError:
+            raise
+        except Exception as error:  # whatever a relay answers, the site does without it
             logger.warning("secagg: going direct, since the relay failed: %s", error)
             self._disconnect(self._relay_address)
             self._shunned_until = started + (time.monotonic() - started) * _SHUNNED_FOR

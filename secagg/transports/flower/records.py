@@ -238,4 +238,7 @@ def _parsed_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]
     stream = BytesIO(header)
     if npy.read_magic(stream) != (1, 0):
         raise ValueError("NumPy itself would read it in another way")
-    return npy.read_array_header_1_0(stream)
+    shape, fortran, dtype = npy.read_array_header_1_0(stream)
+    if min(shape, default=0) < 0 or dtype.fields or dtype.subdtype:
+        raise ValueError("it would have the digest of another array")
+    return shape, fortran, dtype

@@ -21,6 +21,16 @@ from secagg.transports.flower.failures import failure_in
 from secagg.transports.links import Trip
 
 _PAUSE_PER_REPLY = 0.002  # a step ends with its last reply, so the fewer are due the sooner it asks
+_FROM_A_MALFORMED_REPLY = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    DecodeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 _LONGEST_PAUSE = 0.5
 _LONGEST_LIFE = 1e9  # in seconds
 _FAREWELL_TIMEOUT = 5.0  # nothing depends on the answer, and a late site still gets the request
@@ -142,7 +152,7 @@ def _round_trips(
 def _pull(grid: Grid, message_id: str) -> RecordDict | Failure | None:
     try:
         message = next(iter(grid.pull_messages([message_id])), None)
-    except (ValueError, TypeError, LookupError, DecodeError):
+    except _FROM_A_MALFORMED_REPLY:
         return Failure("sent a reply that Flower could not unpack", Cause.INVALID)
     if message is None:
         return None

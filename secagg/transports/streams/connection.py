@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx
@@ -48,10 +49,11 @@ class Connection:
     ) -> Iterator[httpx.Response]:
         left = time_left(deadline)
         timeout = httpx.Timeout(min(left, STALL_SECONDS), read=min(left, silence))
+        self._http.cookies.clear()  # httpx keeps some that it then cannot send
         request = self._http.build_request(
             method, target, headers=headers, content=body, timeout=timeout
         )
-        request.extensions["trace"] = self._note_socket
+        request.extensions["trace"] = partial(self._note_socket, deadline)
         # A timeout holds for one read, and a server could give a byte in each.
         cutting = threading.Timer(left, self._cut)
         cutting.daemon = True
@@ -70,9 +72,11 @@ class Connection:
         finally:
             cutting.cancel()
 
-    def _note_socket(self, event: str, details: Mapping[str, Any]) -> None:
+    def _note_socket(self, deadline: float, event: str, details: Mapping[str, Any]) -> None:
         if event.endswith("start_tls.complete"):
             self._socket = details["return_value"].get_extra_info("socket")
+            if time.monotonic() >= deadline:  # the timer found nothing to cut
+                self._cut()
 
     def _cut(self) -> None:
         if self._socket:
