@@ -59,13 +59,16 @@ def site(name, folder, sites, train, message, context):
         model_digest(model)
         new = train(model.values(), context.node_config["partition-id"])
         moved = (after - before for after, before in zip(new, model.values(), strict=True))
-        words = np.concatenate([*encode((each, 2.0**20) for each in moved)])
+        words = np.empty(sum(map(len, new)), WORD)
+        encoded = encode((each, 2.0**20) for each in moved)
+        for place, chunk in zip(sketch.chunks_of(words), encoded, strict=True):
+            place[:] = chunk
         if "sketch" in FLOORS[name]:
             words.tofile(change)
         masker(sites).apply(words)
         sha256(bulk := raw(words))
     elif step == "sketch":
-        sketch.sketch(SEED, [np.memmap(change, WORD, "r")])
+        sketch.sketch(SEED, sketch.chunks_of(np.memmap(change, WORD, "r")))
         change.unlink()
     elif step == "jury":
         for _ in range(sites):
