@@ -1,7 +1,8 @@
 """The least that a round of the protocol could cost: its trips and its primitives, and no more.
 
-Sites and server hash, mask, sketch, sign, verify, seal and flush as often as in a short round of
-10 sites. They parse nothing, check nothing and keep no state, and the jury does no arithmetic.
+Sites and server hash, mask, sketch, sign, verify and seal as often as in a short round of 10 sites,
+around the same client as in the other rows. A site flushes once in each trip. They parse nothing,
+check nothing and could not recover from a dropout, and the jury does no arithmetic.
 """
 
 import os
@@ -30,6 +31,7 @@ FLOORS = {
     "floor, a jury": {"train": (1, 2), "sketch": (12, 1), "jury": (11, 1), "confirm": (1, 2)},
 }
 SEED, SHARE = bytes(32), bytes(12_000)
+UNIT = 2.0**-40  # the masks do not cancel here, so the sum must barely move the model
 
 
 @cache
@@ -55,9 +57,10 @@ def site(name, folder, sites, train, message, context):
     step, bulk = records.read_packet(message.content).step, b""
     change = Path(folder, f"change-{context.node_id}")
     if step == "train":
+        message.content = records.without_packet(message.content)
         model = records.sole_tensors(message.content)
         model_digest(model)
-        new = train(model.values(), context.node_config["partition-id"])
+        new = records.sole_tensors(train(message, context).content).values()
         moved = (after - before for after, before in zip(new, model.values(), strict=True))
         words = np.empty(sum(map(len, new)), WORD)
         encoded = encode((each, 2.0**20) for each in moved)
@@ -99,4 +102,8 @@ def run_floor(name, grid, model, rounds, ended):
                     sha256(bulk)
                     total += np.frombuffer(bulk, WORD)
         masker(len(nodes)).apply(total)
+        changes = zip(model.items(), np.split(total, len(model)), strict=True)
+        model = {
+            name: old + np.multiply(sum_, UNIT, dtype=old.dtype) for (name, old), sum_ in changes
+        }
         ended()

@@ -114,7 +114,7 @@ def client_app(name, folder):
             mods=[secaggplus_mod],
         )
     if name in FLOORS:
-        return partial(floor_site, name, folder, SITES, trained)
+        return partial(floor_site, name, folder, SITES, train)
     app = ClientApp(mods=[] if name == PLAIN else [secagg.SecureMod(folder)])
     app.train()(train)
     return app
