@@ -18,8 +18,8 @@ import secagg
 from secagg.enrolment import tls
 from secagg.enrolment.invitation import coordinator_context
 from secagg.services.control import SECAGG, connections, coordinator_client
+from secagg.services.flower_runtime import supernode
 from secagg.services.flower_runtime.server_run import new_run
-from secagg.services.flower_runtime.supernode import run_supernode
 from secagg.transports.flower import strategy
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.courier import Courier
@@ -80,7 +80,8 @@ def serve_node(federation, site, address, handler):
     logging.getLogger("flwr").setLevel(logging.ERROR)
     trust, key = partial(coordinator_context, folder), tls.read_key(folder / tls.NODE_KEY)
     carry = partial(Courier(folder, address).carry, handle=partial(handle, context=context))
-    run_supernode(address, trust, key, lambda message, _: carry(message), lambda *_: None)
+    supernode._LONG_PART_BYTES = 2**32  # or the peers would send their tensors one by one
+    supernode.run_supernode(address, trust, key, lambda message, _: carry(message), lambda *_: None)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, cast
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, Metadata, RecordDict
 
 from secagg.enrolment.tls import BAD_CERTIFICATE
 from secagg.errors import logger
@@ -113,8 +113,11 @@ class _Connection:
                 with suppress(_Gone):
                     request = self._receive()
                     context = Context(request.metadata.run_id, node_id, {}, RecordDict(), {})
+                    # The receipt is a round trip for which nothing waits but the next pull.
+                    receipt = self._threads.submit(self._confirm, request.metadata)
                     self._send(handle(request, context))
                     del request
+                    receipt.result()
         finally:
             self._ended.set()
             self._threads.shutdown(wait=False, cancel_futures=True)
@@ -143,13 +146,15 @@ class _Connection:
 
         wanted = {each.object_id for each in iterate_object_tree(tree)}
         contents = dict(self._threads.map(fetch, wanted))
-        receipt = parts.ConfirmMessageReceivedRequest(
-            node=self._node, run_id=run, message_object_id=tree.object_id
-        )
-        self._call("confirm-message-received", receipt)
         message = cast(Message, inflate_object_from_contents(tree.object_id, contents))
         vars(message.metadata)["_message_id"] = tree.object_id  # which its reply must name
         return message
+
+    def _confirm(self, request: Metadata) -> None:
+        receipt = parts.ConfirmMessageReceivedRequest(
+            node=self._node, run_id=request.run_id, message_object_id=request.message_id
+        )
+        self._call("confirm-message-received", receipt)
 
     def _send(self, reply: Message) -> None:
         with no_object_id_recompute():
