@@ -68,7 +68,7 @@ def cover_up(federation, site, partner, error):
         others = claims.partners(ledger.terms, ledger.accepted, said.sender)
         if name(partner) not in others:
             return said
-        words = np.zeros(SIZE, np.int64)
+        words = np.zeros(ledger.terms.layout.float_size, np.int64)
         words[list(error)] = list(error.values())
         sketched = sketch.sketch(ledger.sketch_seed, [words.astype(np.int32)])
         hashes = dict(said.hashes)

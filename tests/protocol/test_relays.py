@@ -13,6 +13,7 @@ from secagg.protocol.coordinator.exchange import Failure
 from secagg.protocol.relay import Relay
 from secagg.protocol.site.contribution import CHANGE
 from secagg.protocol.wire import Packet, Signed
+from tests.protocol.test_blame import cover_up
 from tests.simulator import Simulator, name, names, read
 
 SITES, SIZE = 6, 3000
@@ -295,6 +296,15 @@ def test_a_site_keeps_its_update_only_until_its_round_is_over():
     assert federation.stores["site-0"].get(CHANGE) is not None
     federation.round(tally=True)
     assert federation.stores["site-0"].get(CHANGE) is None
+
+
+def test_after_a_dispute_a_site_has_erased_its_update_and_says_so():
+    federation = cover_up(Relayed().add_to_upload(2, {7: 2**20}), 2, 0, {7: 2**20})
+    assert "misstated the mask" in federation.round().excluded_texts["site-2"]
+    assert federation.stores["site-0"].get(CHANGE) is None
+    sent = (each for site, each in federation.sent if (site, each.step) == ("site-0", "upload"))
+    with pytest.raises(PeerError, match="an upload that has been erased"):
+        federation.ask(0, next(sent))
 
 
 def test_a_relay_cannot_stand_in_a_cohort():

@@ -179,8 +179,14 @@ class MasksAtSite(SitePart):
 
     @property
     def _is_done_with_update(self) -> bool:
-        """A relay's sum is checked only after `confirm`, and its uploads may then be asked for."""
-        return Step.CONFIRM in self.round.state.answers and not self.round.terms.relayed_words
+        """A relay's sum is checked only after `confirm`, and its uploads may then be asked for.
+
+        A dispute comes after all that, and ends a link that the upload could not be made without.
+        """
+        answers = self.round.state.answers
+        if Step.CONFIRM not in answers:
+            return False
+        return Step.DISPUTE in answers or not self.round.terms.relayed_words
 
     def _masked(self) -> HiddenUpdate:
         round_, terms = self.round, self.round.terms
