@@ -113,9 +113,12 @@ class Organisation:
         if sorted(plan.roots) != plan.organisations:
             raise ConfigError("the plan does not give one root for each of its organisations")
         for name in (COORDINATOR, *plan.members):
-            if plan.subject(name).organisation == self.name and name not in self.bulletin.members:
+            subject, listing = plan.subject(name), self.bulletin.members.get(name)
+            role = listing.request.role if listing else None
+            if subject.organisation == self.name and role != subject.role:
                 raise ConfigError(
-                    f"the plan lists {name} under {self.name}, which has not enrolled it"
+                    f"the plan lists {name} under {self.name}, which has not enrolled it "
+                    f"as a {subject.role}"
                 )
 
     def sign(self, plan: Plan, live: Container[bytes] = ()) -> None:

@@ -10,7 +10,8 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from pathlib import Path
@@ -70,7 +71,8 @@ class Challenges:
 
     async def answer(self, request: Request, node: bytes, nodes: Mapping[str, bytes]) -> Response:
         """Answer a request in the name of the key `node`. `nodes` has those that are let in."""
-        if (site := next((name for name, key in nodes.items() if key == node), None)) is None:
+        # An organisation can publish another's node key as its own, so the token tells who it is.
+        if not (names := [name for name, key in nodes.items() if key == node]):
             return Response(status_code=HTTPStatus.UNAUTHORIZED)
         named = request.scope["path"].removeprefix(DISTANCE_ROUTE).removeprefix("/")
         size = int(request.headers.get("content-length", "0"))
@@ -78,23 +80,25 @@ class Challenges:
         if "transfer-encoding" in request.headers or size > most:
             return Response(status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
         try:
-            if named and (challenge := self._take(site, named)):
-                return self._time(site, challenge, await request.body())
+            for site in names:
+                if named and (challenge := self._take(site, named)):
+                    return self._time(site, challenge, await request.body())
             if not named and is_signed(request.headers, node):
                 admit(request.scope, node)
-                return self._begin(site, await request.body())
+                return self._begin(names, await request.body())
         except VerificationError:
             return Response(status_code=HTTPStatus.FORBIDDEN)
         except (SecAggError, OSError):  # as while the folder takes its next plan
             return Response(status_code=HTTPStatus.SERVICE_UNAVAILABLE)
         return Response(status_code=HTTPStatus.UNAUTHORIZED)
 
-    def _begin(self, site: str, token: bytes) -> Response:
-        party, _ = open_party(self._folder)
-        if site not in party.plan.sites:
-            raise VerificationError("it is not a site of the plan")
-        identity = party.gate.verify_token(token.decode(errors="replace"), site, party.clock())
-        return self._set(site, _Challenge(identity.key, party.plan_digest))
+    def _begin(self, names: Collection[str], token: bytes) -> Response:
+        party, text = open_party(self._folder)[0], token.decode(errors="replace")
+        for site in party.plan.sites.keys() & names:
+            with suppress(VerificationError):
+                identity = party.gate.verify_token(text, site, party.clock())
+                return self._set(site, _Challenge(identity.key, party.plan_digest))
+        raise VerificationError("its token is not that of a site with this node key")
 
     def _take(self, site: str, named: str) -> _Challenge | None:
         """A node's key is public, so only whoever knows a challenge may use it up."""

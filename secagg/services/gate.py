@@ -142,7 +142,7 @@ class Gate:
         self, scope: Scope, receive: Receive, send: Send, key: bytes, size: int
     ) -> None:
         asked_at, keys, taken = time.time(), self.admission.keys, asyncio.Event()
-        party = next((name for name, own in keys.items() if own == key), "")
+        party = self._quota.payer(name for name, own in keys.items() if own == key)
 
         async def watched(scope: Scope, receive: Receive, send: Send) -> None:
             async def watching(message: Message) -> None:

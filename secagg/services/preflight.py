@@ -1,7 +1,6 @@
 """What a site or a relay can check before it starts. Each failure says how to put it right."""
 
 import base64
-import ssl
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from secagg.enrolment.invitation import Link, coordinator_context
 from secagg.enrolment.planning import DAY
 from secagg.enrolment.succession import in_line
 from secagg.enrolment.trust import held_plan
-from secagg.errors import ConfigError, Declined, SecAggError, printable
+from secagg.errors import ConfigError, Declined, SecAggError
 from secagg.identity.tokens import date
 from secagg.protocol.distance import in_words
 from secagg.protocol.party import Party
@@ -45,6 +44,8 @@ from secagg.storage.party_folder import (
 from secagg.training.catalogue import load_trainer
 from secagg.transports.addresses import host_and_port
 from secagg.transports.distances import why_beyond
+from secagg.transports.streams.client import relay_at
+from secagg.transports.streams.connection import StreamFailed
 
 _SKEW_SECONDS = 5  # a SuperLink refuses a node whose clock is further ahead
 _PATIENCE_SECONDS = 10
@@ -193,22 +194,14 @@ def _relay(folder: Path, address: str) -> str:
     host_and_port("--relay", address)
     if not (certificates := ByName.find(folder / RELAYS)):
         raise ConfigError("the plan has no relay, or all are revoked: leave out --relay")
-    for name, certificate in certificates.items():
-        try:
-            pinned = tls.trusting(certificate.decode(), by_name=False)
-            with (
-                httpx.Client(verify=pinned, timeout=_PATIENCE_SECONDS) as client,
-                client.stream("GET", f"https://{address}{PROBE_ROUTE}"),
-            ):
-                return f"{address} answers, with the certificate of {name}"
-        except (ssl.SSLError, ValueError):  # its organisation published something else
-            continue
-        except httpx.HTTPError as error:
-            if tls.BAD_CERTIFICATE not in str(error):
-                raise ConfigError(
-                    f"cannot reach {address} ({printable(str(error) or 'no answer')}): check that "
-                    "the relay is running, and that the firewalls at both ends allow this port"
-                ) from None
+    try:
+        if found := relay_at(address, certificates, _PATIENCE_SECONDS):
+            return f"{address} answers, with the certificate of {found[0]}"
+    except StreamFailed as error:
+        raise ConfigError(
+            f"cannot reach {address} ({error}): check that the relay is running, and that the "
+            "firewalls at both ends allow this port"
+        ) from None
     raise ConfigError(
         f"the certificate of {address} is not that of {' or '.join(certificates)}: check the "
         "address, and accept the latest bulletins"

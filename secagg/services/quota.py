@@ -1,6 +1,7 @@
 """How much a node may push through Flower, which holds it all in memory."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from secagg.protocol.steps import MOVES, REFEREE_STEPS
@@ -18,6 +19,10 @@ class Quota:
     def __init__(self, folder: Path) -> None:
         self._shelf = Shelf(folder)
         self._pushed: Counter[str] = Counter()
+
+    def payer(self, names: Iterable[str]) -> str:
+        """Of the parties with one node key, the one allowed most: the rest may have copied it."""
+        return max(names, key=lambda name: self._shelf.allowance.inside.get(name, 0), default="")
 
     def renew(self, party: str) -> None:
         del self._pushed[party]

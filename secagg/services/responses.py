@@ -11,7 +11,6 @@ import httpx
 
 from secagg.enrolment import tls
 from secagg.enrolment.invitation import coordinator_context
-from secagg.errors import SecAggError
 from secagg.protocol.distance import (
     CHALLENGE_BYTES,
     SHORTEST_PAUSE,
@@ -45,7 +44,7 @@ def responding(folder: Path, coordinator: str) -> Iterator[threading.Lock]:
                 working.release()
             pause = SHORTEST_PAUSE
             # The site's node tells of a coordinator that is away, and of a folder that is damaged.
-            with suppress(httpx.HTTPError, SecAggError, OSError):
+            with suppress(Exception):  # httpx raises many kinds for an answer that it cannot parse
                 party, _ = open_party(folder)
                 why = why_beyond(party.plan, answer_burst(folder, party, coordinator))
                 pause = pause_seconds(party.plan)
@@ -82,6 +81,7 @@ def answer_burst(folder: Path, party: Party, coordinator: str) -> int | None:
 
 
 def _post(client: httpx.Client, url: str, body: bytes) -> httpx.Headers:
+    client.cookies.clear()  # httpx keeps some that it then cannot send
     with client.stream("POST", url, content=body) as answer:
         # Reading to the end keeps the connection. There should be nothing, so nothing more is read.
         next(answer.raise_for_status().iter_raw(), None)

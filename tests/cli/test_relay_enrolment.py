@@ -21,6 +21,7 @@ from secagg.reports.guarantees import guarantees
 from secagg.runs.results import LINKS, Summary
 from secagg.services import issuer
 from secagg.storage.party_folder import NODES, RELAYS, ByName, open_party, update_policy
+from secagg.transports.streams.client import SERVER_HEADER
 from tests.commands import SITES, agree, enrol_everyone, secagg
 from tests.reports.folders import a_round, write_run
 
@@ -129,7 +130,12 @@ def test_a_relay_gets_its_token_from_the_issuer(agreed):
 
 def test_a_sites_check_knows_a_relay_by_its_certificate(agreed):
     def finding(holder):
-        with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        class Named(BaseHTTPRequestHandler):
+            def end_headers(self):
+                self.send_header(SERVER_HEADER, "west-relay")
+                super().end_headers()
+
+        with HTTPServer(("127.0.0.1", 0), Named) as server:
             context = tls.serving(Path(holder, tls.CERTIFICATE), Path(holder, tls.KEY))
             server.socket = context.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -154,6 +160,16 @@ def test_mistakes_with_a_relay_are_named(agreed):
     }.items():
         with pytest.raises(SecAggError, match=cause):
             secagg(line)
+
+
+def test_an_organisation_does_not_sign_a_plan_that_takes_its_relay_for_a_site(enrolled):
+    secagg(PROPOSE)
+    plan = planned()
+    plan["sites"]["east-relay"] = plan["sites"]["east"]
+    del plan["relays"]["east-relay"]
+    Path("plan.json").write_text(json.dumps(plan))
+    with pytest.raises(SecAggError, match="east-relay under east, .* enrolled it as a site"):
+        secagg("plan sign east-root plan.json --yes")
 
 
 def test_a_config_that_asks_for_relays_needs_one_that_is_enrolled(tmp_path, monkeypatch):

@@ -20,10 +20,11 @@ from secagg.enrolment import tls
 from secagg.enrolment.provisioning import write_federation
 from secagg.identity.tokens import MAX_TOKEN_BYTES
 from secagg.protocol.distance import TRIES, WINDOW_SECONDS, respond
+from secagg.services import responses
 from secagg.services.challenges import CHALLENGE_HEADER, DISTANCE_ROUTE, Challenges
 from secagg.services.flower_runtime.node_auth import signed_headers
 from secagg.services.gate import Admission, Gate
-from secagg.storage.party_folder import open_party
+from secagg.storage.party_folder import NODES, ByName, open_party
 from tests.commands import secagg
 from tests.services.hosts import BIN, eventually
 
@@ -41,6 +42,7 @@ class Port:
 
     def __init__(self, federation):
         self.now, hub = 1000.0, federation / "coordinator"
+        self.folder = federation / "sites/site-0"
         self.site, self.other = (open_party(federation / f"sites/site-{n}")[0] for n in (0, 1))
         self.signed = signed_headers(tls.read_key(federation / "sites/site-0" / tls.NODE_KEY))
         self.unsigned = {tls.NODE_KEY_HEADER: self.signed[tls.NODE_KEY_HEADER]}
@@ -139,6 +141,23 @@ def test_a_new_burst_ends_the_challenge_of_the_one_before(port):
 def test_the_node_key_does_not_answer_for_another_partys_token(port):
     assert port.begin(port.other.token).status_code == 403
     assert port.begin(b"\xff").status_code == 403
+
+
+def test_a_party_that_copies_a_sites_node_key_does_not_keep_it_from_being_timed(port, monkeypatch):
+    key = ByName.read(port.folder.parents[1] / "coordinator" / NODES).entries["site-0"]
+    monkeypatch.setattr(Admission, "keys", {"relay": key, "site-1": key, "site-0": key})
+    port.answer_after(0.125)
+    assert (port.least, port.challenges.least("site-1")) == (0.125, None)
+
+
+def test_a_site_goes_on_responding_after_an_answer_that_it_cannot_read(port, monkeypatch):
+    bursts = []
+    monkeypatch.setattr(responses, "SHORTEST_PAUSE", 0.01)
+    monkeypatch.setattr(
+        responses, "answer_burst", lambda *_: bursts.append(1) or "é".encode("ascii")
+    )
+    with responses.responding(port.folder, "unused:1"):
+        eventually(lambda: len(bursts) > 1, seconds=10)
 
 
 def test_a_stranger_who_knows_the_public_node_key_cannot_spoil_a_burst(port):

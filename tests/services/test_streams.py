@@ -29,7 +29,7 @@ from secagg.protocol.reasons import Cause
 from secagg.protocol.wire import PROTOCOL, Packet, Scope
 from secagg.services.flower_runtime.node_auth import signed_headers
 from secagg.services.quota import Quota
-from secagg.storage.party_folder import party_folder
+from secagg.storage.party_folder import RELAYS, ByName, party_folder
 from secagg.transports.flower import records
 from secagg.transports.flower.courier import Courier
 from secagg.transports.flower.dispatch import Dispatch
@@ -208,12 +208,28 @@ def test_parts_count_together_until_the_site_is_asked_again(tmp_path):
     assert quota.charge("site-0", 2**16, 4)
 
 
+def test_a_party_that_copies_a_sites_node_key_does_not_shrink_its_quota(tmp_path):
+    Shelf(tmp_path).allow(Allowance(inside={"site-0": SIZE}))
+    quota = Quota(tmp_path)
+    assert quota.charge(quota.payer(["relay-0", "site-0"]), SIZE, 4)
+
+
 MODEL = {"b": np.arange(500_001, dtype=np.float32), "a": np.array(7)}
 
 
-def train(net, hub=None, relay=None, *, relays=("relay-0",), room=SIZE, protocol=PROTOCOL, wait=20):
+def train(
+    net,
+    hub=None,
+    relay=None,
+    *,
+    relays=("relay-0",),
+    room=SIZE,
+    protocol=PROTOCOL,
+    wait=20,
+    courier=None,
+):
     """One `train` request through the real transport, to an app that uploads DATA."""
-    courier, got = Courier(net.site, hub or net.hub, relay), {}
+    courier, got = courier or Courier(net.site, hub or net.hub, relay), {}
 
     def app(message):
         got.update(records.sole_tensors(records.without_packet(message.content)))
@@ -250,6 +266,34 @@ def test_a_site_goes_direct_if_its_relay_is_away_unlisted_or_another_server(net)
             reply = train(net, relay=relay, relays=(listed,))
             assert (reply.via, reply.bulk == DATA) == ("", True)
     assert files_of(net.relays) == []
+
+
+@pytest.fixture
+def relays_file(net):
+    before = (path := net.site / RELAYS).read_bytes()
+    yield path
+    path.write_bytes(before)
+
+
+def test_a_running_site_leaves_a_relay_once_it_is_revoked(net, relays_file):
+    courier = Courier(net.site, net.hub, net.relay)
+    assert train(net, courier=courier).via == "relay-0"
+    ByName(entries={"relay-1": ByName.find(relays_file)["relay-1"]}).write(relays_file)
+    assert train(net, courier=courier).via == ""
+
+
+@pytest.mark.parametrize("kind", ["copy", "same subject", "no last newline", "not ASCII", "empty"])
+def test_one_relays_certificate_does_not_shut_out_another(net, relays_file, kind, tmp_path):
+    true = ByName.find(relays_file)
+    published = {
+        "copy": true["relay-0"],
+        "same subject": tls.own_certificate(tmp_path, "relay-0"),
+        "no last newline": true["relay-1"].rstrip(),
+        "not ASCII": "é".encode(),
+        "empty": b"",
+    }
+    ByName(entries={"a-relay": published[kind], "relay-0": true["relay-0"]}).write(relays_file)
+    assert train(net, relay=net.relay).via == "relay-0"
 
 
 def test_a_site_goes_direct_if_its_relay_gives_another_model(net, caplog):
@@ -327,7 +371,7 @@ def test_a_handshake_that_ends_after_the_deadline_cannot_hang_a_site(net, monkey
 
 
 def test_a_site_goes_direct_after_a_fault_that_nobody_foresaw(net, monkeypatch):
-    monkeypatch.setattr("secagg.transports.flower.courier.server_at", lambda *_: int("junk"))
+    monkeypatch.setattr("secagg.transports.flower.courier.relay_at", lambda *_: int("junk"))
     reply = train(net, relay=net.relay)
     assert (reply.via, reply.bulk == DATA) == ("", True)
 

@@ -23,7 +23,7 @@ from secagg.storage.party_folder import RELAYS, ByName, read_party_key
 from secagg.transports.flower import records
 from secagg.transports.flower.failures import error_reply
 from secagg.transports.flower.waybill import SHORT_BYTES, Stream, StreamedRecord, Waybill, name_of
-from secagg.transports.streams.client import StreamClient, server_at
+from secagg.transports.streams.client import StreamClient, relay_at
 from secagg.transports.streams.connection import STALL_SECONDS, StreamFailed
 from secagg.transports.streams.shelf import Shelf
 
@@ -40,6 +40,7 @@ class Courier:
         self._relay_address, self._shunned_until = relay, 0.0
         self._relay_seconds = 0.0  # that it may still take, for the request in hand
         self._clients: dict[str, StreamClient] = {}
+        self._relay_certificates: dict[str, bytes] = {}
         self.shelf = Shelf(folder)
         self.shelf.clear()  # a power cut may have torn what is there
 
@@ -140,20 +141,14 @@ class Courier:
         return self._clients[COORDINATOR]
 
     def _relay(self, address: str) -> StreamClient:
+        if (certificates := ByName.find(self._folder / RELAYS)) != self._relay_certificates:
+            self._disconnect(address)  # its relay may have been revoked
+            self._relay_certificates = certificates
         if address not in self._clients:
-            trusted = {}
-            for name, certificate in ByName.find(self._folder / RELAYS).items():
-                with suppress(ssl.SSLError, ValueError):
-                    tls.trusting(certificate.decode(), by_name=False)
-                    trusted[name] = certificate.decode()
-            if not trusted:
-                raise StreamFailed("the plan has none that this site can recognise")
-            any_of_them = tls.trusting("".join(trusted.values()), by_name=False)
-            name = server_at(address, any_of_them, min(self._relay_seconds, STALL_SECONDS))
-            if name not in trusted:
+            found = relay_at(address, certificates, min(self._relay_seconds, STALL_SECONDS))
+            if found is None:
                 raise StreamFailed("it is not one of the plan's")
-            trust = tls.trusting(trusted[name], by_name=False)
-            self._clients[address] = self._client(name, address, trust)
+            self._clients[address] = self._client(found[0], address, found[1])
         return self._clients[address]
 
     def _client(self, server: str, address: str, trust: ssl.SSLContext) -> StreamClient:

@@ -3,7 +3,7 @@
 import math
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from http import HTTPStatus
 
@@ -11,7 +11,8 @@ import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from secagg.crypto.hashing import Bytes
-from secagg.errors import VerificationError
+from secagg.enrolment import tls
+from secagg.errors import VerificationError, printable
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.wire import KIB
 from secagg.tensors.layout import spans
@@ -125,14 +126,30 @@ class StreamClient:
         raise StreamFailed(f"{self.server} cannot be reached")
 
 
-def server_at(address: str, trust: ssl.SSLContext, seconds: float = 10.0) -> str:
-    """Return the name that a relay gives itself. Its certificate must then bear that out."""
-    with closing(Connection(f"https://{address}{STREAMS_ROUTE}", trust)) as connection:
+def relay_at(
+    address: str, certificates: Mapping[str, bytes], seconds: float
+) -> tuple[str, ssl.SSLContext] | None:
+    """Return which of these relays answers there, and a context that trusts it alone.
+
+    Each is tried apart, since an organisation can publish any text, or another's certificate.
+    """
+    deadline = time.monotonic() + seconds
+    for name, certificate in certificates.items():
         try:
-            with connection.ask("GET", "", time.monotonic() + seconds) as got:
-                return str(got.headers.get(SERVER_HEADER, ""))
-        except httpx.TransportError:
-            raise StreamFailed("it cannot be reached, or is not one of the plan's") from None
+            trust = tls.trusting(certificate.decode("ascii"), by_name=False)
+        except (ssl.SSLError, ValueError):
+            continue
+        try:
+            with (
+                closing(Connection(f"https://{address}{STREAMS_ROUTE}", trust)) as connection,
+                connection.ask("GET", "", deadline) as got,
+            ):
+                if got.headers.get(SERVER_HEADER) == name:
+                    return name, trust
+        except httpx.TransportError as error:
+            if tls.BAD_CERTIFICATE not in str(error):
+                raise StreamFailed(printable(str(error)) or "no answer") from None
+    return None
 
 
 def _target(name: bytes, size: int, start: int) -> str:
