@@ -168,7 +168,7 @@ def test_an_organisation_does_not_sign_a_plan_that_takes_its_relay_for_a_site(en
     plan["sites"]["east-relay"] = plan["sites"]["east"]
     del plan["relays"]["east-relay"]
     Path("plan.json").write_text(json.dumps(plan))
-    with pytest.raises(SecAggError, match="east-relay under east, .* enrolled it as a site"):
+    with pytest.raises(SecAggError, match=r"east-relay under east, .* enrolled it as a site"):
         secagg("plan sign east-root plan.json --yes")
 
 

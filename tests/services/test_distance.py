@@ -160,6 +160,16 @@ def test_a_site_goes_on_responding_after_an_answer_that_it_cannot_read(port, mon
         eventually(lambda: len(bursts) > 1, seconds=10)
 
 
+def test_a_site_sends_back_no_cookie():
+    def server(request):
+        assert "cookie" not in request.headers
+        return httpx.Response(200, headers={b"set-cookie": b"a=\xe9"}, content=iter([]))
+
+    with httpx.Client(transport=httpx.MockTransport(server)) as client:
+        for _ in range(2):
+            responses._post(client, "https://hub.example", b"")
+
+
 def test_a_stranger_who_knows_the_public_node_key_cannot_spoil_a_burst(port):
     challenge = port.challenge()
     assert port.begin(headers=port.unsigned).status_code == 401
