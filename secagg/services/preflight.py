@@ -27,7 +27,6 @@ from secagg.protocol.site.machine import latest_progress
 from secagg.services.board.client import unreachable
 from secagg.services.board.following import sync
 from secagg.services.control import PLAN_HEADER, PROBE_ROUTE
-from secagg.services.responses import answer_burst
 from secagg.services.state_check import require_whole_state
 from secagg.storage.disk import DiskStore
 from secagg.storage.party_folder import (
@@ -267,6 +266,8 @@ def _clock(theirs: str, now: float) -> str:
 
 
 def _distance(folder: Path, party: Party, coordinator: str) -> str:
+    from secagg.services.responses import answer_burst  # which a referee's install cannot load
+
     try:
         least = answer_burst(folder, party, coordinator)
     except httpx.HTTPError:

@@ -118,6 +118,13 @@ def test_each_image_lacks_what_its_role_never_imports(images):
     assert held == {"coordinator": training, "site": training, "referee": [], "issuer": []}
 
 
+def test_the_referees_image_can_load_the_commands_of_the_board(images, tmp_path):
+    for command in ("approve", "show", "cancel"):
+        process = images["referee"]._open(f"job {command}", tmp_path, stdout=subprocess.PIPE)
+        said, _ = process.communicate(timeout=300)
+        assert said.startswith("error: ") and "Traceback" not in said, said
+
+
 def test_the_issuers_image_signs_a_plan_checks_a_certificate_and_gives_a_token(
     images, tmp_path, monkeypatch
 ):

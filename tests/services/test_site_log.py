@@ -182,8 +182,8 @@ def test_a_deployed_run_is_seen_from_the_coordinator_and_from_a_site(tmp_path, m
     assert {"started", "connected", "training", "answered", "model"} <= {e["event"] for e in log}
     assert own["secagg_own_connected",] == 1
     assert own["secagg_own_round",] == own["secagg_own_rounds_begun",] == 2
-    uploads = [e["bytes"] for e in log if e["event"] == "answered" and e["step"] == "upload"]
-    assert own["secagg_own_sent_bytes_total", "upload"] == sum(uploads)
-    assert central["secagg_site_reply_bytes", "east", "upload"] == uploads[-1]
+    uploads = [e["bytes"] for e in log if e["event"] == "answered" and e["step"] == "train"]
+    assert own["secagg_own_sent_bytes_total", "train"] == sum(uploads)
+    assert central["secagg_site_reply_bytes", "east", "train"] == uploads[-1] > uploads[0]
     names = {key[0].removeprefix("secagg_") for key in (*own, *central)}
     assert {name for name in names | {e["event"] for e in log} if f"`{name}`" not in DOCS} == set()
