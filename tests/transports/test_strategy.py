@@ -149,6 +149,43 @@ def test_a_subclass_with_its_own_aggregation_needs_the_users_word(fed):
     SecureStrategy(Scheduled(), fed)
 
 
+def overwrite(contents):
+    for content in contents:
+        for array in content["arrays"].values():
+            array.numpy()[...] = 0
+
+
+class Overwriting(flower.FedAvg):
+    def aggregate_train(self, server_round, replies):
+        overwrite(reply.content for reply in replies)
+        return super().aggregate_train(server_round, replies)
+
+
+def overwriting_metrics():
+    return flower.FedAvg(train_metrics_aggr_fn=lambda contents, _: overwrite(contents))
+
+
+@pytest.mark.parametrize("make", [Overwriting, overwriting_metrics])
+def test_a_users_own_code_gets_copies_of_the_mean_that_it_may_overwrite(fed, make):
+    plain = flower.FedAvg().start(LocalGrid(client_app(), SITES), initial_arrays(), 1)
+    secure = SecureStrategy(make(), fed, mean_only=True)
+    grid = LocalGrid(client_app([SecureMod(fed)]), SITES)
+    assert_same_model(secure.start(grid, initial_arrays(), 1), plain)
+
+
+def test_flowers_own_aggregation_reads_one_mean_for_all_sites(fed, monkeypatch):
+    seen, aggregate = [], flower.fedavg.aggregate_arrayrecords
+
+    def watched(contents, key):
+        seen.extend(next(iter(content["arrays"].values())).numpy() for content in contents)
+        return aggregate(contents, key)
+
+    monkeypatch.setattr(flower.fedavg, "aggregate_arrayrecords", watched)
+    secure_run(fed)
+    assert len(seen) == SITES
+    assert all(np.shares_memory(each, seen[0]) and not each.flags.writeable for each in seen)
+
+
 def test_a_strategy_that_sends_sites_different_configs_is_refused(fed):
     class Personal(flower.FedAvg):
         def configure_train(self, server_round, arrays, config, grid):

@@ -44,11 +44,12 @@ class SecureGrid(Grid):
     """The Grid that SecureStrategy hands to a strategy.
 
     Its `train` messages become one round of the protocol. It gets back one reply for each accepted
-    site, and each holds the same mean.
+    site, and each holds the same mean. If the strategy `only_reads` them, they share its memory.
     """
 
-    def __init__(self, coordinator: GridCoordinator) -> None:
+    def __init__(self, coordinator: GridCoordinator, *, only_reads: bool = False) -> None:
         self.coordinator = coordinator
+        self._record = records.read_only_record if only_reads else records.array_record
         self._grid, self._plan = coordinator.grid, coordinator.plan
         self._rounds = 0
         self._void: list[Outcome] = []
@@ -91,7 +92,7 @@ class SecureGrid(Grid):
         """Put back each value of the latest round's model that a strategy's step made invalid."""
         for name in list(stepped):
             old = self._sent.get(whole := self._prefix + name)
-            if old is not None and (new := stepped[name].numpy()).shape == old.shape:
+            if old is not None and (new := records.view(name, stepped[name])).shape == old.shape:
                 held = held_step(self._plan, whole, old, new, self._types[whole])
                 if held is not new:
                     stepped[name] = Array(held)
@@ -140,11 +141,11 @@ class SecureGrid(Grid):
             for name, values in mean.items()
             if name in self._integer_tensors or self._plan.takes_no_step(name)
         }
-        arrays = {key: records.array_record(own) for key, own in records.by_record(mean).items()}
+        arrays = {key: self._record(own) for key, own in records.by_record(mean).items()}
         replies = []
         for site, weight in outcome.weights.items():
             metrics = MetricRecord({**outcome.average.metrics, self._plan.weight_key: weight})
-            content = RecordDict({key: ArrayRecord(dict(each)) for key, each in arrays.items()})
+            content = RecordDict({key: records.record_of(each) for key, each in arrays.items()})
             content["metrics"] = metrics
             replies.append(Message(content, reply_to=by_name.get(site, first)))
         left_out = [name for name in outcome.excluded if name in by_name]

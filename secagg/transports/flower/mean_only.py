@@ -72,7 +72,7 @@ class Strategies:
                     f"{name} aggregates in a way of its own, and each reply will hold the same "
                     "mean: if it needs only that mean, pass mean_only=True"
                 )
-            if getattr(layer, self.metrics_function, None) not in (None, _MEAN_OF_METRICS):
+            if self._has_own_metrics(layer):
                 logger.warning(
                     "secagg: %s will see each metric's mean, for every site", self.metrics_function
                 )
@@ -80,6 +80,11 @@ class Strategies:
     def aggregates_as_flower(self, strategy: object) -> bool:
         """Return whether it makes the next model just as one of Flower's, from the mean alone."""
         return self._behaves_as(strategy, _NEED_ONLY_THE_MEAN)
+
+    def only_reads_replies(self, strategy: object) -> bool:
+        """Return whether they reach no code but Flower's, which changes none of their arrays."""
+        layers = self.layers(strategy)
+        return all(self.aggregates_as_flower(x) and not self._has_own_metrics(x) for x in layers)
 
     @contextmanager
     def restrained(
@@ -111,6 +116,9 @@ class Strategies:
             yield
         finally:
             restore()
+
+    def _has_own_metrics(self, strategy: object) -> bool:
+        return getattr(strategy, self.metrics_function, None) not in (None, _MEAN_OF_METRICS)
 
     def _behaves_as(self, strategy: object, names: tuple[str, ...]) -> bool:
         return any(

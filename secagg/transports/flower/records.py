@@ -176,6 +176,17 @@ class _Shared(Array):
         return Array(self.values).data
 
 
+class _ReadOnly(_Shared):
+    """One whose `numpy` makes no copy."""
+
+    def numpy(self) -> layout.Array:
+        return np.broadcast_to(self.values, self.shape)  # which cannot be written to
+
+
+def read_only_record(tensors: layout.Tensors) -> ArrayRecord:
+    return record_of({name: _ReadOnly(np.asarray(values)) for name, values in tensors.items()})
+
+
 def sole_tensors(content: RecordDict) -> dict[str, layout.Array]:
     if len(found := _summed(content)) != 1:
         raise VerificationError(f"it holds {len(found)} ArrayRecords, not one")
@@ -201,7 +212,7 @@ def all_tensors(content: RecordDict) -> dict[str, layout.Array]:
     if len(found) < 2:
         return sole_tensors(content)
     return {
-        f"{key}{layout.OF_RECORD}{name}": _view(name, array)
+        f"{key}{layout.OF_RECORD}{name}": view(name, array)
         for key in sorted(found)
         for name, array in found[key].items()
     }
@@ -217,10 +228,10 @@ def by_record(tensors: layout.Tensors) -> dict[str, dict[str, layout.Array]]:
 
 
 def views(record: Mapping[str, Array]) -> dict[str, layout.Array]:
-    return {name: _view(name, array) for name, array in record.items()}
+    return {name: view(name, array) for name, array in record.items()}
 
 
-def _view(name: str, array: Array) -> layout.Array:
+def view(name: str, array: Array) -> layout.Array:
     """Unlike `Array.numpy`, this copies nothing and allocates nothing on a header's word."""
     if isinstance(array, _Shared) and "data" not in vars(array):  # which a mod may have set
         return array.values

@@ -80,7 +80,7 @@ class SecureStrategy(SecuredServer):
         weight_key = getattr(MESSAGE_API.layers(strategy)[-1], "weighted_by_key", "num-examples")
         _require_weight_key(files.open_role(self._folder, COORDINATOR)[1].plan, weight_key)
         with self._begin(grid) as coordinator:
-            secure = SecureGrid(coordinator)
+            secure = SecureGrid(coordinator, only_reads=MESSAGE_API.only_reads_replies(strategy))
             amends = secure.restore_means, secure.hold_valid
             with MESSAGE_API.restrained(strategy, coordinator.plan, *amends):
                 result = strategy.start(secure, initial_arrays, *args, **kwargs)
