@@ -142,7 +142,7 @@ class Gate:
         self, scope: Scope, receive: Receive, send: Send, key: bytes, size: int
     ) -> None:
         asked_at, keys, taken = time.time(), self.admission.keys, asyncio.Event()
-        party = self._quota.payer(name for name, own in keys.items() if own == key)
+        names = [name for name, own in keys.items() if own == key]
 
         async def watched(scope: Scope, receive: Receive, send: Send) -> None:
             async def watching(message: Message) -> None:
@@ -157,12 +157,12 @@ class Gate:
         if scope["path"] == PULL_ROUTE:
             answer = await self._pull(watched, scope, await Request(scope, receive).body(), key)
             if not _is_empty(answer) and answer[0]["status"] == HTTPStatus.OK:
-                self._quota.renew(party)
+                self._quota.renew(self._quota.payer(names))
             for message in answer:
                 await send(message)
         elif scope["path"] not in _PUSH_ROUTES:
             await watched(scope, receive, send)
-        elif self._quota.charge(party, size, len(keys)):
+        elif self._quota.charge(party := self._quota.payer(names), size, len(keys)):
             try:
                 await watched(scope, receive, send)
             finally:
