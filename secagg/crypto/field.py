@@ -67,12 +67,21 @@ def combination(*terms: tuple[int, Elements]) -> Elements:
     return _reduced(np.moveaxis(total, -1, 0).copy())
 
 
-def sums(choices: NDArray[np.uint8], rows: Elements) -> Elements:
-    """Return, for each row, the sum of the elements that each row of zeros and ones chooses."""
-    by_limb = np.moveaxis(rows, -1, 0).astype(float)
+def are_within(elements: Elements, limit: int) -> NDArray[np.bool_]:
+    """Return whether each element is an integer from −`limit` to `limit`, which is below 2⁶³."""
+    raised = combination((1, elements), (1, from_ints([limit], 1))).view("<u8")
+    return np.asarray((raised[..., 0] <= 2 * limit) & (raised[..., 1] == 0))
+
+
+def sums(choices: Iterable[NDArray[np.uint8]], matrices: Elements) -> Elements:
+    """Return, for each row of each matrix, the sums of the elements that its `choices` pick.
+
+    Those are a matrix of zeros and ones, with a row for each sum.
+    """
     with _in_one_thread():
-        limbs = np.tensordot(by_limb, choices.astype(float), (-1, -1))
-    return _reduced(limbs.astype(np.int64))
+        pairs = zip(choices, matrices, strict=True)
+        limbs = np.stack([own.astype(float) @ rows.astype(float) for own, rows in pairs])
+    return _reduced(np.moveaxis(limbs, -1, 0).astype(np.int64, order="C"))
 
 
 def matmul(left: Elements, right: Elements) -> Elements:
@@ -90,7 +99,7 @@ def _product(left: Elements, right: Elements) -> Elements:
         halves = np.array_split(left, 2, axis=-3)
         return np.concatenate([_product(half, right) for half in halves], axis=-3)
     if terms < columns:  # then it is less work to place the left limbs before they are multiplied
-        placed = np.einsum("kij,...rti->...rktj", _PLACES, left, optimize=True)
+        placed = np.tensordot(left, _PLACES, (-1, 1)).swapaxes(-3, -2)
         limbs = _as_matrix(placed, 2) @ _as_matrix(right.swapaxes(-1, -2), 1)
         limbs = np.moveaxis(limbs.reshape(*limbs.shape[:-2], rows, _LIMBS, columns), -2, 0)
     else:

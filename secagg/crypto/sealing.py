@@ -1,6 +1,7 @@
 """Encryption of small messages: HPKE to a public key, and AES-GCM under a shared one."""
 
 import secrets
+from functools import cached_property
 from typing import Self
 
 from cryptography.exceptions import InvalidTag
@@ -31,10 +32,14 @@ class SealingKey:
 
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
-        mlkem = MLKEM768PrivateKey.from_seed_bytes(raw[:_MLKEM_SEED_BYTES])
-        x25519 = X25519PrivateKey.from_private_bytes(raw[_MLKEM_SEED_BYTES:])
-        self.public = mlkem.public_key().public_bytes_raw() + x25519.public_key().public_bytes_raw()
-        self._key = hpke.MLKEM768X25519PrivateKey(mlkem, x25519)
+        self._mlkem = MLKEM768PrivateKey.from_seed_bytes(raw[:_MLKEM_SEED_BYTES])
+        self._x25519 = X25519PrivateKey.from_private_bytes(raw[_MLKEM_SEED_BYTES:])
+        self._key = hpke.MLKEM768X25519PrivateKey(self._mlkem, self._x25519)
+
+    @cached_property
+    def public(self) -> bytes:
+        halves = self._mlkem.public_key(), self._x25519.public_key()
+        return b"".join(half.public_bytes_raw() for half in halves)
 
     @classmethod
     def generate(cls) -> "SealingKey":

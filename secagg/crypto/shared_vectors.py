@@ -16,6 +16,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from secagg.crypto import field
 from secagg.crypto.field import PRIME, Elements
@@ -56,7 +57,8 @@ class Sharing:
     def polynomials(self, values: Sequence[int]) -> tuple[Elements, Elements]:
         """Return a dealer's fresh polynomials of each degree, one in each column."""
         low = field.random(self.degree + 1, self._low).copy()
-        masks = (secrets.randbelow(2 * PROBE_RANGE) - PROBE_RANGE for _ in range(PROBES))
+        drawn = np.frombuffer(secrets.token_bytes(8 * PROBES), "<u8").tolist()
+        masks = (each % (2 * PROBE_RANGE) - PROBE_RANGE for each in drawn)
         low[0] = field.from_ints([*values, *masks], self._low)
         return low, field.random(2 * self.degree, self.blinds + 1)
 
@@ -67,14 +69,14 @@ class Sharing:
 
     def proof(self, polynomials: Sequence[Elements], challenge: bytes) -> Elements:
         """`challenge` must be a hash of commitments to all the shares."""
-        probes = self._probes(polynomials[0], challenge)
+        probes = self._probes(polynomials[0][None], [challenge])[0]
         factors = np.split(self._factors(challenge, probes[0])[:, None], [PROBES])
         combined = map(field.matmul, (probes, polynomials[1]), factors)
         return np.concatenate([probes[0], *(each[:, 0] for each in combined)])
 
     def hides(self, proof: Elements) -> bool:
         """Return whether any honest values were as likely to give this proof. If not, deal anew."""
-        return _largest(proof[:PROBES]) < PROBE_RANGE - _LARGEST_SUM
+        return field.are_within(proof[:PROBES], PROBE_RANGE - _LARGEST_SUM - 1).all().item()
 
     def fit(
         self, holder: int, shares: Elements, proofs: Elements, challenges: Sequence[bytes]
@@ -83,7 +85,7 @@ class Sharing:
         opened, low, high = np.split(proofs, [PROBES, PROBES + self.degree + 1], axis=1)
         factors = np.stack(list(map(self._factors, challenges, opened)))[:, :, None]
         of_probes, of_blinds = np.split(factors, [PROBES], axis=1)
-        probes = np.stack(list(map(self._probes, shares, challenges)))
+        probes = self._probes(shares[:, None], challenges)[:, 0]
         equations = (
             (opened, of_probes, low, 0),
             (probes, of_probes, low, holder + 1),
@@ -94,18 +96,21 @@ class Sharing:
             == field.matmul(_powers([point], proof.shape[1])[None], proof[:, :, None])
             for own, by, proof, point in equations
         ]
-        lie_on_it = np.all(same, axis=(0, 2, 3, 4)).tolist()
-        return [on and _largest(p) <= PROBE_RANGE for on, p in zip(lie_on_it, opened, strict=True)]
+        are_small = field.are_within(opened, PROBE_RANGE).all(axis=1)
+        return list(map(bool, np.all(same, axis=(0, 2, 3, 4)) & are_small))
 
     def parts(self, shares: Elements) -> tuple[Elements, Elements]:
         """Return the values and the blinds, from a holder's share from each dealer."""
         return shares[:, : self.values], shares[:, self._low : -1]
 
-    def _probes(self, rows: Elements, challenge: bytes) -> Elements:
+    def _probes(self, dealt: Elements, challenges: Sequence[bytes]) -> Elements:
+        """Return the probes of each dealer's rows, under that dealer's challenge."""
+        values, masks, _ = np.split(dealt, [self.values, self._low], axis=-2)
+        return field.combination((1, field.sums(map(self._halves, challenges), values)), (1, masks))
+
+    def _halves(self, challenge: bytes) -> NDArray[np.uint8]:
         drawn = key_stream(challenge).update(bytes(PROBES * self.values // 8))
-        halves = np.unpackbits(np.frombuffer(drawn, np.uint8)).reshape(PROBES, -1)
-        values, masks, _ = np.split(rows, [self.values, self._low], axis=-2)
-        return field.combination((1, field.sums(halves, values)), (1, masks))
+        return np.unpackbits(np.frombuffer(drawn, np.uint8)).reshape(PROBES, -1)
 
     def _factors(self, challenge: bytes, probes: Elements) -> Elements:
         seed = digest("proof factors", challenge, probes.tobytes())
@@ -160,10 +165,6 @@ def decode(shares: Mapping[int, Elements], degree: int, needed: int) -> Decoded 
         field.from_ints(weights, 1, -1), np.stack([shares[x - 1] for x in chosen])
     )
     return Decoded(field.to_ints(values), frozenset(x - 1 for x in good))
-
-
-def _largest(elements: Elements) -> int:
-    return max(map(abs, field.to_ints(elements)))
 
 
 def _powers(points: Collection[int], count: int) -> Elements:

@@ -74,14 +74,18 @@ class Record(StrictModel):
 
     @classmethod
     def load(cls, store: Store, key: str) -> Self:
-        try:
-            return cls.unpack(stored(store, key))
-        except VerificationError as error:
-            raise Damaged(key, str(error)) from None
+        return cls._read(key, stored(store, key))
 
     @classmethod
     def find(cls, store: Store, key: str) -> Self | None:
-        return None if store.get(key) is None else cls.load(store, key)
+        return None if (value := store.get(key)) is None else cls._read(key, value)
+
+    @classmethod
+    def _read(cls, key: str, value: Bytes) -> Self:
+        try:
+            return cls.unpack(value)
+        except VerificationError as error:
+            raise Damaged(key, str(error)) from None
 
 
 class CheckedRecord(Record):

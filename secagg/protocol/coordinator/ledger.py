@@ -15,7 +15,7 @@ from secagg.protocol.coordinator.bisection import Bisection
 from secagg.protocol.coordinator.directory import RUN
 from secagg.protocol.coordinator.forecast import Forecast
 from secagg.protocol.coordinator.penalties import Penalties
-from secagg.protocol.messages import Draw, Locked
+from secagg.protocol.messages import Case, Draw, Locked
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.reasons import Cause, Reason
@@ -62,6 +62,7 @@ class JuryState(Record):
     """What the coordinator keeps between the steps of a round that a jury judges."""
 
     reserves: tuple[str, ...] = ()  # the sites with no upload that the draw names
+    case: Case | None = None  # which follows from the draw, and is kept since every check needs it
     trends: tuple[tuple[bytes, float], ...] = ()  # as `scaled_trends` gives them
     request: bytes = b""  # the digest of the latest one to the jurors
     unheard: dict[str, Reason] = {}  # the jurors with no good reply to `jury`

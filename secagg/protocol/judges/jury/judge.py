@@ -92,6 +92,7 @@ class JuryJudge(Judge):
                 seats.add(plan.sites[site].organisation)
                 reserves.append(site)
         ledger.note_of_jury(reserves=plan.ordered(reserves))
+        ledger.note_of_jury(case=_trial(ledger).case)
         if len(seats) < plan.fewest_jurors:
             raise Stalled(
                 f"too few sites: {len(seats)} organisations can sit on the jury, and it needs "
@@ -243,6 +244,8 @@ def _able_to_serve(ledger: Ledger) -> tuple[str, ...]:
 
 
 def _trial(ledger: Ledger) -> Trial:
+    if case := ledger.state.jury.case:
+        return Trial(ledger.party.plan, case)
     draw = ledger.draw
     return Trial.of(ledger.terms, ledger.state.setup.train.roster, draw, draw.digest)
 
