@@ -1,6 +1,7 @@
 """An organisation's signed, versioned list of the keys that it no longer vouches for."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidationError
@@ -58,6 +59,7 @@ class RevocationList:
         return verified
 
     @classmethod
+    @lru_cache(maxsize=256)  # every request is checked against the lists
     def trusted(cls, signed: bytes) -> Self:
         """Parse a list without checking its signature, as for one verified before it was stored."""
         try:
@@ -74,7 +76,7 @@ class RevocationList:
             )
 
     def revokes(self, key: bytes) -> bool:
-        return fingerprint(key) in self.keys
+        return bool(self.keys) and fingerprint(key) in self.keys
 
     def require_not_revoked(self, key: bytes) -> None:
         if self.revokes(key):

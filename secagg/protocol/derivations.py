@@ -158,6 +158,10 @@ def lock_pad(secret: bytes, step: str, transcript: bytes, author: str, holder: s
     return derive(secret, "lock pad", step, transcript, author, holder)
 
 
+def statement_mac(secret: bytes, sender: str, recipient: str, label: str, digest_: bytes) -> bytes:
+    return derive(secret, "statement mac", sender, recipient, label, digest_)
+
+
 def sketch_sum(context: bytes, sketch: bytes) -> bytes:
     """Return the hash that stands for the summed sketches, so that the audit log holds none."""
     return digest("sketch sum", context, sketch)

@@ -247,6 +247,8 @@ class Metric(Record):
 class Announcement(Statement):
     """A site's weight, the rough size of its update, and its policy's limits."""
 
+    takes_short_cuts: ClassVar[bool] = True
+
     request: Digest
     settings: Digest
     weight: Weight
@@ -271,6 +273,8 @@ class Announcement(Statement):
 class Announcements(Request):
     """The cohort's announcements, from which every party works out the same terms."""
 
+    takes_short_cuts: ClassVar[bool] = True
+
     announcements: BySite[Signed]
     key: Signed | None = None  # the referee's, under CKKS
     early: Literal[True] | None = Field(None, exclude_if=is_unset)  # if the early uploads stand
@@ -286,6 +290,8 @@ class SealedShares(Record):
 
 class Upload(Dealing):
     """A site's commitment to its hidden update."""
+
+    takes_short_cuts: ClassVar[bool] = True
 
     context: Digest
     hidden: Digest  # of the hidden update, which travels beside this statement
@@ -319,6 +325,8 @@ class Gathered(Statement):
 class Draw(Request):
     """Reveals the nonce that, with the uploads' digests, fixes the sketch's map."""
 
+    takes_short_cuts: ClassVar[bool] = True
+
     nonce: Seed
     uploads: BySite[Digest]
     reserves: Names = Field((), exclude_if=is_unset)  # sites with no upload that may be jurors
@@ -346,6 +354,8 @@ class Dealt(Record):
 
 class SketchReport(Statement):
     """A site's sketch of its update."""
+
+    takes_short_cuts: ClassVar[bool] = True
 
     context: Digest
     draw: Digest
@@ -412,6 +422,8 @@ class Verdict(Request):
 class Confirmation(Statement):
     """A site's word that this is the only verdict that it will act on."""
 
+    takes_short_cuts: ClassVar[bool] = True
+
     transcript: Digest
 
 
@@ -424,6 +436,8 @@ class Quorum(Request):
 
 class Seeds(Statement):
     """The seeds whose masks would not cancel in the accepted sum."""
+
+    takes_short_cuts: ClassVar[bool] = True
 
     seeds: BySite[Seed]  # named as in the upload's commitments
     total: bytes = Field(b"", exclude_if=is_unset)  # a juror's share of the accepted sketches' sum

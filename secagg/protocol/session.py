@@ -19,7 +19,16 @@ from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, REFEREE, Plan
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.terms import Announced, RoundSetup, Terms, require_fitting
-from secagg.protocol.wire import RUN_BYTES, AnyStatement, CheckedRecord, Record, Scope, Signed
+from secagg.protocol.wire import (
+    MAX_MACS,
+    RUN_BYTES,
+    AnyStatement,
+    CheckedRecord,
+    Record,
+    Scope,
+    Signed,
+    Statement,
+)
 
 _TIME_BYTES = 8
 _EXPIRY_MARGIN = 600
@@ -79,6 +88,10 @@ class Link(Record):
     def secret(self) -> bytes:
         return derivations.pair_secret(self.keys, self.halves)
 
+    def mac(self, sender: str, recipient: str, kind: type[Statement], signed: Signed) -> bytes:
+        secret, label = self.share_secret, kind.label()
+        return derivations.statement_mac(secret, sender, recipient, label, signed.digest)
+
 
 class Session(CheckedRecord):
     """A member's stored view of one run: the verified roster, its keys, and its pair secrets."""
@@ -117,13 +130,22 @@ class Session(CheckedRecord):
         links = {peer: link for peer, link in self.links.items() if peer not in peers}
         return self.replace(links=links, disclosed=self.disclosed + opened)
 
+    def with_macs(self, said: Statement, signed: Signed, readers: Collection[str]) -> Signed:
+        """Spare the sites that will be shown a statement the cost of verifying its signature."""
+        linked = [peer for peer in readers if peer in self.links and len(readers) <= MAX_MACS]
+        macs = (self.links[peer].mac(said.sender, peer, type(said), signed) for peer in linked)
+        return signed.replace(macs=b"".join(macs))
+
     def verify_peer(
         self, party: Party, kind: type[AnyStatement], signed: Signed, sender: str, scope: Scope
     ) -> AnyStatement:
         """Verify what the coordinator forwarded. It checks these too, so a bad one is its fault."""
         if sender not in self.members:
             raise PeerError(COORDINATOR, f"forwarded a message from {sender}, who is not enrolled")
+        link = self.links.get(sender) if kind.takes_short_cuts and signed.macs else None
         try:
+            if link and signed.has_mac(link.mac(sender, party.name, kind, signed)):
+                return kind.from_authentic(signed, sender, scope, party.site_count)
             key = VerifyingKey(self.members[sender].key)
             return kind.verify(signed, key, sender, scope, party.site_count)
         except VerificationError as error:

@@ -1,5 +1,6 @@
 """Records as bytes, and the one gate through which a stranger's bytes become a statement."""
 
+import secrets
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -16,9 +17,11 @@ PROTOCOL = 2  # in version 1, nothing rides along and no terms are proposed
 MAX_SITES = 1024
 MAX_ITEMS = 16_384  # in any one list or map
 MAX_MEMORY = 2**24  # entries in a filter's memory, which only its own judge ever reads
+MAX_MACS = 64  # on one statement: all are shown to all, so their bytes grow with the square
 RUN_BYTES = 24
 KIB = 1024
 NAME = r"^[a-z0-9][a-z0-9._-]{0,62}$"
+_JOINT = "two statements"  # the label of a signature that covers both
 
 Digest = Annotated[bytes, Field(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
 Seed = Annotated[bytes, Field(min_length=SEED_BYTES, max_length=SEED_BYTES)]
@@ -115,14 +118,43 @@ def stored(store: Store, key: str) -> Bytes:
 class Signed(Record):
     """A statement's exact bytes, with its sender's signature on them."""
 
-    max_items: ClassVar[int] = 2
+    max_items: ClassVar[int] = 4
 
     body: bytes
     signature: Annotated[bytes, Field(min_length=SIGNATURE_BYTES, max_length=SIGNATURE_BYTES)]
+    # If the signature covers a second statement too: this one's salt, and the other's salted hash.
+    joint: tuple[Seed, Digest] | None = Field(None, exclude_if=is_unset)
+    # One for each site that it will be shown to, which that site checks in place of the signature.
+    macs: bytes = Field(b"", max_length=MAX_MACS * SEED_BYTES, exclude_if=is_unset)
 
     @property
     def digest(self) -> bytes:
         return digest("statement", self.body)
+
+    def require_plain(self) -> None:
+        """The first release would refuse any request that enclosed another kind."""
+        if self.joint or self.macs:
+            raise VerificationError("it must have a signature of its own, and nothing more")
+
+    def has_mac(self, mac: bytes) -> bool:
+        given = (self.macs[at : at + SEED_BYTES] for at in range(0, len(self.macs), SEED_BYTES))
+        return any(secrets.compare_digest(each, mac) for each in given)
+
+    def require_signed_by(self, key: VerifyingKey, label: str) -> None:
+        if self.joint is None:
+            key.verify(self.signature, label, self.body)
+        else:
+            salt, other = self.joint
+            key.verify(self.signature, _JOINT, _both(salted(salt, label, self.body), other))
+
+
+def salted(salt: bytes, label: str, body: bytes) -> bytes:
+    """Return a statement's hash, which tells nothing of it to whoever lacks the salt."""
+    return digest("salted statement", salt, label, body)
+
+
+def _both(one: bytes, other: bytes) -> bytes:
+    return b"".join(sorted((one, other)))
 
 
 @dataclass(frozen=True)
@@ -134,11 +166,13 @@ class Scope:
 
 
 class Statement(Record):
-    """Something that a party says and signs. `verify` is the only way to come to trust one."""
+    """Something that a party says and signs. Only a signature or a peer's MAC makes it trusted."""
 
     run: Annotated[bytes, Field(min_length=RUN_BYTES, max_length=RUN_BYTES)]
     round: Count
     sender: Name
+
+    takes_short_cuts: ClassVar[bool] = False  # whether it may have a joint signature, or MACs
 
     @property
     def scope(self) -> Scope:
@@ -170,6 +204,17 @@ class Statement(Record):
         body = self.pack()
         return Signed(body=body, signature=key.sign(self.label(), body))
 
+    def sign_with(self, other: "Statement", key: SigningKey) -> tuple[Signed, Signed]:
+        """Sign two statements for the price of one. Each verifies alone, and hides the other."""
+        body, salt = self.pack(), secrets.token_bytes(SEED_BYTES)
+        its_body, its_salt = other.pack(), secrets.token_bytes(SEED_BYTES)
+        own, its = salted(salt, self.label(), body), salted(its_salt, other.label(), its_body)
+        signature = key.sign(_JOINT, _both(own, its))
+        return (
+            Signed(body=body, signature=signature, joint=(salt, its)),
+            Signed(body=its_body, signature=signature, joint=(its_salt, own)),
+        )
+
     @classmethod
     def peek(cls, signed: Signed, sites: int) -> Self:
         """Parse without verifying, for statements that carry the token that verifies them."""
@@ -181,8 +226,15 @@ class Statement(Record):
         cls, signed: Signed, key: VerifyingKey, sender: str, scope: Scope, sites: int
     ) -> Self:
         require_size(signed.body, cls.max_bytes(sites))
-        key.verify(signed.signature, cls.label(), signed.body)
-        statement = cls.unpack(signed.body)
+        if not cls.takes_short_cuts:
+            signed.require_plain()
+        signed.require_signed_by(key, cls.label())
+        return cls.from_authentic(signed, sender, scope, sites)
+
+    @classmethod
+    def from_authentic(cls, signed: Signed, sender: str, scope: Scope, sites: int) -> Self:
+        """Parse and check bytes that a signature or a MAC has shown to be the sender's."""
+        statement = cls.peek(signed, sites)
         if statement.sender != sender:
             raise VerificationError(f"it is in the name of {statement.sender}")
         if statement.run != scope.run:

@@ -17,6 +17,7 @@ from secagg.tensors.layout import Array, Tensors, raw, spans
 _SAMPLE = 1024
 _ENOUGH_STEPS = 2.0**16  # two changes of this many steps have more bits than a sum
 _FEWEST_WITNESSES = 4
+_FINE_BITS = 2**13 - 1  # those of a float32 that neither narrower type has
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ class Blurred(Mapping[str, Array]):
         single = [name for name in floats if update[name].itemsize <= 4 and update[name].size]
         self.coarse = {name: FLOAT16 for name in single if update[name].dtype == np.float16}
         single = [name for name in single if update[name].dtype == np.float32]
-        for narrow in (BFLOAT16, FLOAT16):
-            self.coarse |= self._widened([n for n in single if n not in self.coarse], narrow)
+        short = [n for n in single if not (update[n].flat[:16].view(np.uint32) & _FINE_BITS).any()]
+        for narrow in (BFLOAT16, FLOAT16) if short else ():
+            self.coarse |= self._widened([n for n in short if n not in self.coarse], narrow)
         if secret and model:
             rest = (name for name in single if name not in self.coarse)
             self.coarse |= {name: FLOAT32 for name in rest if self._barely_moved(name)}

@@ -104,7 +104,7 @@ REMOVALS = {
     "proposed-scales": _PROPOSED,
     "early-context": Removal("masks", "derivations:early_context", "plan, train)", "plan)"),
     "torn-update": Removal(
-        "masks-4", "site.contribution:read_change", "Gmac(key).update(change).tag() != tag"
+        "masks-4", "site.contribution:read_change", ".tag() == check[1]", ".tag()"
     ),
     "checksum": Removal("ckks", "schemes.ckks:_decrypted", "checksum(block) == wanted", "True"),
     "referees-fewest-sites": Removal(

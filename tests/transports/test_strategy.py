@@ -173,7 +173,7 @@ def test_a_users_own_code_gets_copies_of_the_mean_that_it_may_overwrite(fed, mak
     assert_same_model(secure.start(grid, initial_arrays(), 1), plain)
 
 
-def test_flowers_own_aggregation_reads_one_mean_for_all_sites(fed, monkeypatch):
+def test_flowers_own_aggregation_counts_all_sites_and_reads_the_mean_once(fed, monkeypatch, caplog):
     seen, aggregate = [], flower.fedavg.aggregate_arrayrecords
 
     def watched(contents, key):
@@ -181,9 +181,11 @@ def test_flowers_own_aggregation_reads_one_mean_for_all_sites(fed, monkeypatch):
         return aggregate(contents, key)
 
     monkeypatch.setattr(flower.fedavg, "aggregate_arrayrecords", watched)
-    secure_run(fed)
-    assert len(seen) == SITES
-    assert all(np.shares_memory(each, seen[0]) and not each.flags.writeable for each in seen)
+    strategy = flower.FedAvg()
+    secure_run(fed, strategy)
+    assert [each.flags.writeable for each in seen] == [False]
+    assert f"aggregate_train: Received {SITES} results" in caplog.text
+    assert vars(strategy).keys() == vars(flower.FedAvg()).keys()
 
 
 def test_a_strategy_that_sends_sites_different_configs_is_refused(fed):

@@ -28,19 +28,27 @@ class Conversation:
         ledger, said = self._ledger, self._statements(step, parties)
         packets: dict[int, Packet] = {}
         first = Step.SKETCH if ledger.party.plan.filtered else Step.CONFIRM
-        rides = step is first and ledger.state.setup.early
-        passenger = self._announcements().sign(ledger.party.key).pack() if rides else b""
+        rider = self._announcements() if step is first and ledger.state.setup.early else None
         for each in said.values():
             if id(each) not in packets:  # one that goes to many is signed once
-                signed = each if isinstance(each, Signed) else each.sign(ledger.party.key)
+                message, passenger = self._signed(each, rider)
                 bulk = self._scheme.bulk(step)
-                packet = Packet(step, ledger.scope.round, signed.pack(), bulk, passenger)
+                packet = Packet(step, ledger.scope.round, message, bulk, passenger)
                 packets[id(each)] = self._with_room(packet)
         requests = {party: packets[id(each)] for party, each in said.items()}
         for party, bulk in self._judge.bulks(ledger, step).items():
             if party in requests:
                 requests[party] = replace(requests[party], bulk=bulk)
         return requests
+
+    def _signed(self, request: Statement | Signed, rider: Statement | None) -> tuple[bytes, bytes]:
+        key = self._ledger.party.key
+        if isinstance(request, Signed):
+            return request.pack(), rider.sign(key).pack() if rider else b""
+        if rider is None:
+            return request.sign(key).pack(), b""
+        first, second = request.sign_with(rider, key)
+        return first.pack(), second.pack()
 
     def _with_room(self, packet: Packet) -> Packet:
         """Say how much may travel beside the reply, so that no more is ever stored."""

@@ -225,6 +225,8 @@ class Round:
     def _verified(self, kind: type[Statement], site: str, reply: Packet, ledger: Ledger) -> Signed:
         sites, key = len(self._plan.sites), VerifyingKey(self._members[site].member.key)
         signed = reply.signed(kind, sites)
+        if ledger.state.setup.train.proposal is None:  # a member may be of the first release
+            signed.require_plain()
         Conversation(ledger).check_reply(kind.verify(signed, key, site, ledger.scope, sites), reply)
         return signed
 

@@ -13,6 +13,7 @@ from secagg.crypto.masks import Words
 from secagg.errors import PeerError, RoundAborted
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.protocol.referee.state import RefereeRound, Sealed, Unsealed
 from secagg.protocol.site.round import HiddenUpdate, SiteRound
@@ -49,9 +50,9 @@ class SitePart(ABC):
         """Return the reply to a verified request in one of the scheme's own steps."""
         raise _no_such_step(step, self.round.party.plan)
 
-    def locked_seeds(self, total: bytes) -> bytes:
-        """Return what may ride with its confirmation. `total` is its answer as a juror."""
-        return b""
+    def early_seeds(self) -> tuple[say.Seeds, Lock] | None:
+        """Return what may ride with its confirmation, and the lock that it must go under."""
+        return None
 
     def after_answer(self, request: Statement) -> None:  # noqa: B027
         """Act on an answer that is stored, before it leaves. A repeat calls this again."""

@@ -4,6 +4,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,7 +13,7 @@ import numpy as np
 from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES, Bytes
 from secagg.crypto.masks import Words
 from secagg.crypto.sealing import Gmac
-from secagg.errors import Declined, PeerError, SiteFault, UpdateError
+from secagg.errors import Declined, PeerError, SecAggError, SiteFault, UpdateError
 from secagg.protocol import privacy
 from secagg.protocol.messages import (
     COUNT,
@@ -113,7 +114,7 @@ def announce(
         update = replace(update, tensors=blurred) if blurred.coarse else update
     metrics = _finite_metrics(update)
     relative = statistics.relative(update.tensors, update.model, current)
-    gmac = Gmac(key := secrets.token_bytes(SEED_BYTES))
+    gmac = Gmac(key := secrets.token_bytes(SEED_BYTES)).update(request)
     with store.writer(CHANGE, _change_bytes(layout), durable=False) as keep:
 
         def write(piece: Bytes) -> None:
@@ -131,7 +132,9 @@ def announce(
         let_go(values)
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     dither = secrets.token_bytes(SEED_BYTES)
-    Extras(metrics=flat, dither=dither, check=(key, gmac.tag())).save(store, EXTRAS)
+    extras = Extras(metrics=flat, dither=dither, check=(key, gmac.tag())).pack()
+    with store.writer(EXTRAS, len(extras), durable=False) as keep:
+        keep(extras)
     length, *more = (
         magnitude(math.sqrt(sum(extents[slot].squares for slot in group.slots)))
         for group in layout.groups
@@ -162,17 +165,18 @@ def announce(
     return said.replace(**planned_sizes(plan, party.name, layout))
 
 
-def read_change(store: Store, *, just_written: bool) -> Bytes:
-    """Return the stored change, which was not flushed, and so may have been torn by a power cut.
+def read_change(store: Store, request: bytes, *, just_written: bool) -> Bytes:
+    """Return the change that was stored for that `train` request.
 
-    The first release flushed it, and kept no tag.
+    Neither it nor its extras were flushed, so a power cut may have torn them, or left those of an
+    earlier round. The first release flushed both, and kept no tag.
     """
-    change = stored(store, CHANGE)
-    if not just_written and (check := Extras.load(store, EXTRAS).check):
-        key, tag = check
-        if Gmac(key).update(change).tag() != tag:
-            raise SiteFault("its stored update is damaged")
-    return change
+    with suppress(SecAggError):
+        change = stored(store, CHANGE)
+        check = None if just_written else Extras.load(store, EXTRAS).check
+        if not check or Gmac(check[0]).update(request).update(change).tag() == check[1]:
+            return change
+    raise SiteFault("its stored update is damaged")
 
 
 def encoded(

@@ -1,6 +1,7 @@
 """What a site says in each step of a round in which it trains, and what it checks before that."""
 
 import secrets
+from collections.abc import Collection
 
 from secagg.crypto.hashing import SEED_BYTES, Bytes
 from secagg.errors import PeerError
@@ -11,6 +12,7 @@ from secagg.protocol.coarseness import coarseners
 from secagg.protocol.early import allows_early, may_upload
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.judges.jury.juror import Juror, Seat
+from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.revocations import Revocations
 from secagg.protocol.schemes.catalogue import SCHEMES
@@ -37,33 +39,32 @@ class Replier:
     def answer(self, step: Step, request: Statement, digest: bytes, uploaded: bytes = b"") -> None:
         """`uploaded` holds the subjects of the site's earlier uploads."""
         said: Statement
-        key, passenger = self.round.party.key, b""
+        rider: Statement | None = None
+        readers: Collection[str] = ()
         match request:
             case say.Train():
                 said = self._announce(digest, uploaded)
-                if upload := self._upload_early(said):
-                    passenger = upload.sign(key).pack()
+                rider, readers = self._upload_early(said), request.cohort
             case say.Announcements(early=True):
                 self._settle(request)
-                early = self.round.state.answers[Step.TRAIN].passenger
-                self._note(step, Answer(request=digest, reply=early))
-                return
+                return self._note(step, digest, self.round.state.answers[Step.TRAIN].passenger)
             case say.Announcements():
                 self._settle(request)
                 said = self._upload()
             case say.Draw():
                 said = self._report_sketch(request, digest)
+                readers = {*request.uploads, *request.reserves} if said.dealt else ()
             case say.Verdict():
                 said = self._scheme.answer(step, request, digest)
-                total = self._juror(self.seat).locked_total(request) if self.seat else b""
-                passenger = self._scheme.locked_seeds(total)
+                if early := self._scheme.early_seeds():
+                    return self._note(step, digest, *self._with_seeds(said, request, *early))
             case say.Quorum() if self.seat:
                 juror = self._juror(self.seat)
                 said = self._scheme.answer(step, request, digest)
                 said, self.seat = said.replace(total=juror.total(request)), juror.state
             case _:
                 said = self._scheme.answer(step, request, digest)
-        self._note(step, Answer(request=digest, reply=said.sign(key).pack(), passenger=passenger))
+        return self._note(step, digest, *self._signed(said, rider, readers))
 
     def take_passenger(self, request: Statement, digest: bytes) -> None:
         """Act on the `upload` request that came with a later one, since its answer has left."""
@@ -86,8 +87,28 @@ class Replier:
             bulk = self.round.store.get(_DEALT)
         return Packet(step, request.round, reply, bulk or b"", passenger)
 
-    def _note(self, step: Step, answer: Answer) -> None:
+    def _note(self, step: Step, request: bytes, reply: bytes, passenger: bytes = b"") -> None:
+        answer = Answer(request=request, reply=reply, passenger=passenger)
         self.round.change(answers={**self.round.state.answers, step.value: answer})
+
+    def _signed(
+        self, said: Statement, rider: Statement | None, readers: Collection[str] = ()
+    ) -> tuple[bytes, bytes]:
+        """Return a reply and its passenger. `readers` are the sites that may be shown the reply."""
+        key = self.round.party.key
+        # Only a proposal shows that no member is of the first release, which takes no short cut.
+        if self.round.state.setup.train.proposal is None:
+            return said.sign(key).pack(), rider.sign(key).pack() if rider else b""
+        reply, passenger = said.sign_with(rider, key) if rider else (said.sign(key), None)
+        reply = self.round.session.with_macs(said, reply, readers)
+        return reply.pack(), passenger.pack() if passenger else b""
+
+    def _with_seeds(
+        self, said: Statement, verdict: say.Verdict, seeds: say.Seeds, lock: Lock
+    ) -> tuple[bytes, bytes]:
+        total = self._juror(self.seat).locked_total(verdict) if self.seat else b""
+        reply, signed = self._signed(said, seeds.replace(total=total))
+        return reply, lock.shut(self.round.site, self.round.session.links, signed).pack()
 
     def _juror(self, seat: Seat) -> Juror:
         round_ = self.round

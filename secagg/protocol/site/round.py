@@ -62,8 +62,8 @@ class SiteRound(Turn[SiteRoundState]):
 
     @cached_property
     def _change(self) -> Bytes:
-        training = Step.TRAIN not in self.state.answers
-        return contribution.read_change(self.store, just_written=training)
+        training, request = Step.TRAIN not in self.state.answers, self.state.setup.train_digest
+        return contribution.read_change(self.store, request, just_written=training)
 
     def encoded(self, group: Group | None = None) -> Iterator[Words]:
         return contribution.encoded(self.store, self._change, self.terms, self.site, group)

@@ -49,7 +49,7 @@ class SecureGrid(Grid):
 
     def __init__(self, coordinator: GridCoordinator, *, only_reads: bool = False) -> None:
         self.coordinator = coordinator
-        self._record = records.read_only_record if only_reads else records.array_record
+        self._only_reads = only_reads
         self._grid, self._plan = coordinator.grid, coordinator.plan
         self._rounds = 0
         self._void: list[Outcome] = []
@@ -141,12 +141,14 @@ class SecureGrid(Grid):
             for name, values in mean.items()
             if name in self._integer_tensors or self._plan.takes_no_step(name)
         }
-        arrays = {key: self._record(own) for key, own in records.by_record(mean).items()}
+        record = records.read_only_record if self._only_reads else records.array_record
+        arrays = {key: record(own) for key, own in records.by_record(mean).items()}
         replies = []
         for site, weight in outcome.weights.items():
             metrics = MetricRecord({**outcome.average.metrics, self._plan.weight_key: weight})
-            content = RecordDict({key: records.record_of(each) for key, each in arrays.items()})
-            content["metrics"] = metrics
+            if not self._only_reads:  # each reply needs records of its own
+                arrays = {key: records.record_of(each) for key, each in arrays.items()}
+            content = RecordDict({**arrays, "metrics": metrics})
             replies.append(Message(content, reply_to=by_name.get(site, first)))
         left_out = [name for name in outcome.excluded if name in by_name]
         return replies + [error_reply(by_name[n], f"{n}: {outcome.excluded[n]}") for n in left_out]

@@ -142,6 +142,25 @@ MESSAGE_API = Strategies(
 LEGACY_API = Strategies(older, "SecureWorkflow", "aggregate_fit", (), "fit_metrics_aggregation_fn")
 
 
+@contextmanager
+def averaging_once(strategy: Any) -> Iterator[None]:
+    """Have one of Flower's own strategies count the replies as ever, and then average only one.
+
+    All hold the same mean, so the others would add nothing but work and rounding.
+    """
+    check = strategy._check_and_log_replies
+
+    def first_only(replies: Any, is_train: bool, **options: Any) -> Any:
+        valid, failed = check(replies, is_train, **options)
+        return valid[:1] if is_train else valid, failed
+
+    restore = override(strategy, "_check_and_log_replies", first_only)
+    try:
+        yield
+    finally:
+        restore()
+
+
 def override(strategy: object, method: str, function: Callable[..., Any]) -> Callable[[], None]:
     """Replace a method of this one strategy, and return the function that puts it back."""
     own = vars(strategy)

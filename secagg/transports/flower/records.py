@@ -65,9 +65,32 @@ def lent_array(like: Array, data: Bytes) -> Array:
 
 
 def _owned(array: Array) -> Array:
-    if mapping_of(array.data):  # a model that came as a stream stays in its file
+    if isinstance(array.data, bytes) or mapping_of(array.data):  # a stream stays in its file
         return array
-    return Array(array.dtype, tuple(array.shape), array.stype, bytes(array.data))
+    return _Borrowed(array)
+
+
+class _Borrowed(Array):
+    """A lent array as an app expects it. Its bytes are copied only if `data` is read."""
+
+    def __init__(self, lent: Array) -> None:
+        super().__init__(lent.dtype, tuple(lent.shape), lent.stype, b"")
+        del self.data
+        self.lent = lent
+
+    def __getattr__(self, name: str) -> bytes:
+        if name != "data":
+            raise AttributeError(name)
+        self.data = bytes(self.lent.data)
+        return self.data
+
+    def __eq__(self, other: object) -> bool:
+        return Array(self.dtype, self.shape, self.stype, self.data) == other
+
+    def numpy(self) -> layout.Array:
+        if "data" in vars(self) or self.stype != _NUMPY:
+            return super().numpy()
+        return view("", self.lent).copy("K")
 
 
 def _with_arrays(content: Mapping[str, RecordType], change: Callable[[Array], Array]) -> RecordDict:
@@ -235,6 +258,8 @@ def view(name: str, array: Array) -> layout.Array:
     """Unlike `Array.numpy`, this copies nothing and allocates nothing on a header's word."""
     if isinstance(array, _Shared) and "data" not in vars(array):  # which a mod may have set
         return array.values
+    if isinstance(array, _Borrowed) and "data" not in vars(array):
+        array = array.lent
     try:
         start = _PREAMBLE_BYTES + int.from_bytes(array.data[8:_PREAMBLE_BYTES], "little")
         shape, fortran, dtype = _parsed_header(bytes(array.data[:start]))

@@ -1,6 +1,7 @@
 """The wrapper that puts a Flower strategy behind the protocol."""
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 from flwr.app import ArrayRecord
@@ -16,7 +17,7 @@ from secagg.storage.model_file import model_bytes, write_model
 from secagg.tensors.layout import Tensors
 from secagg.transports.flower.coordinator import GridCoordinator
 from secagg.transports.flower.grid import SecureGrid
-from secagg.transports.flower.mean_only import MESSAGE_API
+from secagg.transports.flower.mean_only import MESSAGE_API, averaging_once
 
 
 class SecuredServer:
@@ -77,12 +78,17 @@ class SecureStrategy(SecuredServer):
             RoundAborted: Every round was void, so nothing was trained.
         """
         strategy = self._strategy
-        weight_key = getattr(MESSAGE_API.layers(strategy)[-1], "weighted_by_key", "num-examples")
+        innermost = MESSAGE_API.layers(strategy)[-1]
+        only_reads = MESSAGE_API.only_reads_replies(strategy)
+        weight_key = getattr(innermost, "weighted_by_key", "num-examples")
         _require_weight_key(files.open_role(self._folder, COORDINATOR)[1].plan, weight_key)
         with self._begin(grid) as coordinator:
-            secure = SecureGrid(coordinator, only_reads=MESSAGE_API.only_reads_replies(strategy))
+            secure = SecureGrid(coordinator, only_reads=only_reads)
             amends = secure.restore_means, secure.hold_valid
-            with MESSAGE_API.restrained(strategy, coordinator.plan, *amends):
+            with (
+                MESSAGE_API.restrained(strategy, coordinator.plan, *amends),
+                averaging_once(innermost) if only_reads else nullcontext(),
+            ):
                 result = strategy.start(secure, initial_arrays, *args, **kwargs)
             if not result.arrays:  # as Flower leaves it when no round gave a model
                 result.arrays = initial_arrays

@@ -20,7 +20,7 @@ from secagg.transports.flower.dispatch import Dispatch
 from secagg.transports.flower.failures import failure_in
 from secagg.transports.links import Trip
 
-_PAUSE_PER_REPLY = 0.002  # a step ends with its last reply, so the fewer are due the sooner it asks
+_PAUSE_PER_REPLY = 0.002  # in seconds, and after the first second as a share of the time waited
 _FROM_A_MALFORMED_REPLY = (
     ArithmeticError,
     AssertionError,
@@ -143,8 +143,9 @@ def _round_trips(
         if len(waiting) == before:
             # Over a network a poll costs the server too, so most of the time is spent not polling.
             polling = time.monotonic() - started - elapsed
-            least = _PAUSE_PER_REPLY * min(len(waiting), 10)
-            time.sleep(min(max(elapsed / 50, 4 * polling, least), _LONGEST_PAUSE))
+            # A step ends with its last reply, so the fewer are due the sooner it asks.
+            pause = _PAUSE_PER_REPLY * min(len(waiting), 10) * max(elapsed, 1)
+            time.sleep(min(max(pause, 4 * polling), _LONGEST_PAUSE))
     for request in waiting.values():
         yield request, Failure(f"late: no reply within {timeout:g} s")
 

@@ -45,7 +45,9 @@ class KeyStreams(Cover):
         """All wait for this, so it uses all cores."""
         total, undone = np.zeros(terms.size, WORD), [-mask for mask in masks]
         for hidden in uploads:
-            in_parts(terms.size, partial(_add, total, np.frombuffer(hidden, WORD)))
+            in_parts(
+                terms.size, partial(_add, total, np.frombuffer(hidden, WORD)), fewest_chunks=16
+            )
             del hidden  # before the next one is read
         in_parts(terms.size, lambda part: Masker(undone, part.start).apply(total[part]))
         return total

@@ -13,6 +13,7 @@ from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
 from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.lock import Lock
 from secagg.protocol.messages import SealedShares
 from secagg.protocol.plan import COORDINATOR, SITES
 from secagg.protocol.schemes.interface import SitePart
@@ -37,11 +38,15 @@ class Masking:
     site: str
     self_seed: bytes = field(repr=False)
     links: Mapping[str, Link] = field(repr=False)
+    _derived: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     def seed(self, other: str) -> bytes:
         if other == self.site:
             return self.self_seed
-        return derivations.pair_seed(self.links[other].secret, self.terms.upload_context)
+        if other not in self._derived:
+            secret, context = self.links[other].secret, self.terms.upload_context
+            self._derived[other] = derivations.pair_seed(secret, context)
+        return self._derived[other]
 
     def masks(self) -> list[Mask]:
         others = self.terms.seeds_of(self.site)
@@ -123,7 +128,8 @@ class MasksAtSite(SitePart):
         return Masking(round_.terms, round_.site, round_.state.self_seed, round_.session.links)
 
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
-        masking, hidden = self._masking, self._masked()
+        masking = self._masking
+        hidden = self._masked(masking)
         if not self._cover.repeats:  # if a power cut tears it, its digest shows that
             with self.round.store.writer(
                 contribution.UPLOAD, len(hidden.value), durable=False
@@ -141,7 +147,7 @@ class MasksAtSite(SitePart):
     def hidden_again(self) -> Bytes:
         if self._is_done_with_update:
             raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
-        hidden = self._masked() if self._cover.repeats else self._stored()
+        hidden = self._masked(self._masking) if self._cover.repeats else self._stored()
         # Two different uploads under the same masks would give away their difference.
         if hidden.digest != self.round.state.upload:
             raise SiteFault("its stored update is damaged")
@@ -162,20 +168,18 @@ class MasksAtSite(SitePart):
                 return self._disclose(request)
         return super().answer(step, request, digest)
 
-    def locked_seeds(self, total: bytes) -> bytes:
-        round_ = self.round
-        lock = seeds_lock(round_.terms, round_.state.transcript)
-        if lock is None or not lock.can_shut(round_.session.links):
-            return b""
-        seeds = self._seeds().replace(total=total).sign(round_.party.key).pack()
-        return lock.shut(round_.site, round_.session.links, seeds).pack()
+    def early_seeds(self) -> tuple[say.Seeds, Lock] | None:
+        lock = seeds_lock(self.round.terms, self.round.state.transcript)
+        return (self._seeds(), lock) if lock and lock.can_shut(self.round.session.links) else None
 
     def after_answer(self, request: Statement) -> None:
         round_ = self.round
         if isinstance(request, say.Dispute):
             round_.session.disclosing(request.claims).save(round_.store, SESSION)
-        if self._is_done_with_update:
+        if self._is_done_with_update and Step.CONFIRM in round_.state.answers:
             round_.store.erase(contribution.KEY)
+        elif self._is_done_with_update:  # but what it dealt to the jury may be asked for again
+            contribution.erase_plain(round_.store)
 
     @property
     def _is_done_with_update(self) -> bool:
@@ -184,13 +188,13 @@ class MasksAtSite(SitePart):
         A dispute comes after all that, and ends a link that the upload could not be made without.
         """
         answers = self.round.state.answers
-        if Step.CONFIRM not in answers:
+        if Step.SKETCH not in answers and Step.CONFIRM not in answers:
             return False
         return Step.DISPUTE in answers or not self.round.terms.relayed_words
 
-    def _masked(self) -> HiddenUpdate:
+    def _masked(self, masking: Masking) -> HiddenUpdate:
         round_, terms = self.round, self.round.terms
-        pieces = self._cover.hide(terms, self._masking.masks(), round_.encoded())
+        pieces = self._cover.hide(terms, masking.masks(), round_.encoded())
         return HiddenUpdate.of(round_, terms.size * self._cover.value_bytes, pieces)
 
     def _stored(self) -> HiddenUpdate:
