@@ -63,8 +63,13 @@ def random(*shape: int) -> Elements:
 
 def combination(*terms: tuple[int, Elements]) -> Elements:
     """Return the sum of the arrays, each times its factor, which is from 0 to 2³²."""
-    total = reduce(np.add, (factor * elements.astype(np.int64) for factor, elements in terms))
-    return _reduced(np.moveaxis(total, -1, 0).copy())
+    limbs = reduce(np.add, (factor * elements.astype(np.int64) for factor, elements in terms))
+    return _reduced(np.moveaxis(limbs, -1, 0).copy())
+
+
+def total(elements: Elements) -> Elements:
+    """Return their sum along the first axis."""
+    return _reduced(np.moveaxis(elements.sum(axis=0, dtype=np.int64), -1, 0).copy())
 
 
 def are_within(elements: Elements, limit: int) -> NDArray[np.bool_]:

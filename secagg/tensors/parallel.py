@@ -11,13 +11,10 @@ from secagg.tensors.layout import spans
 _MOST_THREADS = 8  # beyond which memory is the limit
 
 
-def in_parts(size: int, act: Callable[[slice], None], fewest_chunks: int = 1) -> None:
-    """Call `act` on parts of a range, in threads. Each part begins at a multiple of CHUNK.
-
-    On a part of less than `fewest_chunks`, `act` would take less time than to start its thread.
-    """
+def in_parts(size: int, act: Callable[[slice], None]) -> None:
+    """Call `act` on parts of a range, in threads. Each part begins at a multiple of CHUNK."""
     cores = min(os.cpu_count() or 1, _MOST_THREADS)
-    first, *others = spans(size, max(math.ceil(size / cores / CHUNK), fewest_chunks) * CHUNK)
+    first, *others = spans(size, math.ceil(size / cores / CHUNK) * CHUNK)
     errors: list[Exception] = []
 
     def guarded(part: slice) -> None:

@@ -117,6 +117,7 @@ def test_damaged_state_is_an_error_and_not_a_fresh_start(tmp_path):
 def test_the_coordinator_holds_one_upload_beside_the_sum(tmp_path, monkeypatch, seeded_scheme):
     monkeypatch.setattr(disk_store, "_MAPPED_BYTES", 2**40)  # tracemalloc sees no mapped file
     size = 1_000_000
+    monkeypatch.setattr("secagg.tensors.pages.LARGE_BYTES", 4 * size)
     federation = on_disk(tmp_path, sites=8).begin([np.ones(size, np.float32)] * 8)
     federation.run_until("upload")
     uploads = {site: federation.ask(site) for site in federation.names}

@@ -73,7 +73,7 @@ class Juror(Turn[Seat]):
     def _total(self, accepted: Collection[str]) -> bytes:
         if (shares := self._shares_of(accepted)) is None:
             return b""
-        return field.combination(*((1, share) for share in shares)).tobytes()
+        return field.total(shares).tobytes()
 
     def _products(self, request: say.ProductsRequest, digest: bytes, bulk: Bytes) -> say.Products:
         trial, case, site = self._trial, self.state.case, self.party.name

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import ClassVar
 
 import numpy as np
@@ -10,9 +11,11 @@ import numpy as np
 from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Mask, Masker, Words
 from secagg.protocol.terms import Terms
+from secagg.tensors import pages
 from secagg.tensors.layout import raw
-from secagg.tensors.pages import read_once
 from secagg.tensors.parallel import in_parts
+
+_MOST_AT_ONCE = 16  # uploads, each of which may be an open file
 
 
 class Cover(ABC):
@@ -44,15 +47,18 @@ class KeyStreams(Cover):
     def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
         """All wait for this, so it uses all cores."""
         total, undone = np.zeros(terms.size, WORD), [-mask for mask in masks]
-        for hidden in uploads:
-            in_parts(
-                terms.size, partial(_add, total, np.frombuffer(hidden, WORD)), fewest_chunks=16
-            )
-            del hidden  # before the next one is read
+        waiting = (np.frombuffer(hidden, WORD) for hidden in uploads)
+        # To start the threads takes about as long as to add a short upload.
+        at_once = min(max(pages.LARGE_BYTES // total.nbytes, 1), _MOST_AT_ONCE)
+        while some := list(islice(waiting, at_once)):
+            in_parts(terms.size, partial(_add, total, some))
+            del some  # before the next are read
         in_parts(terms.size, lambda part: Masker(undone, part.start).apply(total[part]))
         return total
 
 
-def _add(total: Words, hidden: Words, part: slice) -> None:
-    for span in read_once(hidden[part]):
-        total[part][span] += hidden[part][span]
+def _add(total: Words, uploads: Iterable[Words], part: slice) -> None:
+    own = total[part]
+    for hidden in (each[part] for each in uploads):
+        for span in pages.read_once(hidden):
+            own[span] += hidden[span]
