@@ -1,8 +1,8 @@
 """The least that a round of the protocol could cost: its trips and its primitives, and no more.
 
 Sites and server hash, mask, sketch, sign, verify and seal as often as in a short round of 10 sites,
-around the same client as in the other rows. A site flushes once in each trip. They parse nothing,
-check nothing and could not recover from a dropout, and the jury does no arithmetic.
+around the same client as in the other rows. A site deals its sketch and computes as a juror, and
+flushes once in each trip. They parse nothing, act on no check and could not recover from a dropout.
 """
 
 import os
@@ -12,9 +12,11 @@ from pathlib import Path
 import numpy as np
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
+from secagg.crypto import field
 from secagg.crypto.hashing import sha256
 from secagg.crypto.masks import WORD, Mask, Masker
 from secagg.crypto.sealing import SealingKey, seal
+from secagg.crypto.shared_vectors import Sharing, blinded_products
 from secagg.crypto.signing import SigningKey, verify_once
 from secagg.protocol.derivations import model_digest
 from secagg.protocol.wire import Packet
@@ -26,11 +28,12 @@ from secagg.transports.flower.transport import round_trips
 
 # For each trip, the signatures that a site verifies and those that it makes.
 FLOORS = {
-    "floor, no filter": {"train": (1, 2), "confirm": (12, 2)},
-    "floor, `auto`": {"train": (1, 2), "sketch": (12, 1), "confirm": (1, 2)},
-    "floor, a jury": {"train": (1, 2), "sketch": (12, 1), "jury": (11, 1), "confirm": (1, 2)},
+    "floor, no filter": {"train": (1, 1), "confirm": (2, 1)},
+    "floor, `auto`": {"train": (1, 1), "sketch": (1, 1), "confirm": (1, 1)},
+    "floor, a jury": {"train": (1, 1), "sketch": (1, 1), "jury": (2, 1), "confirm": (1, 1)},
 }
 SEED, SHARE = bytes(32), bytes(12_000)
+SHARING = Sharing(degree=2, values=sketch.SIZE, blinds=11)
 UNIT = 2.0**-40  # the masks do not cancel here, so the sum must barely move the model
 
 
@@ -53,6 +56,27 @@ def masker(count):
     return Masker(Mask(bytes([n]) * 32) for n in range(count))
 
 
+def dealt(values, jurors):
+    polynomials = SHARING.polynomials(values.tolist())
+    shares = SHARING.shares(polynomials, jurors)
+    sealed = [seal(keys()[2].public, share.tobytes(), b"") for share in shares]
+    return sealed, SHARING.proof(polynomials, SEED)
+
+
+@cache
+def one_dealing():
+    return dealt(np.ones(sketch.SIZE, int), 1)
+
+
+def serve_as_juror(dealers):
+    (sealed,), proof = one_dealing()
+    opened = b"".join(SealingKey.from_seed(SEED).unseal(sealed, b"") for _ in range(dealers))
+    shares = field.from_bytes(opened, dealers, -1)
+    SHARING.fit(0, shares, np.stack([proof] * dealers), [SEED] * dealers)
+    values, blinds = SHARING.parts(shares)
+    blinded_products(0, values, values[0], blinds[:, : dealers + 1])
+
+
 def site(name, folder, sites, train, message, context):
     step, bulk = records.read_packet(message.content).step, b""
     change = Path(folder, f"change-{context.node_id}")
@@ -71,11 +95,12 @@ def site(name, folder, sites, train, message, context):
         masker(sites).apply(words)
         sha256(bulk := raw(words))
     elif step == "sketch":
-        sketch.sketch(SEED, sketch.chunks_of(np.memmap(change, WORD, "r")))
+        values = sketch.sketch(SEED, sketch.chunks_of(np.memmap(change, WORD, "r")))
         change.unlink()
+        if "jury" in FLOORS[name]:
+            dealt(values, sites)
     elif step == "jury":
-        for _ in range(sites):
-            keys()[2].unseal(seal(keys()[2].public, SHARE, b""), b"")
+        serve_as_juror(sites)
     signatures(*FLOORS[name][step])
     with Path(folder, f"answer-{context.node_id}").open("wb", buffering=0) as answer:
         answer.write(SHARE)

@@ -170,7 +170,11 @@ class Session(CheckedRecord):
         require_minimum(party.plan, len(announcements), "a cohort")
         announced = {}
         for site, signed in announcements.items():
-            said = self.verify_peer(party, Announcement, signed, site, setup.train.scope)
+            own = setup.announced.get(site) if site == party.name else None
+            if own and own.digest == signed.digest:
+                said = own.announcement
+            else:
+                said = self.verify_peer(party, Announcement, signed, site, setup.train.scope)
             with _blaming_coordinator(f"forwarded {site}'s announcement"):
                 require_fitting(party.plan, setup, said)
             announced[site] = Announced(announcement=said, digest=signed.digest)
