@@ -98,7 +98,7 @@ def site(name, folder, sites, train, message, context):
         values = sketch.sketch(SEED, sketch.chunks_of(np.memmap(change, WORD, "r")))
         change.unlink()
         if "jury" in FLOORS[name]:
-            dealt(values, sites)
+            bulk = b"".join(dealt(values, sites)[0])
     elif step == "jury":
         serve_as_juror(sites)
     signatures(*FLOORS[name][step])
@@ -114,9 +114,14 @@ def run_floor(name, grid, model, rounds, ended):
     for _ in range(rounds):
         model_digest(model)
         total = np.zeros(sum(values.size for values in model.values()), WORD)
+        shares = b""
         for step, (_, made) in FLOORS[name].items():
             signatures(0, 1)
-            content = records.packet_records(Packet(step, 0, SHARE))
+            if step == "confirm" and "sketch" in FLOORS[name]:  # in place of the trend's
+                sketch.sketch(SEED, sketch.chunks_of(total))
+            # A juror is sent as many bytes of shares as a site deals.
+            request = Packet(step, 0, SHARE, shares if step == "jury" else b"")
+            content = records.packet_records(request)
             if step == "train":
                 sent = {"arrays": records.array_record(model), "config": ConfigRecord()}
                 content.update(records.lent(RecordDict(sent)))
@@ -125,8 +130,13 @@ def run_floor(name, grid, model, rounds, ended):
                 signatures(made, 0)
                 if len(bulk := records.read_packet(reply).bulk):
                     sha256(bulk)
+                if step == "train":
                     total += np.frombuffer(bulk, WORD)
+                elif step == "sketch":
+                    shares = bytes(bulk)
         masker(len(nodes)).apply(total)
+        if "sketch" in FLOORS[name]:
+            sketch.sketch(SEED, sketch.chunks_of(total))
         changes = zip(model.items(), np.split(total, len(model)), strict=True)
         model = {
             name: old + np.multiply(sum_, UNIT, dtype=old.dtype) for (name, old), sum_ in changes

@@ -84,9 +84,9 @@ class AuditLog(Journal):
 
         def said(step: Step, senders: Any = None) -> dict[str, bytes]:
             senders = ledger.answered(step) if senders is None else senders
-            return {
-                name: signed.pack() for name, signed in ledger.all_signed(step, senders).items()
-            }
+            signed = ledger.all_signed(step, senders)
+            # No auditor could check the MACs, and nobody has signed them.
+            return {name: each.replace(macs=b"").pack() for name, each in signed.items()}
 
         self._add(
             records.RoundRecord,

@@ -247,7 +247,8 @@ class Metric(Record):
 class Announcement(Statement):
     """A site's weight, the rough size of its update, and its policy's limits."""
 
-    takes_short_cuts: ClassVar[bool] = True
+    may_be_joint: ClassVar[bool] = True
+    may_have_macs: ClassVar[bool] = True
 
     request: Digest
     settings: Digest
@@ -273,7 +274,7 @@ class Announcement(Statement):
 class Announcements(Request):
     """The cohort's announcements, from which every party works out the same terms."""
 
-    takes_short_cuts: ClassVar[bool] = True
+    may_be_joint: ClassVar[bool] = True
 
     announcements: BySite[Signed]
     key: Signed | None = None  # the referee's, under CKKS
@@ -291,7 +292,7 @@ class SealedShares(Record):
 class Upload(Dealing):
     """A site's commitment to its hidden update."""
 
-    takes_short_cuts: ClassVar[bool] = True
+    may_be_joint: ClassVar[bool] = True
 
     context: Digest
     hidden: Digest  # of the hidden update, which travels beside this statement
@@ -325,7 +326,7 @@ class Gathered(Statement):
 class Draw(Request):
     """Reveals the nonce that, with the uploads' digests, fixes the sketch's map."""
 
-    takes_short_cuts: ClassVar[bool] = True
+    may_be_joint: ClassVar[bool] = True
 
     nonce: Seed
     uploads: BySite[Digest]
@@ -355,7 +356,7 @@ class Dealt(Record):
 class SketchReport(Statement):
     """A site's sketch of its update."""
 
-    takes_short_cuts: ClassVar[bool] = True
+    may_have_macs: ClassVar[bool] = True
 
     context: Digest
     draw: Digest
@@ -422,7 +423,7 @@ class Verdict(Request):
 class Confirmation(Statement):
     """A site's word that this is the only verdict that it will act on."""
 
-    takes_short_cuts: ClassVar[bool] = True
+    may_be_joint: ClassVar[bool] = True
 
     transcript: Digest
 
@@ -437,7 +438,7 @@ class Quorum(Request):
 class Seeds(Statement):
     """The seeds whose masks would not cancel in the accepted sum."""
 
-    takes_short_cuts: ClassVar[bool] = True
+    may_be_joint: ClassVar[bool] = True
 
     seeds: BySite[Seed]  # named as in the upload's commitments
     total: bytes = Field(b"", exclude_if=is_unset)  # a juror's share of the accepted sketches' sum

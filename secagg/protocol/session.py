@@ -142,7 +142,7 @@ class Session(CheckedRecord):
         """Verify what the coordinator forwarded. It checks these too, so a bad one is its fault."""
         if sender not in self.members:
             raise PeerError(COORDINATOR, f"forwarded a message from {sender}, who is not enrolled")
-        link = self.links.get(sender) if kind.takes_short_cuts and signed.macs else None
+        link = self.links.get(sender) if kind.may_have_macs and signed.macs else None
         try:
             if link and signed.has_mac(link.mac(sender, party.name, kind, signed)):
                 return kind.from_authentic(signed, sender, scope, party.site_count)

@@ -131,10 +131,10 @@ class Signed(Record):
     def digest(self) -> bytes:
         return digest("statement", self.body)
 
-    def require_plain(self) -> None:
-        """The first release would refuse any request that enclosed another kind."""
-        if self.joint or self.macs:
-            raise VerificationError("it must have a signature of its own, and nothing more")
+    def require_only(self, *, joint: bool, macs: bool) -> None:
+        """The first release would refuse any request that enclosed either."""
+        if (self.joint and not joint) or (self.macs and not macs):
+            raise VerificationError("it has a joint signature or MACs where it may not")
 
     def has_mac(self, mac: bytes) -> bool:
         given = (self.macs[at : at + SEED_BYTES] for at in range(0, len(self.macs), SEED_BYTES))
@@ -172,7 +172,8 @@ class Statement(Record):
     round: Count
     sender: Name
 
-    takes_short_cuts: ClassVar[bool] = False  # whether it may have a joint signature, or MACs
+    may_be_joint: ClassVar[bool] = False
+    may_have_macs: ClassVar[bool] = False
 
     @property
     def scope(self) -> Scope:
@@ -226,8 +227,7 @@ class Statement(Record):
         cls, signed: Signed, key: VerifyingKey, sender: str, scope: Scope, sites: int
     ) -> Self:
         require_size(signed.body, cls.max_bytes(sites))
-        if not cls.takes_short_cuts:
-            signed.require_plain()
+        signed.require_only(joint=cls.may_be_joint, macs=cls.may_have_macs)
         signed.require_signed_by(key, cls.label())
         return cls.from_authentic(signed, sender, scope, sites)
 

@@ -38,6 +38,13 @@ def test_sums_and_products_are_those_of_integers_and_are_reduced():
         assert sums.tobytes() == field.from_ints((a + factor * b for a, b in pairs), -1).tobytes()
 
 
+def test_a_total_and_a_test_of_range_are_those_of_integers():
+    assert field.total(raw(EDGES, -1, 1)).tobytes() == field.from_ints([sum(EDGES)], 1).tobytes()
+    near = [0, 7, 8, 2**64, 2**64 + 1, PRIME - 8, PRIME - 7, PRIME + 7, PRIME + 8, 2**128 - 1]
+    within = [min(value % PRIME, -value % PRIME) <= 7 for value in near]
+    assert field.are_within(raw(near, -1), 7).tolist() == within
+
+
 def test_a_long_inner_product_of_the_largest_limbs_is_exact():
     count = 2**17 + 1
     ones = field.from_bytes(b"\xff" * 16 * count, 1, count)

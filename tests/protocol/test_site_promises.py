@@ -14,7 +14,7 @@ from secagg.errors import PeerError, SiteFault, UpdateError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
-from secagg.protocol.site.contribution import Assignment, Update
+from secagg.protocol.site.contribution import CHANGE, EXTRAS, Assignment, Extras, Update
 from secagg.protocol.steps import Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Signed
@@ -71,6 +71,34 @@ def test_an_update_that_a_power_cut_tore_is_neither_uploaded_nor_sketched(step):
     store.put("update/change", bytes(store.get("update/change"))[:-64] + bytes(64))
     with pytest.raises(SiteFault, match="stored update is damaged"):
         federation.ask(0)
+
+
+@pytest.mark.parametrize("left", ["nothing", "zeros", "other metrics", "an earlier round"])
+def test_an_update_is_not_uploaded_with_what_a_power_cut_left_beside_it(left):
+    federation = Simulator().begin(metrics=[{"loss": 1.0}] * 5).run_until("upload")
+    store = federation.stores["site-0"]
+    kept = {key: bytes(store.get(key)) for key in (CHANGE, EXTRAS)}
+    if left == "nothing":
+        store.erase(EXTRAS)
+    elif left == "zeros":
+        store.put(EXTRAS, bytes(len(kept[EXTRAS])))
+    elif left == "other metrics":
+        Extras.load(store, EXTRAS).replace(metrics={"loss": (0.5,)}).save(store, EXTRAS)
+    else:
+        federation.finish()
+        federation.begin(metrics=[{"loss": 1.0}] * 5).run_until("upload")
+        for key, value in kept.items():
+            store.put(key, value)
+    with pytest.raises(SiteFault, match="stored update is damaged"):
+        federation.ask(0)
+
+
+def test_the_plain_update_is_erased_with_the_sketch_and_the_answer_can_still_be_repeated():
+    federation = at("sketch", judge="sites")
+    first = federation.ask(0)
+    assert federation.stores["site-0"].get(CHANGE) is None
+    assert len(first.bulk)
+    assert federation.ask(0) == first
 
 
 SECOND_REQUESTS = {

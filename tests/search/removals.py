@@ -103,9 +103,7 @@ REMOVALS = {
     ),
     "proposed-scales": _PROPOSED,
     "early-context": Removal("masks", "derivations:early_context", "plan, train)", "plan)"),
-    "torn-update": Removal(
-        "masks-4", "site.contribution:read_change", ".tag() == check[1]", ".tag()"
-    ),
+    "torn-update": Removal("masks-4", "site.contribution:read_change", ".tag() == tag", ".tag()"),
     "checksum": Removal("ckks", "schemes.ckks:_decrypted", "checksum(block) == wanted", "True"),
     "referees-fewest-sites": Removal(
         "ckks", "judges.verdict:decide", "len(accepted) >= plan.min_sites", "accepted"

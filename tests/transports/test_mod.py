@@ -1,5 +1,7 @@
 """A site never lets a plain update out, whatever the server asks."""
 
+import pickle
+from dataclasses import replace
 from io import BytesIO
 
 import numpy as np
@@ -193,6 +195,33 @@ def test_an_app_is_given_its_model_as_flower_would_give_it(fed):
     SecureStrategy(FedAvg(fraction_evaluate=0), fed).start(grid, initial_arrays(), 1)
     assert {type(array.data) for record in seen for array in record.values()} == {bytes}
     assert [list(record.items()) for record in seen] == [list(initial_arrays().items())] * SITES
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda array: array,
+        lambda array: array.numpy().tolist(),
+        lambda array: array.numpy().flags.writeable,
+        lambda array: type(array.data),
+        lambda array: array.object_id,
+        lambda array: replace(array, stype="other"),
+        lambda array: pickle.loads(pickle.dumps(array)),  # noqa: S301
+        lambda array: setattr(array, "data", Array(np.ones(2)).data) or array.numpy().tolist(),
+    ],
+)
+def test_a_lent_array_is_to_an_app_as_any_other(use):
+    plain = RecordDict({"arrays": ArrayRecord([np.asfortranarray(np.arange(6.0).reshape(2, 3))])})
+    given = records.without_packet(records.lent(plain))
+    assert use(given["arrays"]["0"]) == use(plain["arrays"]["0"])
+
+
+def test_a_lent_model_is_hashed_with_no_copy_and_an_app_cannot_change_it():
+    plain = RecordDict({"arrays": ArrayRecord([np.arange(6.0)])})
+    given = records.without_packet(records.lent(plain))
+    given["arrays"]["0"].numpy()[:] = 0
+    assert np.shares_memory(records.sole_tensors(given)["0"], records.sole_tensors(plain)["0"])
+    assert given["arrays"]["0"].numpy().tolist() == list(range(6))
 
 
 def test_queued_messages_share_one_copy_of_the_model():

@@ -20,7 +20,7 @@ from secagg.identity.evidence import hash_sources
 from secagg.identity.tpm_appraiser import _credential
 from secagg.protocol import derivations
 from secagg.protocol.plan import plan_digest
-from secagg.protocol.wire import Scope, Signed
+from secagg.protocol.wire import Scope, Signed, salted
 from secagg.runs.checkpoint import read_checkpoint
 from secagg.training.site import limit_probing
 from secagg.transports.flower import records
@@ -43,6 +43,8 @@ FUNCTIONS = {
     "fingerprint": lambda key: bytes.fromhex(fingerprint(key)),
     "plan": plan_digest,
     "statement": lambda body: Signed(body=body, signature=bytes(SIGNATURE_BYTES)).digest,
+    "salted statement": salted,
+    "statement mac": derivations.statement_mac,
     "pair keys": derivations.pair_keys,
     "half": derivations.half_binding,
     "half commitment": derivations.half_commitment,

@@ -11,7 +11,7 @@ from secagg.crypto.signing import SigningKey
 from secagg.errors import VerificationError
 from secagg.protocol.steps import MOVES
 from secagg.protocol.wire import Scope, Signed, Statement
-from tests.vectors.reference import ED25519_BYTES, load
+from tests.vectors.reference import ED25519_BYTES, load, released
 
 KEY = SigningKey(load("key")["private"])
 VECTORS = load("statements")
@@ -68,6 +68,18 @@ def test_a_statement_verifies_and_is_signed_again_as_it_was(kinds, label):
 def test_a_signed_statement_travels_as_it_did():
     envelope = VECTORS["envelope"]
     assert signed(STATEMENTS[envelope["of"]]).pack() == envelope["packed"]
+
+
+def test_a_joint_signature_is_on_both_salted_hashes_in_order(kinds):
+    labels = "Confirmation", "Seeds"
+    one, other = (verify(kinds[label], STATEMENTS[label]) for label in labels)
+    pair = one.sign_with(other, KEY)
+    hashes = [
+        released("salted statement", each.joint[0], label, STATEMENTS[label]["body"])
+        for each, label in zip(pair, labels, strict=True)
+    ]
+    assert [each.joint[1] for each in pair] == hashes[::-1]
+    KEY.public.verify(pair[0].signature, "two statements", b"".join(sorted(hashes)))
 
 
 @pytest.mark.parametrize("why", VECTORS["refused"])

@@ -226,7 +226,7 @@ class Round:
         sites, key = len(self._plan.sites), VerifyingKey(self._members[site].member.key)
         signed = reply.signed(kind, sites)
         if ledger.state.setup.train.proposal is None:  # a member may be of the first release
-            signed.require_plain()
+            signed.require_only(joint=False, macs=False)
         Conversation(ledger).check_reply(kind.verify(signed, key, site, ledger.scope, sites), reply)
         return signed
 

@@ -72,7 +72,7 @@ class Extras(Record):
     metrics: dict[str, tuple[float, ...]]
     # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
     dither: bytes
-    check: tuple[bytes, bytes] | None = None  # a key, and its tag on the change; see `read_change`
+    check: tuple[bytes, bytes] | None = None  # a key, and its tag on all; see `read_change`
 
 
 def announce(
@@ -132,9 +132,10 @@ def announce(
         let_go(values)
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     dither = secrets.token_bytes(SEED_BYTES)
-    extras = Extras(metrics=flat, dither=dither, check=(key, gmac.tag())).pack()
-    with store.writer(EXTRAS, len(extras), durable=False) as keep:
-        keep(extras)
+    extras = Extras(metrics=flat, dither=dither)
+    packed = extras.replace(check=(key, gmac.update(extras.pack()).tag())).pack()
+    with store.writer(EXTRAS, len(packed), durable=False) as keep:
+        keep(packed)
     length, *more = (
         magnitude(math.sqrt(sum(extents[slot].squares for slot in group.slots)))
         for group in layout.groups
@@ -173,8 +174,10 @@ def read_change(store: Store, request: bytes, *, just_written: bool) -> Bytes:
     """
     with suppress(SecAggError):
         change = stored(store, CHANGE)
-        check = None if just_written else Extras.load(store, EXTRAS).check
-        if not check or Gmac(check[0]).update(request).update(change).tag() == check[1]:
+        if just_written or (extras := Extras.load(store, EXTRAS)).check is None:
+            return change
+        (key, tag), rest = extras.check, extras.replace(check=None).pack()
+        if Gmac(key).update(request).update(change).update(rest).tag() == tag:
             return change
     raise SiteFault("its stored update is damaged")
 

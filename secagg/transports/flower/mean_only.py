@@ -150,8 +150,8 @@ def averaging_once(strategy: Any) -> Iterator[None]:
     """
     check = strategy._check_and_log_replies
 
-    def first_only(replies: Any, is_train: bool, **options: Any) -> Any:
-        valid, failed = check(replies, is_train, **options)
+    def first_only(replies: Any, is_train: bool, *args: Any, **kwargs: Any) -> Any:
+        valid, failed = check(replies, is_train, *args, **kwargs)
         return valid[:1] if is_train else valid, failed
 
     restore = override(strategy, "_check_and_log_replies", first_only)

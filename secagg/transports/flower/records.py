@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from io import BytesIO
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import msgpack
 import numpy as np
@@ -71,7 +71,7 @@ def _owned(array: Array) -> Array:
 
 
 class _Borrowed(Array):
-    """A lent array as an app expects it. Its bytes are copied only if `data` is read."""
+    """A lent array as an app expects it. If `data` is read, it turns into a plain Array."""
 
     def __init__(self, lent: Array) -> None:
         super().__init__(lent.dtype, tuple(lent.shape), lent.stype, b"")
@@ -81,15 +81,16 @@ class _Borrowed(Array):
     def __getattr__(self, name: str) -> bytes:
         if name != "data":
             raise AttributeError(name)
-        self.data = bytes(self.lent.data)
+        self.data = bytes(vars(self).pop("lent").data)
+        self.__class__ = cast(type[Self], Array)
         return self.data
 
     def __eq__(self, other: object) -> bool:
         return Array(self.dtype, self.shape, self.stype, self.data) == other
 
     def numpy(self) -> layout.Array:
-        if "data" in vars(self) or self.stype != _NUMPY:
-            return super().numpy()
+        if "data" in vars(self) or self.stype != _NUMPY:  # an app may have set them
+            return Array.numpy(self)
         return view("", self.lent).copy("K")
 
 
