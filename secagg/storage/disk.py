@@ -140,7 +140,7 @@ class DiskStore:
         return folder_lock(self.root)
 
 
-MEMORY_BYTES = 2**27
+MEMORY_BYTES = 2**29
 
 
 class BufferedStore:

@@ -123,6 +123,12 @@ def test_an_auditor_learns_who_contributed_who_was_excluded_and_the_chain_of_mod
     assert json.loads((run.out / "summary.json").read_text())["model_sha256"] in shown
 
 
+def test_the_log_holds_joint_signatures_and_no_macs(run):
+    signed = list(map(Signed.unpack, run.records()[LAST_ROUND].announcements.values()))
+    assert all(each.joint for each in signed)
+    assert not any(each.macs for each in signed)
+
+
 def test_the_log_is_json_and_holds_no_nonce_sketch_or_seed(run):
     def decoded(value):
         if isinstance(value, dict):

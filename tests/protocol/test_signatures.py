@@ -7,6 +7,7 @@ import pytest
 from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import messages as say
+from secagg.protocol.site.machine import Progress
 from secagg.protocol.wire import Scope, Signed
 from tests.simulator import Simulator
 
@@ -125,3 +126,18 @@ def test_a_mac_serves_one_statement_from_one_site_to_one_other():
     confirmation = say.Confirmation.said(scope, "site-1", transcript=bytes(32))
     with pytest.raises(PeerError, match="where it may not"):
         shown(with_mac(1, 0, confirmation), say.Confirmation)
+
+
+def test_a_site_takes_only_its_own_very_announcement_unverified():
+    federation = steady()
+    replies = {site: Signed.unpack(federation.ask(site).message) for site in federation.names}
+    setup = Progress.load(federation.stores["site-0"], "progress").state.setup
+    own = replies["site-0"].replace(signature=NO_SIGNATURE)
+
+    def settle(signed):
+        cohort = replies | {"site-0": signed}
+        return federation.session(0).settle(federation.parties["site-0"], setup, cohort, True)
+
+    assert settle(own).announced["site-0"] == setup.announced["site-0"]
+    with pytest.raises(PeerError, match="signature does not verify"):
+        settle(own.replace(body=say.Announcement.unpack(own.body).replace(length=9).pack()))
