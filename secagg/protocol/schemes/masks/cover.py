@@ -47,7 +47,7 @@ class KeyStreams(Cover):
     def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
         """All wait for this, so it uses all cores."""
         total, undone = np.zeros(terms.size, WORD), [-mask for mask in masks]
-        waiting = (np.frombuffer(hidden, WORD) for hidden in uploads)
+        waiting = map(partial(np.frombuffer, dtype=WORD), uploads)
         # To start the threads takes about as long as to add a short upload.
         at_once = min(max(pages.LARGE_BYTES // total.nbytes, 1), _MOST_AT_ONCE)
         while some := list(islice(waiting, at_once)):
