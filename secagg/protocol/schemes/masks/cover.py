@@ -47,7 +47,7 @@ class KeyStreams(Cover):
     def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
         """All wait for this, so it uses all cores."""
         total, undone = np.zeros(terms.size, WORD), [-mask for mask in masks]
-        waiting = map(partial(np.frombuffer, dtype=WORD), uploads)
+        waiting = iter(uploads)
         # To start the threads takes about as long as to add a short upload.
         at_once = min(max(pages.LARGE_BYTES // total.nbytes, 1), _MOST_AT_ONCE)
         while some := list(islice(waiting, at_once)):
@@ -57,8 +57,8 @@ class KeyStreams(Cover):
         return total
 
 
-def _add(total: Words, uploads: Iterable[Words], part: slice) -> None:
+def _add(total: Words, uploads: Iterable[Bytes], part: slice) -> None:
     own = total[part]
-    for hidden in (each[part] for each in uploads):
+    for hidden in (np.frombuffer(each, WORD)[part] for each in uploads):
         for span in pages.read_once(hidden):
             own[span] += hidden[span]
