@@ -22,7 +22,7 @@ from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.session import SESSION, Session
-from secagg.protocol.site.contribution import Assignment, Update
+from secagg.protocol.site.contribution import EXTRAS, Assignment, Update
 from secagg.protocol.site.machine import Site
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import MOVES, Step
@@ -114,9 +114,10 @@ class FragileStore(MemoryStore):
         self._unflushed = self._unflushed - {key} if durable else self._unflushed | {key}
         return super().writer(key, size)
 
-    def tear(self):
+    def tear(self, whole_extras):
         """Leave zeros in place of what was not flushed, as a power cut can."""
-        for key in self._unflushed & self._values.keys():
+        spared = {EXTRAS} if whole_extras else set()
+        for key in (self._unflushed & self._values.keys()) - spared:
             self._values[key] = bytes(len(self._values[key]))
 
     def put(self, key, value):

@@ -134,7 +134,7 @@ def _machine(setting, counts):
             story = self._begin(**fresh)
             self.coordinator.tell(story, self.coordinator.before(Step.UPLOAD), honest)
             for site in torn:
-                self.federation.stores[site].tear()
+                self.federation.stores[site].tear(whole_extras=True)
             self.coordinator.tell(story, [Step.UPLOAD], honest)
             self._tell(story, audience, stop)
 
@@ -185,7 +185,7 @@ def _machine(setting, counts):
             if event == "power cut":  # after that many more writes
                 federation.stores[name].writes_left = writes
             elif event == "torn files":
-                federation.stores[name].tear()
+                federation.stores[name].tear(whole_extras=writes % 2)
             elif event == "close":
                 coordinator.close(Scope(federation.run, coordinator.round), [name])
             else:
