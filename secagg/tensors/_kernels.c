@@ -9,7 +9,16 @@
 enum { BUCKETS = 64, SIGNED = 6, TERNARY = 2, MAX_WORDS = 1 << 20 };
 /* The bytes that a repetition draws for one block: its shift, and its entries. */
 enum { PER_SIGNED = 1 + BUCKETS / 8, PER_TERNARY = 1 + BUCKETS / 4 };
+/* A tile's blocks fit the first cache, and HELD vectors of sums fit the registers. */
+enum { LANES = 8, VECTORS = BUCKETS / LANES, HELD = 4, TILE = 16 };
 
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+/* A repetition's buckets modulo 2^32, and roughly in units of 2^16. Together they are exact. */
+typedef struct {
+    Words low[VECTORS];
+    Ints high[VECTORS];
+} Row;
 typedef double Buckets[SIGNED + TERNARY][BUCKETS];
 
 #if defined(__FAST_MATH__) || FLT_EVAL_METHOD != 0 || PY_BIG_ENDIAN
@@ -22,35 +31,60 @@ typedef double Buckets[SIGNED + TERNARY][BUCKETS];
 #define WIDE
 #endif
 
-static _Alignas(64) double signs[256][8], ternary[256][4];
+/* A byte's four ternary entries have zeros on both sides, so that two bytes' join in a vector. */
+static _Alignas(64) int32_t signs[256][8], ternary[256][16];
 
-/* `drawn` holds one repetition's shifts, and then its entries. */
-static inline void add_block(double *restrict sums, const double *restrict doubled,
-                             const double *restrict table, int width, const uint8_t *drawn,
-                             size_t block, size_t blocks) {
-    const double *rotated = doubled + drawn[block] % BUCKETS;
-    const uint8_t *bytes = drawn + blocks + block * (BUCKETS / width);
-    for (int start = 0; start < BUCKETS; start += width) {
-        const double *entries = table + width * *bytes++;
-#pragma GCC unroll 1 /* so that this is the loop that becomes vector code */
-        for (int k = 0; k < width; k++) sums[start + k] += rotated[start + k] * entries[k];
+/* Each block lies twice in a row, so that a rotation is one load. A byte picks `width` entries. */
+__attribute__((always_inline)) static inline void add_tile(Row *row, int32_t doubled[][2 * BUCKETS],
+                                                           size_t blocks, const uint8_t *shifts,
+                                                           const uint8_t *bytes, int width) {
+    for (int first = 0; first < VECTORS; first += HELD) {
+        Words low[HELD] = {0};
+        Ints high[HELD] = {0};
+        for (size_t block = 0; block < blocks; block++) {
+            const Ints *rotated = (Ints *)(doubled[block] + shifts[block] % BUCKETS) + first;
+            const uint8_t *picks = bytes + (block * VECTORS + first) * LANES / width;
+            for (int k = 0; k < HELD; k++) {
+                Ints entries = *(Ints *)signs[picks[k]], values = rotated[k];
+                if (width < LANES) {
+                    entries = *(Ints *)(ternary[picks[2 * k]] + 4);
+                    entries |= *(Ints *)ternary[picks[2 * k + 1]];
+                    values &= entries != 0;
+                }
+                Ints negative = entries >> 31, flipped = values ^ negative;
+                low[k] += (Words)flipped - (Words)negative;
+                high[k] += flipped >> 16;
+            }
+        }
+        for (int k = 0; k < HELD; k++) {
+            row->low[first + k] += low[k];
+            row->high[first + k] += high[k];
+        }
     }
 }
 
-/* A bucket stays within 2^45, so its sum in doubles is exact. */
+/* For each repetition, `drawn` holds all blocks' shifts and then their entries. */
 WIDE static void sketch_words(const char *words, size_t blocks, const uint8_t *drawn, char *out) {
-    _Alignas(64) Buckets sums = {{0}};
-    for (size_t block = 0; block < blocks; block++) {
-        int32_t values[BUCKETS];
-        double doubled[2 * BUCKETS];
-        memcpy(values, words + block * sizeof values, sizeof values);
-        for (int j = 0; j < BUCKETS; j++) doubled[j] = doubled[BUCKETS + j] = values[j];
+    _Alignas(64) Row rows[SIGNED + TERNARY] = {0};
+    _Alignas(64) int32_t doubled[TILE][2 * BUCKETS];
+    for (size_t first = 0; first < blocks; first += TILE) {
+        size_t count = blocks - first < TILE ? blocks - first : TILE, start = first * BUCKETS;
+        for (size_t half = 0; half < 2 * count; half++)
+            memcpy(doubled[half / 2] + half % 2 * BUCKETS, words + (first + half / 2) * 4 * BUCKETS,
+                   4 * BUCKETS);
         const uint8_t *own = drawn;
         for (int row = 0; row < SIGNED; row++, own += PER_SIGNED * blocks)
-            add_block(sums[row], doubled, (double *)signs, 8, own, block, blocks);
+            add_tile(rows + row, doubled, count, own + first, own + blocks + start / 8, 8);
         for (int row = SIGNED; row < SIGNED + TERNARY; row++, own += PER_TERNARY * blocks)
-            add_block(sums[row], doubled, (double *)ternary, 4, own, block, blocks);
+            add_tile(rows + row, doubled, count, own + first, own + blocks + start / 4, 4);
     }
+    Buckets sums;
+    for (int row = 0; row < SIGNED + TERNARY; row++)
+        for (int j = 0; j < BUCKETS; j++) {
+            /* Each of at most 2^14 blocks leaves up to 2^16 out of the rough sum. */
+            int64_t rough = (int64_t)rows[row].high[j / LANES][j % LANES] * (1 << 16);
+            sums[row][j] = rough + (rows[row].low[j / LANES][j % LANES] - (uint32_t)rough);
+        }
     memcpy(out, sums, sizeof sums);
 }
 
@@ -111,7 +145,8 @@ static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods
 PyMODINIT_FUNC PyInit__kernels(void) {
     for (int byte = 0; byte < 256; byte++) {
         for (int k = 0; k < 8; k++) signs[byte][k] = 1 - 2 * (byte >> (7 - k) & 1);
-        for (int k = 0; k < 4; k++) ternary[byte][k] = (signs[byte][k + 4] - signs[byte][k]) / 2;
+        for (int k = 0; k < 4; k++)
+            ternary[byte][4 + k] = (signs[byte][k + 4] - signs[byte][k]) / 2;
     }
     return PyModule_Create(&module);
 }

@@ -46,6 +46,16 @@ def test_sketches_are_equal(words, monkeypatch):
     assert any(fast)
 
 
+@pytest.mark.parametrize("value", [-(2**31), 2**31 - 1, 2**16 - 1, -1])
+@pytest.mark.parametrize(("byte", "sign", "ternary"), [(0xFF, -1, 0), (0x0F, 1, -1), (0xF0, -1, 1)])
+def test_the_largest_buckets_are_exact(value, byte, sign, ternary):
+    blocks, sums = 2**14, np.empty((8, 64))
+    compiled.kernels.sketch(
+        np.full(64 * blocks, value, np.int32), bytes([byte]) * 88 * blocks, sums
+    )
+    assert sums[:, 0].tolist() == [blocks * value * entry for entry in [sign] * 6 + [ternary] * 2]
+
+
 @pytest.mark.parametrize(
     ("values", "factor"),
     [
