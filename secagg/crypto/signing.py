@@ -31,6 +31,10 @@ class VerifyingKey:
         self.raw = raw
 
     @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.raw)
+
+    @cached_property
     def ed25519(self) -> Ed25519PublicKey:
         return Ed25519PublicKey.from_public_bytes(self.raw[:_ED25519_KEY_BYTES])
 

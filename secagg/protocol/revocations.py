@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from secagg.crypto.signing import fingerprint
 from secagg.identity.revocation import RevocationList
 from secagg.protocol.party import Party
 from secagg.protocol.store import Store
@@ -69,4 +68,4 @@ class Revocations:
         return learnt.version if learnt else -1
 
     def _root(self, organisation: str) -> str:
-        return fingerprint(self._party.roots[organisation].raw)
+        return self._party.roots[organisation].fingerprint

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def make_private_folder(path: Path, *, durable: bool = True) -> None:
                 _flush_folder(path.parent)
 
 
+@lru_cache(maxsize=64)  # a site takes its lock for every message
 def folder_lock(folder: Path) -> FileLock:
     # Unlike a bare flock, this is not left held by a worker that training forked.
     return FileLock(folder / ".lock", mode=PRIVATE_FILE)
@@ -82,8 +84,9 @@ def _atomic_writer(path: Path, mode: int, *, durable: bool = True) -> Iterator[W
                     file.flush()
                     os.fsync(handle)
             partial.replace(path)
-        finally:
+        except BaseException:
             partial.unlink(missing_ok=True)
+            raise
         if durable:
             _flush_folder(path.parent)
 
@@ -114,7 +117,7 @@ class DiskStore:
 
     def get(self, key: str) -> Bytes | None:
         try:
-            with (self.root / key).open("rb", buffering=0) as file:
+            with open(f"{self.root}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
                 if os.fstat(file.fileno()).st_size < _MAPPED_BYTES:
                     return file.readall()
                 # A file is replaced and never rewritten, so what is mapped cannot change.
@@ -154,10 +157,13 @@ class BufferedStore:
         self._unflushed = DiskStore(lasting.root, durable=False)
         self._buffered = buffered
         self._held: dict[str, Bytes] = {}
+        self._spilled: set[str] = set()  # any others on disk are an earlier run's
         self._room = MEMORY_BYTES
 
     def get(self, key: str) -> Bytes | None:
-        return self._held[key] if key in self._held else self._lasting.get(key)
+        if key in self._held or (key not in self._spilled and self._is_buffered(key)):
+            return self._held.get(key)
+        return self._lasting.get(key)
 
     def put(self, key: str, value: Bytes) -> None:
         if disk := self._disk_for(key, len(value)):
@@ -189,9 +195,15 @@ class BufferedStore:
 
     def _disk_for(self, key: str, size: int) -> DiskStore | None:
         """Where a new value goes, unless it is held. One that is held hides any on disk."""
-        if not any(is_below(key, each) for each in self._buffered):
+        if not self._is_buffered(key):
             return self._lasting
-        return self._unflushed if size > self._room else None
+        if size <= self._room:
+            return None
+        self._spilled.add(key)
+        return self._unflushed
+
+    def _is_buffered(self, key: str) -> bool:
+        return any(is_below(key, each) for each in self._buffered)
 
     def _release(self, key: str) -> None:
         self._room += len(self._held.pop(key, b""))
