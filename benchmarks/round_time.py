@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 import timeit
+from collections.abc import Sized
 from contextlib import nullcontext
 from functools import lru_cache, partial
 from pathlib import Path
@@ -30,7 +31,6 @@ from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import ndarrays_to_parameters
-from flwr.common.serde import recorddict_to_proto
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server import strategy as legacy
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
@@ -120,29 +120,27 @@ def client_app(name, folder):
     return app
 
 
-def peak_memory():
+def peak_memory(process="self"):
     """In MB, since the last call."""
-    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak
+    status = Path(f"/proc/{process}/status").read_text()
+    Path(f"/proc/{process}/clear_refs").write_text("5")
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1000
 
 
 def size_of(message):
-    arrays = (
-        array for record in message.content.array_records.values() for array in record.values()
-    )
-    rest = RecordDict({**message.content.config_records, **message.content.metric_records})
-    return sum(len(array.data) for array in arrays) + recorddict_to_proto(rest).ByteSize()
+    values = (value for record in message.content.values() for value in record.values())
+    parts = (part for value in values for part in (value if isinstance(value, list) else [value]))
+    data = (getattr(part, "data", part) for part in parts)
+    return sum(len(each) if isinstance(each, Sized) else 8 for each in data)
 
 
 def metered(message, context):
-    """Hands the message to the client that is being measured."""
+    """Hands the message to the client that is being measured. Its own time counts in the round."""
     app, received = client_app(*json.loads((SCRATCH / "current").read_text())), size_of(message)
     verify_once.cache_clear()  # real sites do not share a process
-    peak_memory()
     started = time.process_time()
     reply = app(message, context)
-    row = [time.monotonic(), time.process_time() - started, size_of(reply), received, peak_memory()]
+    row = [time.monotonic(), time.process_time() - started, size_of(reply), received, os.getpid()]
     with (SCRATCH / "meter").open("a") as meter:
         print(json.dumps(row), file=meter)
     return reply
@@ -170,6 +168,14 @@ def ticks():
     return np.array([sum(counts), counts[3], counts[4]])
 
 
+def readings():
+    return [json.loads(line) for line in (SCRATCH / "meter").read_text().splitlines()]
+
+
+def sites_memory():
+    return max(map(peak_memory, {process for *_, process in readings()}))
+
+
 def measure(name, grid, context, model, rounds, folder):
     ends, spent = [], []
     (SCRATCH / "current").write_text(json.dumps([name, folder]))
@@ -177,6 +183,8 @@ def measure(name, grid, context, model, rounds, folder):
     peak_memory()
 
     def ended(*_):
+        if len(ends) == UNTIMED:
+            sites_memory()
         ends.append(time.monotonic())
         spent.append(ticks())
 
@@ -197,10 +205,7 @@ def measure(name, grid, context, model, rounds, folder):
         ):
             secure = secagg.SecureStrategy(strategy, folder, referee=address)
             secure.start(grid, array_record(model), rounds, evaluate_fn=ended)
-    rows = [json.loads(line) for line in (SCRATCH / "meter").read_text().splitlines()]
-    _, cpu, up, down, memory = np.array(
-        [row for row in rows if ends[UNTIMED] < row[0] < ends[-1]]
-    ).T
+    _, cpu, up, down, _ = np.array([r for r in readings() if ends[UNTIMED] < r[0] < ends[-1]]).T
     share, size = 1 / SITES / (rounds - UNTIMED), sum(values.size for values in model.values())
     if up.sum() * share < size:
         sys.exit(f"{name}: not every site uploaded in every round")
@@ -212,7 +217,7 @@ def measure(name, grid, context, model, rounds, folder):
         cpu.sum() * share,
         up.sum() * share / size,
         down.sum() * share / size,
-        memory.max(),
+        sites_memory(),
         peak_memory(),
         idle / whole,
         disk / whole,
