@@ -1,7 +1,7 @@
 """Which of Flower's strategies can work on a mean alone, and the limits on their own step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -100,8 +100,7 @@ class Strategies:
                 stack.enter_context(self._after_aggregating(strategy, hold_valid))
             yield
 
-    @contextmanager
-    def _after_aggregating(self, strategy: Any, amend: Amend) -> Iterator[None]:
+    def _after_aggregating(self, strategy: Any, amend: Amend) -> AbstractContextManager[None]:
         """Have `amend` change each new model in place, since FedAvgM keeps that very record."""
         aggregate = getattr(strategy, self.aggregate)
 
@@ -111,11 +110,7 @@ class Strategies:
                 amend(model)
             return model, metrics
 
-        restore = override(strategy, self.aggregate, amended)
-        try:
-            yield
-        finally:
-            restore()
+        return overriding(strategy, self.aggregate, amended)
 
     def _has_own_metrics(self, strategy: object) -> bool:
         return getattr(strategy, self.metrics_function, None) not in (None, _MEAN_OF_METRICS)
@@ -142,8 +137,7 @@ MESSAGE_API = Strategies(
 LEGACY_API = Strategies(older, "SecureWorkflow", "aggregate_fit", (), "fit_metrics_aggregation_fn")
 
 
-@contextmanager
-def averaging_once(strategy: Any) -> Iterator[None]:
+def averaging_once(strategy: Any) -> AbstractContextManager[None]:
     """Have one of Flower's own strategies count the replies as ever, and then average only one.
 
     All hold the same mean, so the others would add nothing but work and rounding.
@@ -154,7 +148,12 @@ def averaging_once(strategy: Any) -> Iterator[None]:
         valid, failed = check(replies, is_train, *args, **kwargs)
         return valid[:1] if is_train else valid, failed
 
-    restore = override(strategy, "_check_and_log_replies", first_only)
+    return overriding(strategy, "_check_and_log_replies", first_only)
+
+
+@contextmanager
+def overriding(strategy: object, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    restore = override(strategy, method, function)
     try:
         yield
     finally:
