@@ -4,7 +4,8 @@
 
 Both sides are given a trained model and timed, in CPU seconds, until their last message of the
 round is made. Our enrolment and first rounds, which happen once in a run, are left out. Our sites
-keep their state on disk, and the time inside that store is shown apart; Flower's is never stored.
+keep their state on disk, and count that, and the hash of the model that they were sent. Their
+training is a pause, as on a GPU. What they do during it counts only in the whole round's figure.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -45,9 +46,11 @@ from secagg.transports.flower import records
 
 TENSORS = 10
 WEIGHT = 100
+TRAINING_SECONDS = 0.5
 UNTIMED = 1  # the first round takes the long way
 ON_DISK = "/var/tmp"  # /tmp may be in memory
 RULES = {"masks, no filter": "none", "masks, `auto`": "auto"}
+COLUMNS = ["Once trained, s", "Times as fast", "Whole round, s", "Times as fast", "Bytes up"]
 PARTS = {  # by the functions whose own time they are
     "AES-CTR": "update_into",
     "adding the masks": "masks.py",
@@ -62,39 +65,17 @@ PARTS = {  # by the functions whose own time they are
 }
 
 
-class TimedStore(DiskStore):
-    seconds = 0.0
-
-    def timed(self, function, *arguments):
-        started = time.process_time()
-        result = function(*arguments)
-        self.seconds += time.process_time() - started
-        return result
-
-    def get(self, key):
-        return self.timed(super().get, key)
-
-    def erase(self, key):
-        self.timed(super().erase, key)
-
-    @contextmanager
-    def writer(self, key, size, **how):
-        """`put` comes through here too."""
-        with ExitStack() as stack:
-            write = self.timed(stack.enter_context, super().writer(key, size, **how))
-            yield partial(self.timed, write)
-            self.timed(stack.close)
-
-
 class TimedSites:
     """A transport that does what SecureMod does with each request, and times it."""
 
     def __init__(self, sites, content, trained, profile=None):
         self.profile = profile or nullcontext()
+        self.pause = 0 if profile else TRAINING_SECONDS  # a profile sees only this thread
         self.sites = sites
         self.content = content
         self.trained = trained
         self.seconds = Counter()
+        self.while_training = Counter()
         self.sent = Counter()
 
     def exchange(self, requests):
@@ -102,7 +83,7 @@ class TimedSites:
             verify_once.cache_clear()  # real sites do not share a process
             started = time.process_time()
             with self.profile:
-                assignment = self.assignment() if request.step == Step.TRAIN else None
+                assignment = self.assignment(name) if request.step == Step.TRAIN else None
                 reply = self.sites[name].handle(request, assignment)
                 records.packet_records(reply)
             self.seconds[name] += time.process_time() - started
@@ -110,9 +91,15 @@ class TimedSites:
             yield name, reply
             del reply
 
-    def assignment(self):
-        update = Update(self.trained, records.sole_tensors(self.content), WEIGHT)
-        return Assignment(records.instructions_of("train", self.content).digest, lambda: update)
+    def assignment(self, name):
+        digest = records.instructions_of("train", self.content).digest
+        return Assignment(digest, partial(self.train, name))
+
+    def train(self, name):
+        started = time.process_time()
+        time.sleep(self.pause)
+        self.while_training[name] += time.process_time() - started
+        return Update(self.trained, records.sole_tensors(self.content), WEIGHT)
 
 
 def model_and_trained(parameters):
@@ -130,8 +117,8 @@ class Federation:
             sites, scheme="mask", filter=rule, colluders=1, min_sites=None, judge="coordinator"
         )
         parties = parties_in_memory(plan, time.time())
-        self.stores = {name: TimedStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
-        machines = {name: Site(parties[name], self.stores[name]) for name in plan.sites}
+        stores = {name: DiskStore(Path(tempfile.mkdtemp(dir=scratch))) for name in plan.sites}
+        machines = {name: Site(parties[name], stores[name]) for name in plan.sites}
         self.content = RecordDict({"arrays": records.array_record(model)})
         self.transport = partial(TimedSites, machines, self.content, trained)
         self.tensors = specs_of(model)
@@ -142,15 +129,13 @@ class Federation:
             self.round()
 
     def round(self, profile=None):
-        timed, stores = self.transport(profile), self.stores
-        for store in stores.values():
-            store.seconds = 0.0
+        timed = self.transport(profile)
         instructions = records.instructions_of("train", self.content)
         outcome = self.run.aggregate(timed, self.plan.sites, self.tensors, instructions)
-        if len(outcome.weights) != len(stores):
+        if len(outcome.weights) != len(self.plan.sites):
             raise SystemExit(f"the round did not accept every site: {outcome}")
-        work = statistics.median(timed.seconds[name] - stores[name].seconds for name in stores)
-        return work, statistics.median(timed.seconds.values()), max(timed.sent.values())
+        after = statistics.median((timed.seconds - timed.while_training).values())
+        return after, statistics.median(timed.seconds.values()), max(timed.sent.values())
 
 
 def flower_round(sites, trained):
@@ -219,12 +204,11 @@ def main():
             ours[name].round(profile)
     medians = np.median(samples, axis=0)
     print(f"\n{size * TENSORS:,} parameters, {options.sites} sites, median of {options.repeats}")
-    print("\n| | CPU, s | Times as fast | Without storage | Times as fast | Bytes up |")
-    print("|---" * 6 + "|")
+    print(f"\n| | {' | '.join(COLUMNS)} |\n{'|---' * (1 + len(COLUMNS))}|")
     peer = medians[0][0]
-    for name, (work, whole, sent) in zip(rounds, medians, strict=True):
+    for name, (after, whole, sent) in zip(rounds, medians, strict=True):
         print(
-            f"| {name} | {whole:.3f} | {peer / whole:.1f} | {work:.3f} | {peer / work:.1f} | "
+            f"| {name} | {after:.3f} | {peer / after:.1f} | {whole:.3f} | {peer / whole:.1f} | "
             f"{sent / (size * TENSORS):.3f} |"
         )
     print("\n| Milliseconds, in one profiled round | No filter | `auto` |\n|---|---|---|")

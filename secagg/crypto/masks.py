@@ -53,6 +53,15 @@ class Masker:
                 combine(chunk, self._words[: len(chunk)], out=chunk)
 
 
+def sum_of(masks: Iterable[Mask], size: int) -> Words:
+    total, masker = np.empty(size, WORD), Masker(masks)
+    for start in range(0, size, CHUNK):
+        chunk = total[start : start + CHUNK]
+        chunk.fill(0)  # a fresh page that is read before it is written faults twice
+        masker.apply(chunk)
+    return total
+
+
 def in_blocks(chunks: Iterable[Words], size: int) -> Iterator[Words]:
     """Cut a vector anew, into blocks of that size. The last may be shorter."""
     rest = np.zeros(0, WORD)

@@ -56,18 +56,20 @@ def encrypt(key: Residues, public: bytes, chunks: Iterable[Words]) -> Iterator[m
             yield _packed(hidden % PRIME)
 
 
-def open_sum(key: Residues, public: bytes, ciphertexts: Iterable[Bytes], size: int) -> Words:
-    """Return the sum of the values in the ciphertexts, given the sum of their keys.
-
-    Any bytes are a ciphertext of something, and SEAL reads none of them.
-    """
+def add_up(ciphertexts: Iterable[Bytes], size: int) -> Residues:
+    """Any bytes are a ciphertext of something, and SEAL reads none of them."""
     total = np.zeros(size, np.int64)
     for data in ciphertexts:
         packed = np.frombuffer(data, _PACKED)
         for start in range(0, size, CHUNK):
             total[start : start + CHUNK] += _unpacked(packed[start : start + CHUNK])
         del data, packed  # before the next one is read
-    opened = np.empty(size, WORD)
+    return total
+
+
+def open_sum(key: Residues, public: bytes, total: Residues) -> Words:
+    """Return the values in a sum of ciphertexts, given the sum of their keys."""
+    opened = np.empty(size := len(total), WORD)
     with open_port(_context()) as port:
         pads = _products(port, key, public, noisy=False)
         for start in range(0, size, _BLOCK):

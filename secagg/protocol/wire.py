@@ -247,6 +247,17 @@ class Statement(Record):
 AnyStatement = TypeVar("AnyStatement", bound=Statement)
 
 
+def sign_both(
+    first: Statement | Signed, rider: Statement | None, key: SigningKey, *, joint: bool = True
+) -> tuple[Signed, bytes]:
+    """Return a message and its packed passenger, if any. Where it can, one signature serves."""
+    if rider and joint and isinstance(first, Statement):
+        signed, passenger = first.sign_with(rider, key)
+        return signed, passenger.pack()
+    signed = first.sign(key) if isinstance(first, Statement) else first
+    return signed, rider.sign(key).pack() if rider else b""
+
+
 def require_size(data: Bytes, limit: int) -> None:
     if len(data) > limit:
         raise VerificationError(f"it has {len(data)} bytes, above the limit of {limit}")

@@ -1,14 +1,19 @@
-"""One pass over a long vector, shared among the cores."""
+"""Passes over a long vector in threads: shared among the cores, or made ahead of their use."""
 
 import math
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
 
 from secagg.crypto.masks import CHUNK
 from secagg.tensors.layout import spans
 
 _MOST_THREADS = 8  # beyond which memory is the limit
+_FEWEST_AHEAD = 2**19  # values; a pass over fewer is too quick to be worth a thread
+
+_Result = TypeVar("_Result")
 
 
 def in_parts(size: int, act: Callable[[slice], None]) -> None:
@@ -32,3 +37,33 @@ def in_parts(size: int, act: Callable[[slice], None]) -> None:
         thread.join()
     if errors:
         raise errors[0]
+
+
+class Ahead(Generic[_Result]):
+    """Work with no side effects, which a thread may do while its owner trains or waits."""
+
+    def __init__(self, work: Callable[[], _Result]) -> None:
+        self._work = work
+        self._thread: threading.Timer | None = None
+        self._finished: list[_Result] = []
+
+    def begin(self, size: int, delay: float = 0) -> None:
+        """`size` is the number of values that the work goes over."""
+        if size >= _FEWEST_AHEAD and self._thread is None:
+            self._thread = threading.Timer(delay, self._attempt)
+            self._thread.daemon = True
+            self._thread.start()
+
+    def made(self) -> _Result | None:
+        """Wait for the thread's result, and give it away. Work that has not begun is called off."""
+        if self._thread:
+            self._thread.cancel()
+            self._thread.join()
+        return self._finished.pop() if self._finished else None
+
+    def take(self) -> _Result:
+        return self._work() if (result := self.made()) is None else result
+
+    def _attempt(self) -> None:
+        with suppress(Exception):  # the owner then does the work, and meets the error itself
+            self._finished.append(self._work())

@@ -6,7 +6,7 @@ from tenseal import sealapi as seal
 from secagg.crypto import multi_key
 from secagg.crypto.hashing import digest
 from secagg.crypto.masks import Mask
-from secagg.crypto.multi_key import DEGREE, PRIME, SCALE, encrypt, key_of, open_sum
+from secagg.crypto.multi_key import DEGREE, PRIME, SCALE, add_up, encrypt, key_of, open_sum
 from secagg.protocol.wire import MAX_SITES
 
 PUBLIC = digest("public")
@@ -40,7 +40,7 @@ def test_the_sum_of_the_most_sites_is_exact_to_the_ends_of_its_range():
     # Each site's key has its own seed, and one shared with each of its two neighbours.
     keys = [key(5000 + n, n + 1, -((n + 1) % MAX_SITES + 1)) for n in range(MAX_SITES)]
     uploads = [encrypted(own, values) for own in keys]
-    opened = open_sum(key(*range(5000, 5000 + MAX_SITES)), PUBLIC, uploads, 5)
+    opened = open_sum(key(*range(5000, 5000 + MAX_SITES)), PUBLIC, add_up(uploads, 5))
     assert opened.tolist() == [MAX_SITES * each for each in values]
 
 
@@ -48,9 +48,9 @@ def test_a_long_vector_comes_back_whole_and_only_under_its_key():
     values = np.random.default_rng(0).integers(-(2**31), 2**31, 5 * DEGREE + 7)
     upload = encrypted(key(1), values)
     assert len(upload) == 6 * len(values)
-    assert (open_sum(key(1), PUBLIC, [upload], len(values)) == values).all()
+    assert (open_sum(key(1), PUBLIC, add_up([upload], len(values))) == values).all()
     for wrong, public in ((key(2), PUBLIC), (key(1), digest("another"))):
-        assert not (open_sum(wrong, public, [upload], len(values)) == values).any()
+        assert not (open_sum(wrong, public, add_up([upload], len(values))) == values).any()
 
 
 def test_each_coefficient_has_fresh_noise_of_the_usual_size():

@@ -57,7 +57,8 @@ def test_the_coordinator_a_colluder_and_the_referee_together_open_no_single_uplo
         known = [each for each in seeds if not only_known or any(each[2] in it for it in held)]
         key = multi_key.key_of(Mask(own, other < site) for site, other, own in known)
         public = derivations.ring_seed(terms.upload_context)
-        return multi_key.open_sum(key, public, [uploads[s] for s in sites], terms.size)[:SIZE]
+        total = multi_key.add_up([uploads[s] for s in sites], terms.size)
+        return multi_key.open_sum(key, public, total)[:SIZE]
 
     assert len(set(opened(names(0, 1)))) == 1  # the two honest sites' sum, as under masks
     for site in names(0, 1, 2):

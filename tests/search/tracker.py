@@ -208,7 +208,8 @@ class Tracker:
             mask for upload in terms for mask in upload.truth.masks if mask.seed in self._seeds
         ]
         key, public = multi_key.key_of(known), derivations.ring_seed(context)
-        return multi_key.open_sum(key, public, [each.bulk for each in terms], size).astype(int)
+        total = multi_key.add_up([each.bulk for each in terms], size)
+        return multi_key.open_sum(key, public, total).astype(int)
 
     def _unmasked(self, upload):
         words = np.frombuffer(upload.bulk, WORD).copy()

@@ -8,12 +8,13 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.ledger import Ledger
+from secagg.protocol.coordinator.trend import scaled_trends
 from secagg.protocol.judges.catalogue import JUDGES
 from secagg.protocol.plan import REFEREE
 from secagg.protocol.schemes.catalogue import SCHEMES
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import require_fitting
-from secagg.protocol.wire import Packet, Signed, Statement
+from secagg.protocol.wire import Packet, Signed, Statement, sign_both
 
 
 class Conversation:
@@ -31,9 +32,9 @@ class Conversation:
         rider = self._announcements() if step is first and ledger.state.setup.early else None
         for each in said.values():
             if id(each) not in packets:  # one that goes to many is signed once
-                message, passenger = self._signed(each, rider)
+                message, passenger = sign_both(each, rider, ledger.party.key)
                 bulk = self._scheme.bulk(step)
-                packet = Packet(step, ledger.scope.round, message, bulk, passenger)
+                packet = Packet(step, ledger.scope.round, message.pack(), bulk, passenger)
                 packets[id(each)] = self._with_room(packet)
         requests = {party: packets[id(each)] for party, each in said.items()}
         for party, bulk in self._judge.bulks(ledger, step).items():
@@ -41,14 +42,11 @@ class Conversation:
                 requests[party] = replace(requests[party], bulk=bulk)
         return requests
 
-    def _signed(self, request: Statement | Signed, rider: Statement | None) -> tuple[bytes, bytes]:
-        key = self._ledger.party.key
-        if isinstance(request, Signed):
-            return request.pack(), rider.sign(key).pack() if rider else b""
-        if rider is None:
-            return request.sign(key).pack(), b""
-        first, second = request.sign_with(rider, key)
-        return first.pack(), second.pack()
+    def work_ahead(self, step: Step) -> None:
+        """Begin what the end of a step needs, and its replies cannot change."""
+        if step is Step.SKETCH:
+            scaled_trends(self._ledger).begin(self._ledger.terms.size)
+        self._scheme.work_ahead(step)
 
     def _with_room(self, packet: Packet) -> Packet:
         """Say how much may travel beside the reply, so that no more is ever stored."""

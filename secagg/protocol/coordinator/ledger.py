@@ -1,8 +1,8 @@
 """What the coordinator has stored of the current round: its state, and each verified reply."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -24,6 +24,7 @@ from secagg.protocol.store import Store
 from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.wire import MAX_MEMORY, AnyStatement, Record, Signed, stored
 from secagg.tensors.layout import raw
+from secagg.tensors.parallel import Ahead
 
 _STATE = f"{RUN}/state"
 _ROUND = f"{RUN}/round"
@@ -31,6 +32,7 @@ RELAYED = f"{_ROUND}/relayed"
 TREND = f"{RUN}/trend"
 OF_A_ROUND = (_STATE, _ROUND, TREND)
 _STEP_OF = {move.reply: step for step, move in MOVES.items()}
+_Result = TypeVar("_Result")
 
 
 class Reputation(Record):
@@ -114,6 +116,7 @@ class Ledger:
         self.state = state or RoundState.load(store, _STATE)
         self.party = party.in_round(self.state.setup.train)
         self.scope = self.state.setup.train.scope
+        self._ahead: dict[Hashable, Ahead[Any]] = {}
 
     @staticmethod
     def last_state(store: Store) -> RoundState | None:
@@ -165,6 +168,10 @@ class Ledger:
         """Return the round as it would be if the early uploads stood."""
         setup = self.state.setup.replace(early=True)
         return Ledger(self.party, self.store, self.state.replace(setup=setup))
+
+    def ahead(self, key: Hashable, work: Callable[[], _Result]) -> Ahead[_Result]:
+        """Return work that may begin before a step's replies come. `key` must fix its result."""
+        return self._ahead.setdefault(key, Ahead(work))
 
     def change(self, **changes: object) -> None:
         """Change the state in memory. Only `save` makes it last, so a step ends wholly or not."""
@@ -300,6 +307,7 @@ class Ledger:
                 write(ciphertext)
 
     def erase_hidden(self) -> None:
+        self._ahead.clear()
         self.store.erase(f"{_ROUND}/hidden")
         self.store.erase(f"{_ROUND}/dealt")
         self.store.erase(RELAYED)

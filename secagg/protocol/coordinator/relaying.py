@@ -5,7 +5,7 @@ the opened sum holds it to them. Single uploads are fetched only to take them ou
 to do without it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NoReturn
 
 import numpy as np
@@ -79,8 +79,8 @@ class Relaying:
             ledger.exclude({site: why}, Cause.ABSENT)
         ledger.forget(Step.UPLOAD, missing)
 
-    def open(self, open_sum: Callable[[Iterable[Bytes]], Words]) -> Words:
-        """Return the sum of the accepted uploads, given how to add up and unmask whole ones."""
+    def open(self, open_sum: Callable[[Collection[str]], Words]) -> Words:
+        """Return the sum of the accepted uploads, given how to add up and unmask some sites'."""
         ledger, accepted = self._ledger, set(self._ledger.accepted)
         sums = {r: set(sites) for r, sites in self._done.summed.items() if accepted & set(sites)}
         wanted = {r: sites if self._done.doubted else sites - accepted for r, sites in sums.items()}
@@ -91,7 +91,7 @@ class Relaying:
         self._hold_to_account(sums, lost)
         if lost:
             raise RoundAborted(f"neither {min(lost)} nor its relay gave its upload a second time")
-        total = open_sum(map(ledger.hidden, ledger.party.plan.ordered(singles)))
+        total = open_sum(singles)
         head, tail = np.split(total, [ledger.terms.relayed_words])
         for relay, sites in used.items():
             head += self._head(relay)

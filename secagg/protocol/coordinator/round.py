@@ -74,9 +74,9 @@ class Round:
     is None. Then `outcome` has the result.
     """
 
-    def __init__(self, party: Party, store: Store) -> None:
+    def __init__(self, party: Party, store: Store, state: RoundState | None = None) -> None:
         self._plan = party.plan
-        self.ledger = Ledger(party, store)
+        self.ledger = Ledger(party, store, state)
         directory = Directory.read(store)
         # A round rests on its roster. If that changed while the run was down, nobody is asked.
         same = directory.roster == self.ledger.state.setup.train.roster
@@ -141,8 +141,8 @@ class Round:
         if party.plan.referee and REFEREE not in directory.ready:
             away = Reason("it is not connected", Cause.ABSENT)
             lost[REFEREE] = directory.refused.get(REFEREE, away)
-        Decisions(Ledger.new_round(party, store, state)).after(None, lost)
-        return cls(party, store)
+        Decisions(ledger := Ledger.new_round(party, store, state)).after(None, lost)
+        return cls(party, store, ledger.state)
 
     @property
     def step(self) -> Step | None:
@@ -156,7 +156,9 @@ class Round:
         waiting = [site for site in asked if self._awaits(site)]
         if self.step is None or not waiting:
             return {}
-        packets = Conversation(self.ledger).requests(self.step, waiting)
+        conversation = Conversation(self.ledger)
+        packets = conversation.requests(self.step, waiting)
+        conversation.work_ahead(self.step)
         return {self._members[site].address: packet for site, packet in packets.items()}
 
     def receive(self, address: str, reply: Reply) -> None:

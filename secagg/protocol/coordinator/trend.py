@@ -1,6 +1,7 @@
 """The trend: a running average of the parameters' mean change, which a rule sees as a sketch."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from secagg.tensors.change import peak
 from secagg.tensors.fixed_point import encode, fit_scale
 from secagg.tensors.layout import Array, raw
 from secagg.tensors.pages import read_once
+from secagg.tensors.parallel import Ahead
 
 KEEP = 0.8
 _ROOM = 2.0**20  # for its largest value: ample precision, and small enough for the fast sketch
@@ -19,12 +21,16 @@ _ROOM = 2.0**20  # for its largest value: ample precision, and small enough for 
 
 def trend_sketch(ledger: Ledger) -> tuple[float, ...]:
     """Return the sketches of the trend in each record, one after the other."""
-    of_records = scaled_trends(ledger)[: len(ledger.terms.layout.records)]
+    of_records = scaled_trends(ledger).take()[: len(ledger.terms.layout.records)]
     return tuple(np.concatenate([values / scale for values, scale in of_records]).tolist())
 
 
-def scaled_trends(ledger: Ledger) -> list[tuple[sketch.Sketch, float]]:
-    """Return for each group the sketch of its trend times a scale, and that scale."""
+def scaled_trends(ledger: Ledger) -> Ahead[list[tuple[sketch.Sketch, float]]]:
+    """For each group, the sketch of its trend times a scale, and that scale."""
+    return ledger.ahead(ledger.sketch_seed, partial(_scaled_trends, ledger))
+
+
+def _scaled_trends(ledger: Ledger) -> list[tuple[sketch.Sketch, float]]:
     trend, layout = _stored(ledger), ledger.terms.layout
     sketches = [(np.zeros(sketch.SIZE, np.int64), 1.0)] * len(layout.groups)
     if trend is not None and ledger.party.plan.filtered:

@@ -38,6 +38,9 @@ class SitePart(ABC):
     def take_key(self, request: say.Announcements) -> None:  # noqa: B027
         """Verify and note the referee's key for the round, if the scheme has one."""
 
+    def work_ahead(self, self_seed: bytes) -> None:  # noqa: B027
+        """Begin what can be done of an early upload while the site trains."""
+
     @abstractmethod
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
         """Return the hidden update, and the scheme's fields of the upload statement."""
@@ -71,6 +74,9 @@ class CoordinatorPart(ABC):
     @abstractmethod
     def requests(self, step: Step, parties: Sequence[str]) -> Mapping[str, Statement | Signed]:
         """Return what each of those parties is asked in one of the scheme's steps."""
+
+    def work_ahead(self, step: Step) -> None:  # noqa: B027
+        """Begin what can be done while the replies to a step are awaited."""
 
     def bulk(self, step: Step) -> Bytes:
         """Return the long bytes that travel beside a step's requests."""

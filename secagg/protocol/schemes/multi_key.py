@@ -13,6 +13,7 @@ from secagg.protocol import derivations
 from secagg.protocol.schemes.masks.cover import Cover
 from secagg.protocol.schemes.masks.scheme import Masks
 from secagg.protocol.terms import Terms
+from secagg.tensors.layout import Array
 
 
 class UnderOwnKeys(Cover):
@@ -20,14 +21,18 @@ class UnderOwnKeys(Cover):
 
     value_bytes = multi_key.VALUE_BYTES
     repeats = False  # SEAL's noise cannot be made again
+    adds_masks = False
 
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
         public = derivations.ring_seed(terms.upload_context)
         return multi_key.encrypt(multi_key.key_of(masks), public, chunks)
 
-    def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
+    def add_up(self, terms: Terms, uploads: Iterable[Bytes]) -> Array:
+        return multi_key.add_up(uploads, terms.size)
+
+    def open(self, terms: Terms, masks: Iterable[Mask], total: Array) -> Words:
         public = derivations.ring_seed(terms.upload_context)
-        return multi_key.open_sum(multi_key.key_of(masks), public, uploads, terms.size)
+        return multi_key.open_sum(multi_key.key_of(masks), public, total)
 
 
 class MultiKeyCkks(Masks):

@@ -22,7 +22,7 @@ from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step, require_turn
 from secagg.protocol.terms import Announced
 from secagg.protocol.turn import Answer
-from secagg.protocol.wire import Packet, Statement
+from secagg.protocol.wire import Packet, Statement, sign_both
 
 _DEALT = f"{contribution.KEY}/dealt"  # the shares of its sketch, which cannot be made again
 
@@ -35,6 +35,7 @@ class Replier:
         self._assignment = assignment
         self._scheme = SCHEMES[round_.party.plan.scheme].site(round_)
         self._hidden: Bytes | None = None  # the upload, if it has just been made
+        self._self_seed = secrets.token_bytes(SEED_BYTES)  # a request leads to one upload at most
 
     def answer(self, step: Step, request: Statement, digest: bytes, uploaded: bytes = b"") -> None:
         """`uploaded` holds the subjects of the site's earlier uploads."""
@@ -95,13 +96,10 @@ class Replier:
         self, said: Statement, rider: Statement | None, readers: Collection[str] = ()
     ) -> tuple[bytes, bytes]:
         """Return a reply and its passenger. `readers` are the sites that may be shown the reply."""
-        key = self.round.party.key
         # Only a proposal shows that no member is of the first release, which takes no short cut.
-        if self.round.state.setup.train.proposal is None:
-            return said.sign(key).pack(), rider.sign(key).pack() if rider else b""
-        reply, passenger = said.sign_with(rider, key) if rider else (said.sign(key), None)
-        reply = self.round.session.with_macs(said, reply, readers)
-        return reply.pack(), passenger.pack() if passenger else b""
+        short = self.round.state.setup.train.proposal is not None
+        reply, passenger = sign_both(said, rider, self.round.party.key, joint=short)
+        return self.round.session.with_macs(said, reply, readers if short else ()).pack(), passenger
 
     def _with_seeds(
         self, said: Statement, verdict: say.Verdict, seeds: say.Seeds, lock: Lock
@@ -126,14 +124,20 @@ class Replier:
             raise PeerError(COORDINATOR, "called an update a tally, or a tally an update")
         partners = party.plan.partners(party.name, train.cohort)
         unpaired = sorted(partners - round_.session.links.keys())
+        if self._is_invited and not unpaired and party.policy.max_repeats is None:
+            self._scheme.work_ahead(self._self_seed)
         said = contribution.announce(party, round_.store, train, digest, assignment, unpaired)
         subject = repeats.noticed(round_, assignment, uploaded)
         round_.change(announcement=said.digest, subject=subject)
         return said
 
+    @property
+    def _is_invited(self) -> bool:
+        return bool(self.round.state.setup.train.invites) and allows_early(self.round.party.plan)
+
     def _upload_early(self, said: say.Announcement) -> say.Upload | None:
         round_, setup = self.round, self.round.state.setup
-        if not (setup.train.invites and allows_early(round_.party.plan)):
+        if not self._is_invited:
             return None
         own = Announced(announcement=said, digest=round_.state.announcement)
         round_.change(setup=setup.replace(announced={round_.site: own}, early=True))
@@ -160,7 +164,7 @@ class Replier:
 
     def _upload(self) -> say.Upload:
         round_ = self.round
-        round_.change(self_seed=secrets.token_bytes(SEED_BYTES))
+        round_.change(self_seed=self._self_seed)
         hidden, fields = self._scheme.hide()
         round_.change(upload=hidden.digest)
         self._hidden, context = hidden.value, round_.terms.upload_context

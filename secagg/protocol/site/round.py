@@ -21,7 +21,7 @@ from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.turn import Answer, Turn
 from secagg.protocol.wire import Record, stored
 from secagg.tensors import pages
-from secagg.tensors.layout import Group
+from secagg.tensors.layout import Group, raw
 
 _HIDDEN = f"{contribution.KEY}/hidden"
 
@@ -30,7 +30,7 @@ class SiteRoundState(Record):
     """What a site has answered in a round, and the secrets and digests behind those answers."""
 
     setup: RoundSetup = Field(alias="opening")
-    self_seed: bytes = b""  # drawn with the upload, so that no earlier backup holds it
+    self_seed: bytes = b""  # stored only with the upload, so that no earlier backup holds it
     subject: bytes = b""  # see `repeats`
     answers: dict[str, Answer] = {}
     announcement: bytes = b""
@@ -96,3 +96,13 @@ class HiddenUpdate:
         value = stored(store, _HIDDEN)
         store.erase(_HIDDEN)  # it lasts for as long as `value` does
         return cls(value, hasher.finalize())
+
+    @classmethod
+    def on_top_of(cls, round_: SiteRound, masks: Words) -> Self:
+        """Add the update to the sum of its masks, in place."""
+        hasher, rest = derivations.bulk_hasher(round_.terms.upload_context, round_.site), masks
+        for chunk in round_.encoded():
+            hidden, rest = rest[: len(chunk)], rest[len(chunk) :]
+            hidden += chunk
+            hasher.update(raw(hidden))
+        return cls(raw(masks), hasher.finalize())

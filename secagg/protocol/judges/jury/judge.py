@@ -103,7 +103,7 @@ class JuryJudge(Judge):
     def jurors_to_ask(self, ledger: Ledger, step: Step) -> Sequence[str] | None:
         jurors, excluded = _trial(ledger).case.jurors, ledger.state.excluded
         if step is Step.JURY:
-            trends = ((sketch.to_bytes(own), scale) for own, scale in scaled_trends(ledger))
+            trends = ((sketch.to_bytes(own), scale) for own, scale in scaled_trends(ledger).take())
             ledger.note_of_jury(trends=tuple(trends))
         ledger.note_of_jury(request=_request(ledger).digest)
         if step is Step.REVEAL:

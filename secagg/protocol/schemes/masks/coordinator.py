@@ -2,8 +2,7 @@
 
 import secrets
 import statistics
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 
 from secagg.crypto.masks import Words
 from secagg.errors import RoundAborted, VerificationError
@@ -17,6 +16,8 @@ from secagg.protocol.schemes.masks.blame import BLAME_STEPS, Investigation
 from secagg.protocol.schemes.masks.cover import Cover
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet, Signed, Statement
+from secagg.tensors.layout import Array
+from secagg.tensors.parallel import Ahead
 
 _MOST_WARNINGS = 3
 
@@ -62,6 +63,10 @@ class MasksAtCoordinator(CoordinatorPart):
                 vanished = unmasking.vanished_uploads(ledger)
                 return {site: self._recovery(site, vanished) for site in parties}
         return Investigation(ledger).requests(step, parties)
+
+    def work_ahead(self, step: Step) -> None:
+        if step is Step.CONFIRM and not self.ledger.terms.relayed_words:
+            self._hidden_sum(self.ledger.accepted).begin(self.ledger.terms.size)
 
     def check_reply(self, reply: Statement, packet: Packet) -> None:
         ledger = self.ledger
@@ -121,8 +126,15 @@ class MasksAtCoordinator(CoordinatorPart):
             Investigation(ledger).end(step)
         elif step is Step.RECOVER or not unmasking.vanished_uploads(ledger):
             masks = unmasking.masks_of(unmasking.all_seeds(ledger))
-            return Relaying(ledger).open(partial(self._cover.open, ledger.terms, masks))
+            return Relaying(ledger).open(
+                lambda sites: self._cover.open(ledger.terms, masks, self._hidden_sum(sites).take())
+            )
         return None
+
+    def _hidden_sum(self, sites: Collection[str]) -> Ahead[Array]:
+        ledger, cover, terms = self.ledger, self._cover, self.ledger.terms
+        ordered = terms.plan.ordered(sites)
+        return ledger.ahead(ordered, lambda: cover.add_up(terms, map(ledger.hidden, ordered)))
 
     def _recovery(self, holder: str, vanished: Mapping[str, say.Upload]) -> say.Vanished:
         held = {

@@ -12,7 +12,7 @@ from secagg.crypto.hashing import Bytes
 from secagg.crypto.masks import WORD, Mask, Masker, Words
 from secagg.protocol.terms import Terms
 from secagg.tensors import pages
-from secagg.tensors.layout import raw
+from secagg.tensors.layout import Array, raw
 from secagg.tensors.parallel import in_parts
 
 _MOST_AT_ONCE = 16  # uploads, each of which may be an open file
@@ -23,20 +23,25 @@ class Cover(ABC):
 
     value_bytes: ClassVar[int]  # in an upload
     repeats: ClassVar[bool]  # whether the same seeds give the same bytes, or else they are stored
+    adds_masks: ClassVar[bool]  # whether an upload is the vector plus its masks' key streams
 
     @abstractmethod
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
         """Yield a site's upload in pieces, given all of its masks."""
 
     @abstractmethod
-    def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
-        """Return the sum of the uploads, given the masks that do not cancel in it."""
+    def add_up(self, terms: Terms, uploads: Iterable[Bytes]) -> Array:
+        """Return the sum of the uploads, which is still hidden."""
+
+    @abstractmethod
+    def open(self, terms: Terms, masks: Iterable[Mask], total: Array) -> Words:
+        """Open that sum, given the masks that do not cancel in it. It may be overwritten."""
 
 
 class KeyStreams(Cover):
     """Each mask is a key stream, which is added to the vector modulo 2³²."""
 
-    value_bytes, repeats = WORD.itemsize, True
+    value_bytes, repeats, adds_masks = WORD.itemsize, True, True
 
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
         masker = Masker(masks)
@@ -44,15 +49,18 @@ class KeyStreams(Cover):
             masker.apply(chunk)
             yield raw(chunk)
 
-    def open(self, terms: Terms, masks: Iterable[Mask], uploads: Iterable[Bytes]) -> Words:
-        """All wait for this, so it uses all cores."""
-        total, undone = np.zeros(terms.size, WORD), [-mask for mask in masks]
-        waiting = iter(uploads)
+    def add_up(self, terms: Terms, uploads: Iterable[Bytes]) -> Array:
+        total, waiting = np.zeros(terms.size, WORD), iter(uploads)
         # To start the threads takes about as long as to add a short upload.
         at_once = min(max(pages.LARGE_BYTES // total.nbytes, 1), _MOST_AT_ONCE)
         while some := list(islice(waiting, at_once)):
             in_parts(terms.size, partial(_add, total, some))
             del some  # before the next are read
+        return total
+
+    def open(self, terms: Terms, masks: Iterable[Mask], total: Array) -> Words:
+        """All wait for this, so it uses all cores."""
+        undone = [-mask for mask in masks]
         in_parts(terms.size, lambda part: Masker(undone, part.start).apply(total[part]))
         return total
 

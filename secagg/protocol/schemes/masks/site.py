@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from secagg.crypto import shamir
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.masks import WORD, Mask
+from secagg.crypto.masks import WORD, Mask, Words, sum_of
 from secagg.crypto.sealing import decrypt, encrypt
 from secagg.errors import PeerError, SiteFault, VerificationError
 from secagg.protocol import derivations
@@ -26,8 +27,13 @@ from secagg.protocol.site.round import HiddenUpdate, SiteRound
 from secagg.protocol.steps import Step
 from secagg.protocol.terms import Terms, require_fair_reasons
 from secagg.protocol.wire import Statement, stored
-from secagg.tensors import sketch
+from secagg.tensors import pages, sketch
 from secagg.tensors.layout import spans
+from secagg.tensors.parallel import Ahead
+
+# Of a smaller model the masks take next to no time. A larger one's would crowd out its training.
+_DRAWN_AHEAD = range(2**21, pages.LARGE_BYTES // WORD.itemsize)
+_BRIEF_TRAINING = 0.2  # seconds; a thread would cost more than it can gain in that time
 
 
 @dataclass(frozen=True)
@@ -38,34 +44,30 @@ class Masking:
     site: str
     self_seed: bytes = field(repr=False)
     links: Mapping[str, Link] = field(repr=False)
-    _derived: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     def seed(self, other: str) -> bytes:
         if other == self.site:
             return self.self_seed
-        if other not in self._derived:
-            secret, context = self.links[other].secret, self.terms.upload_context
-            self._derived[other] = derivations.pair_seed(secret, context)
-        return self._derived[other]
+        return derivations.pair_seed(self.links[other].secret, self.terms.upload_context)
+
+    @cached_property
+    def seeds(self) -> dict[str, bytes]:
+        return {other: self.seed(other) for other in self.terms.seeds_of(self.site)}
 
     def masks(self) -> list[Mask]:
-        others = self.terms.seeds_of(self.site)
-        return [Mask(self.seed(other), subtract=other < self.site) for other in others]
+        return [Mask(seed, subtract=other < self.site) for other, seed in self.seeds.items()]
 
     def commitments(self) -> dict[str, bytes]:
         context = self.terms.upload_context
         return {
-            other: derivations.seed_commitment(context, self.site, other, self.seed(other))
-            for other in self.terms.seeds_of(self.site)
+            other: derivations.seed_commitment(context, self.site, other, seed)
+            for other, seed in self.seeds.items()
         }
 
     def deal_shares(self) -> dict[str, SealedShares]:
         holders = self.terms.neighbours(self.site)
         threshold = self.terms.plan.colluders + 1
-        by_seed = [
-            shamir.split(self.seed(other), len(holders), threshold)
-            for other in self.terms.seeds_of(self.site)
-        ]
+        by_seed = [shamir.split(seed, len(holders), threshold) for seed in self.seeds.values()]
         return {
             holder: SealedShares(
                 sealed=encrypt(self._shares_key(self.site, holder), b"".join(shares)),
@@ -121,11 +123,20 @@ class MasksAtSite(SitePart):
     def __init__(self, round_: SiteRound, cover: Cover) -> None:
         super().__init__(round_)
         self._cover = cover
+        self._drawn: dict[tuple[object, ...], Ahead[Words]] = {}  # by the size and the masks
 
     @property
     def _masking(self) -> Masking:
         round_ = self.round
         return Masking(round_.terms, round_.site, round_.state.self_seed, round_.session.links)
+
+    def work_ahead(self, self_seed: bytes) -> None:
+        round_, party = self.round, self.round.party
+        terms = Terms(party.plan, party.plan_digest, round_.state.setup.replace(early=True))
+        if self._cover.adds_masks and terms.layout.size in _DRAWN_AHEAD:
+            masks = Masking(terms, round_.site, self_seed, round_.session.links).masks()
+            drawn = self._drawn[terms.size, *masks] = Ahead(partial(sum_of, masks, terms.size))
+            drawn.begin(terms.size, _BRIEF_TRAINING)
 
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
         masking = self._masking
@@ -193,8 +204,11 @@ class MasksAtSite(SitePart):
         return Step.DISPUTE in answers or not self.round.terms.relayed_words
 
     def _masked(self, masking: Masking) -> HiddenUpdate:
-        round_, terms = self.round, self.round.terms
-        pieces = self._cover.hide(terms, masking.masks(), round_.encoded())
+        round_, terms, masks = self.round, self.round.terms, masking.masks()
+        ahead = self._drawn.get((terms.size, *masks))
+        if ahead and (drawn := ahead.made()) is not None:
+            return HiddenUpdate.on_top_of(round_, drawn)
+        pieces = self._cover.hide(terms, masks, round_.encoded())
         return HiddenUpdate.of(round_, terms.size * self._cover.value_bytes, pieces)
 
     def _stored(self) -> HiddenUpdate:

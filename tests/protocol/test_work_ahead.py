@@ -1,0 +1,138 @@
+"""What a site does while it trains, and the coordinator while it waits, changes no result."""
+
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from secagg import InMemoryFederation
+from secagg.crypto.masks import CHUNK, sum_of
+from secagg.protocol.coordinator import trend
+from secagg.protocol.schemes.masks import site
+from secagg.protocol.schemes.masks.cover import KeyStreams
+from secagg.protocol.site.round import HiddenUpdate
+from secagg.tensors import parallel
+from tests.simulator import Simulator, name
+
+UPDATES = list(np.random.default_rng(0).standard_normal((5, 2 * CHUNK + 7)))
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(parallel, "_FEWEST_AHEAD", 0)
+    monkeypatch.setattr(site, "_DRAWN_AHEAD", range(2**30))
+    monkeypatch.setattr(site, "_BRIEF_TRAINING", 0)
+
+
+def callers(monkeypatch, owner, function):
+    """Note for each call whether it came from the main thread."""
+    calls, real = [], getattr(owner, function)
+
+    def noted(*arguments):
+        calls.append(threading.current_thread() is threading.main_thread())
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, function, noted)
+    return calls
+
+
+def slow_replies(monkeypatch):
+    """No step ends so soon that its work is called off."""
+    monkeypatch.setattr(threading.Timer, "cancel", lambda self: None)
+
+
+def second_round(monkeypatch, draw=sum_of, updates=UPDATES, **plan):
+    """Each site trains until its masks are being drawn. Also gives the uses of such masks."""
+    federation, begun = Simulator(5, **{"rule": "none"} | plan), threading.Semaphore(0)
+    federation.begin(UPDATES).finish()
+
+    def drawing(*arguments):
+        begun.release()
+        return draw(*arguments)
+
+    def slowly(train):
+        return lambda: begun.acquire(timeout=60) and train()
+
+    monkeypatch.setattr(site, "sum_of", drawing)
+    federation.begin(updates)
+    for each, given in federation.assignments.items():
+        federation.assignments[each] = replace(given, train=slowly(given.train))
+    return federation, callers(monkeypatch, HiddenUpdate, "on_top_of")
+
+
+def assert_opens(federation, updates=UPDATES):
+    mean = np.mean(updates, axis=0)
+    assert federation.finish().average.change["x"] == pytest.approx(mean, abs=1e-3)
+
+
+@pytest.mark.parametrize("plan", [{}, {"rule": "norm", "judge": "sites"}])
+def test_masks_that_are_drawn_during_training_give_the_same_upload(plan, monkeypatch):
+    federation, uses = second_round(monkeypatch, **plan)
+    first, made_again = federation.ask(0), federation.ask(0)
+    assert len(uses) == 1
+    assert len(first.bulk) and first.bulk == made_again.bulk
+    assert_opens(federation)
+    assert len(uses) == 5
+
+
+def test_if_drawing_fails_the_update_is_still_masked(monkeypatch):
+    def fail(masks, size):
+        raise MemoryError
+
+    federation, uses = second_round(monkeypatch, fail)
+    assert_opens(federation)
+    assert not uses
+
+
+def test_masks_from_another_seed_are_not_used(monkeypatch):
+    real = site.MasksAtSite.work_ahead
+    monkeypatch.setattr(site.MasksAtSite, "work_ahead", lambda self, _: real(self, bytes(32)))
+    federation, uses = second_round(monkeypatch)
+    assert_opens(federation)
+    assert not uses
+
+
+def test_a_round_that_takes_the_long_way_draws_new_masks(monkeypatch):
+    updates = [*UPDATES[:4], UPDATES[4] * 1000]
+    federation, uses = second_round(monkeypatch, updates=updates)
+    federation.sent.clear()
+    assert_opens(federation, updates)
+    assert "upload" in [request.step for to, request in federation.sent if to == name(0)]
+    assert len(uses) == 4
+
+
+def test_after_brief_training_no_masks_are_drawn_twice(monkeypatch):
+    monkeypatch.setattr(site, "_BRIEF_TRAINING", 600)
+    federation, draws = Simulator(5, "none"), callers(monkeypatch, site, "sum_of")
+    for _ in range(2):
+        assert_opens(federation.begin(UPDATES))
+    assert not draws
+
+
+@pytest.mark.parametrize("scheme", ["mask", "mk-ckks"])
+@pytest.mark.parametrize("judge", ["coordinator", "sites"])
+@pytest.mark.parametrize("drop", [{}, {1: "confirm"}])
+def test_the_coordinators_mean_is_the_same_to_the_last_bit(scheme, judge, drop, monkeypatch):
+    slow_replies(monkeypatch)
+
+    def means():
+        federation = InMemoryFederation(5, scheme=scheme, judge=judge)
+        updates = [*UPDATES[:4], -50 * UPDATES[4]]
+        results = [federation.aggregate(updates, drop=each) for each in ({}, drop)]
+        return [(each.mean.tobytes(), list(each.excluded)) for each in results]
+
+    ahead = means()
+    monkeypatch.setattr(parallel, "_FEWEST_AHEAD", 2**30)
+    assert ahead == means()
+    assert 4 in ahead[-1][1]
+
+
+def test_the_coordinator_adds_and_sketches_while_it_waits(monkeypatch):
+    federation = InMemoryFederation(5, judge="coordinator")
+    federation.aggregate(UPDATES)
+    slow_replies(monkeypatch)
+    sums = callers(monkeypatch, KeyStreams, "add_up")
+    sketches = callers(monkeypatch, trend, "_scaled_trends")
+    federation.aggregate(UPDATES)
+    assert sums == sketches == [False]
