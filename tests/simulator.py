@@ -20,7 +20,7 @@ from secagg.protocol.messages import Upload
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
 from secagg.protocol.session import SESSION, Session
-from secagg.protocol.site.contribution import CHANGE, EXTRAS, Assignment, Extras, Update
+from secagg.protocol.site.contribution import CHANGE, Assignment, Update
 from secagg.protocol.site.machine import Progress, Site
 from secagg.protocol.steps import MOVES, RIDES
 from secagg.protocol.store import MemoryStore
@@ -201,9 +201,8 @@ class Simulator:
 
     def replace_change(self, site, values):
         """Put another update in a site's store, with no tag that would give it away."""
-        store = self.stores[name(site)]
-        store.put(CHANGE, values.tobytes())
-        Extras.load(store, EXTRAS).replace(check=None).save(store, EXTRAS)
+        self.stores[name(site)].put(CHANGE, values.tobytes())
+        self._remember(site, tagged=None)
 
     def _remember(self, site, **changes):
         """Make a lying site's own machine go along with what it really sent."""

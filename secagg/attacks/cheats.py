@@ -10,7 +10,8 @@ from flwr.app import Context, Message
 
 from secagg.protocol.messages import Seeds, Upload
 from secagg.protocol.reasons import Cause
-from secagg.protocol.site.contribution import CHANGE, EXTRAS, Extras
+from secagg.protocol.site.contribution import CHANGE
+from secagg.protocol.site.machine import PROGRESS, Progress
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import AnyStatement, Signed, stored
 from secagg.storage.party_folder import open_party, site_folder
@@ -63,7 +64,8 @@ def false_sketch(turn: Turn, *, factor: float = -10) -> Message:
     if turn.step != Step.UPLOAD or tally or not party.plan.filtered:
         return turn.honest_reply()
     trained = bytes(stored(store, CHANGE))
-    Extras.load(store, EXTRAS).replace(check=None).save(store, EXTRAS)  # or it would catch itself
+    if (progress := Progress.load(store, PROGRESS)).state:  # or it would catch itself
+        progress.replace(state=progress.state.replace(tagged=None)).save(store, PROGRESS)
     with np.errstate(over="ignore", invalid="ignore"):  # it may well leave the range it announced
         store.put(CHANGE, (factor * np.frombuffer(trained, np.float32)).tobytes())
         reply = turn.honest_reply()

@@ -5,7 +5,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,6 @@ def make_private_folder(path: Path, *, durable: bool = True) -> None:
                 _flush_folder(path.parent)
 
 
-@lru_cache(maxsize=64)  # a site takes its lock for every message
 def folder_lock(folder: Path) -> FileLock:
     # Unlike a bare flock, this is not left held by a worker that training forked.
     return FileLock(folder / ".lock", mode=PRIVATE_FILE)

@@ -50,9 +50,12 @@ class Ahead(Generic[_Result]):
     def begin(self, size: int, delay: float = 0) -> None:
         """`size` is the number of values that the work goes over."""
         if size >= _FEWEST_AHEAD and self._thread is None:
-            self._thread = threading.Timer(delay, self._attempt)
-            self._thread.daemon = True
-            self._thread.start()
+            # It must not refer to `self`, or a result that nobody takes would stay in a cycle.
+            thread = threading.Timer(delay, _attempt, (self._work, self._finished))
+            thread.daemon = True
+            with suppress(RuntimeError):  # the system allows no more threads
+                thread.start()
+                self._thread = thread
 
     def made(self) -> _Result | None:
         """Wait for the thread's result, and give it away. Work that has not begun is called off."""
@@ -64,6 +67,7 @@ class Ahead(Generic[_Result]):
     def take(self) -> _Result:
         return self._work() if (result := self.made()) is None else result
 
-    def _attempt(self) -> None:
-        with suppress(Exception):  # the owner then does the work, and meets the error itself
-            self._finished.append(self._work())
+
+def _attempt(work: Callable[[], _Result], finished: list[_Result]) -> None:
+    with suppress(Exception):  # the owner then does the work, and meets the error itself
+        finished.append(work())

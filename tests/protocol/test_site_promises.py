@@ -93,6 +93,22 @@ def test_an_update_is_not_uploaded_with_what_a_power_cut_left_beside_it(left):
         federation.ask(0)
 
 
+def test_an_update_from_a_training_that_was_never_announced_is_not_sketched():
+    federation = Simulator(5, "norm").begin()
+    store = federation.stores["site-0"]
+    federation.ask(0)
+    first = {key: bytes(store.get(key)) for key in (CHANGE, EXTRAS)}
+    store.erase("progress")  # as if it had been killed before it stored its answer
+    federation.assignments["site-0"] = replace(
+        federation.assignments["site-0"], train=lambda: Update({"x": np.full(100, 1.1)}, None, 1)
+    )
+    federation.run_until("sketch")
+    for key, value in first.items():
+        store.put(key, value)
+    with pytest.raises(SiteFault, match="stored update is damaged"):
+        federation.ask(0)
+
+
 def test_the_plain_update_is_erased_with_the_sketch_and_the_answer_can_still_be_repeated():
     federation = at("sketch", judge="sites")
     first = federation.ask(0)

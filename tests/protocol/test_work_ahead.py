@@ -1,6 +1,10 @@
 """What a site does while it trains, and the coordinator while it waits, changes no result."""
 
+import gc
+import secrets
 import threading
+import weakref
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +12,13 @@ import pytest
 
 from secagg import InMemoryFederation
 from secagg.crypto.masks import CHUNK, sum_of
+from secagg.errors import RoundAborted, UpdateError
 from secagg.protocol.coordinator import trend
 from secagg.protocol.schemes.masks import site
 from secagg.protocol.schemes.masks.cover import KeyStreams
+from secagg.protocol.site.machine import Progress
 from secagg.protocol.site.round import HiddenUpdate
+from secagg.protocol.terms import Terms
 from secagg.tensors import parallel
 from tests.simulator import Simulator, name
 
@@ -85,12 +92,65 @@ def test_if_drawing_fails_the_update_is_still_masked(monkeypatch):
     assert not uses
 
 
-def test_masks_from_another_seed_are_not_used(monkeypatch):
-    real = site.MasksAtSite.work_ahead
-    monkeypatch.setattr(site.MasksAtSite, "work_ahead", lambda self, _: real(self, bytes(32)))
+def test_masks_that_were_drawn_for_other_terms_are_not_used(monkeypatch):
+    def other_terms(plan, plan_digest, setup):
+        return Terms(plan, bytes(32), setup)
+
+    monkeypatch.setattr(site, "Terms", other_terms)
     federation, uses = second_round(monkeypatch)
     assert_opens(federation)
     assert not uses
+
+
+def test_the_self_seed_does_not_exist_while_the_site_trains(monkeypatch):
+    federation, uses = second_round(monkeypatch)
+    given, drawn, real = federation.assignments["site-0"], [], secrets.token_bytes
+    monkeypatch.setattr(secrets, "token_bytes", lambda size: drawn.append(real(size)) or drawn[-1])
+    federation.assignments["site-0"] = replace(
+        given, train=lambda: (given.train(), drawn.clear())[0]
+    )
+    federation.ask(0)
+    assert uses
+    assert Progress.load(federation.stores["site-0"], "progress").state.self_seed in drawn
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def remembering(results, work):
+    def remembered(*arguments):
+        results.append(weakref.ref(result := work(*arguments)))
+        return result
+
+    return remembered
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("factor", [1000, np.nan])
+def test_a_site_that_does_not_upload_keeps_no_masks_and_no_thread(factor, monkeypatch):
+    drawn, threads = [], threading.active_count()
+    updates = [factor * each for each in UPDATES]
+    federation, uses = second_round(monkeypatch, remembering(drawn, sum_of), updates)
+    with suppress(UpdateError):
+        federation.ask(0)
+    assert [each() for each in drawn] == [None]
+    assert not uses and threading.active_count() <= threads
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_a_round_that_is_given_up_keeps_no_sum(monkeypatch):
+    sums = []
+    slow_replies(monkeypatch)
+    monkeypatch.setattr(KeyStreams, "add_up", remembering(sums, KeyStreams.add_up))
+    with pytest.raises(RoundAborted):
+        InMemoryFederation(5, filter="none").aggregate(
+            UPDATES, drop=dict.fromkeys(range(3), "confirm")
+        )
+    assert [each() for each in sums] == [None]
 
 
 def test_a_round_that_takes_the_long_way_draws_new_masks(monkeypatch):

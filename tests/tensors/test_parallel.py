@@ -45,3 +45,13 @@ def test_a_result_is_given_out_once_since_its_taker_may_change_it():
 def test_an_error_in_work_done_ahead_is_raised_to_its_owner():
     with pytest.raises(ZeroDivisionError):
         begun(lambda: 1 / 0).take()
+
+
+def test_where_no_thread_can_start_the_owner_does_the_work(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Timer, "start", refuse)
+    ahead = Ahead(lambda: 7)
+    ahead.begin(2**30)
+    assert ahead.take() == 7

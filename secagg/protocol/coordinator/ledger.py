@@ -307,7 +307,8 @@ class Ledger:
                 write(ciphertext)
 
     def erase_hidden(self) -> None:
-        self._ahead.clear()
+        while self._ahead:  # a round that was given up has no use for it
+            self._ahead.popitem()[1].made()
         self.store.erase(f"{_ROUND}/hidden")
         self.store.erase(f"{_ROUND}/dealt")
         self.store.erase(RELAYED)

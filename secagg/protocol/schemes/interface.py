@@ -6,6 +6,7 @@ in `steps.MOVES` belong to a scheme, and are handed to its part at each party.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from secagg.crypto.hashing import Bytes
@@ -38,8 +39,9 @@ class SitePart(ABC):
     def take_key(self, request: say.Announcements) -> None:  # noqa: B027
         """Verify and note the referee's key for the round, if the scheme has one."""
 
-    def work_ahead(self, self_seed: bytes) -> None:  # noqa: B027
-        """Begin what can be done of an early upload while the site trains."""
+    def working_ahead(self) -> AbstractContextManager[None]:
+        """Do what can be done of an early upload, while the site trains in this block."""
+        return nullcontext()
 
     @abstractmethod
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:

@@ -42,6 +42,8 @@ CHANGE = f"{KEY}/change"
 UPLOAD = f"{KEY}/upload"  # if it cannot be made again
 EXTRAS = f"{KEY}/extras"
 
+Tagged = tuple[bytes, bytes]  # a key, and its tag on a change and its extras
+
 
 @dataclass(frozen=True)
 class Update:
@@ -72,7 +74,6 @@ class Extras(Record):
     metrics: dict[str, tuple[float, ...]]
     # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
     dither: bytes
-    check: tuple[bytes, bytes] | None = None  # a key, and its tag on all; see `read_change`
 
 
 def announce(
@@ -82,7 +83,7 @@ def announce(
     request: bytes,
     assignment: Assignment,
     unpaired: Sequence[str],
-) -> Announcement:
+) -> tuple[Announcement, Tagged]:
     plan = party.plan
     if plan.privacy and train.tally:
         raise Declined("under differential privacy it gives no tally, which has no noise")
@@ -114,7 +115,7 @@ def announce(
         update = replace(update, tensors=blurred) if blurred.coarse else update
     metrics = _finite_metrics(update)
     relative = statistics.relative(update.tensors, update.model, current)
-    gmac = Gmac(key := secrets.token_bytes(SEED_BYTES)).update(request)
+    gmac = Gmac(key := secrets.token_bytes(SEED_BYTES))
     with store.writer(CHANGE, _change_bytes(layout), durable=False) as keep:
 
         def write(piece: Bytes) -> None:
@@ -131,9 +132,7 @@ def announce(
     for values in (current or {}).values():  # before the stored change is mapped in their place
         let_go(values)
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
-    dither = secrets.token_bytes(SEED_BYTES)
-    extras = Extras(metrics=flat, dither=dither)
-    packed = extras.replace(check=(key, gmac.update(extras.pack()).tag())).pack()
+    packed = Extras(metrics=flat, dither=secrets.token_bytes(SEED_BYTES)).pack()
     with store.writer(EXTRAS, len(packed), durable=False) as keep:
         keep(packed)
     length, *more = (
@@ -163,21 +162,21 @@ def announce(
         # An early upload would count as a repeat's first, even in a round that too few answer.
         waits=True if train.proposal and party.policy.max_repeats is not None else None,
     )
-    return said.replace(**planned_sizes(plan, party.name, layout))
+    return said.replace(**planned_sizes(plan, party.name, layout)), (key, gmac.update(packed).tag())
 
 
-def read_change(store: Store, request: bytes, *, just_written: bool) -> Bytes:
-    """Return the change that was stored for that `train` request.
+def read_change(store: Store, tagged: Tagged | None) -> Bytes:
+    """Return the stored change, if it is the one whose tag was flushed with the announcement.
 
     Neither it nor its extras were flushed, so a power cut may have torn them, or left those of an
-    earlier round. The first release flushed both, and kept no tag.
+    earlier training. The first release flushed both, and kept no tag.
     """
     with suppress(SecAggError):
         change = stored(store, CHANGE)
-        if just_written or (extras := Extras.load(store, EXTRAS)).check is None:
+        if tagged is None:
             return change
-        (key, tag), rest = extras.check, extras.replace(check=None).pack()
-        if Gmac(key).update(request).update(change).update(rest).tag() == tag:
+        key, tag = tagged
+        if Gmac(key).update(change).update(stored(store, EXTRAS)).tag() == tag:
             return change
     raise SiteFault("its stored update is damaged")
 

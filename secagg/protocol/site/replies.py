@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection
+from contextlib import nullcontext
 
 from secagg.crypto.hashing import SEED_BYTES, Bytes
 from secagg.errors import PeerError
@@ -35,7 +36,6 @@ class Replier:
         self._assignment = assignment
         self._scheme = SCHEMES[round_.party.plan.scheme].site(round_)
         self._hidden: Bytes | None = None  # the upload, if it has just been made
-        self._self_seed = secrets.token_bytes(SEED_BYTES)  # a request leads to one upload at most
 
     def answer(self, step: Step, request: Statement, digest: bytes, uploaded: bytes = b"") -> None:
         """`uploaded` holds the subjects of the site's earlier uploads."""
@@ -44,8 +44,7 @@ class Replier:
         readers: Collection[str] = ()
         match request:
             case say.Train():
-                said = self._announce(digest, uploaded)
-                rider, readers = self._upload_early(said), request.cohort
+                (said, rider), readers = self._train(digest, uploaded), request.cohort
             case say.Announcements(early=True):
                 self._settle(request)
                 return self._note(step, digest, self.round.state.answers[Step.TRAIN].passenger)
@@ -112,8 +111,8 @@ class Replier:
         round_ = self.round
         return Juror(round_.party, round_.store, round_.session, round_.scope, seat)
 
-    def _announce(self, digest: bytes, uploaded: bytes) -> say.Announcement:
-        """Train, store the update, and return what the site says of its weight and size."""
+    def _train(self, digest: bytes, uploaded: bytes) -> tuple[say.Announcement, say.Upload | None]:
+        """Train and store the update. Return what the site says of it, and any early upload."""
         round_, assignment = self.round, self._assignment
         party, train = round_.party, round_.state.setup.train
         if digest != round_.state.setup.train_digest:
@@ -124,21 +123,18 @@ class Replier:
             raise PeerError(COORDINATOR, "called an update a tally, or a tally an update")
         partners = party.plan.partners(party.name, train.cohort)
         unpaired = sorted(partners - round_.session.links.keys())
-        if self._is_invited and not unpaired and party.policy.max_repeats is None:
-            self._scheme.work_ahead(self._self_seed)
-        said = contribution.announce(party, round_.store, train, digest, assignment, unpaired)
-        subject = repeats.noticed(round_, assignment, uploaded)
-        round_.change(announcement=said.digest, subject=subject)
-        return said
-
-    @property
-    def _is_invited(self) -> bool:
-        return bool(self.round.state.setup.train.invites) and allows_early(self.round.party.plan)
+        invited = train.invites and allows_early(party.plan)
+        is_likely = invited and not unpaired and party.policy.max_repeats is None
+        with self._scheme.working_ahead() if is_likely else nullcontext():
+            said, tagged = contribution.announce(
+                party, round_.store, train, digest, assignment, unpaired
+            )
+            subject = repeats.noticed(round_, assignment, uploaded)
+            round_.change(announcement=said.digest, tagged=tagged, subject=subject)
+            return said, self._upload_early(said) if invited else None
 
     def _upload_early(self, said: say.Announcement) -> say.Upload | None:
         round_, setup = self.round, self.round.state.setup
-        if not self._is_invited:
-            return None
         own = Announced(announcement=said, digest=round_.state.announcement)
         round_.change(setup=setup.replace(announced={round_.site: own}, early=True))
         if may_upload(round_.terms, round_.site):
@@ -164,7 +160,7 @@ class Replier:
 
     def _upload(self) -> say.Upload:
         round_ = self.round
-        round_.change(self_seed=self._self_seed)
+        round_.change(self_seed=secrets.token_bytes(SEED_BYTES))
         hidden, fields = self._scheme.hide()
         round_.change(upload=hidden.digest)
         self._hidden, context = hidden.value, round_.terms.upload_context

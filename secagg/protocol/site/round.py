@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 from pydantic import Field
 
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.masks import Words
+from secagg.crypto.masks import WORD, Words
 from secagg.crypto.sealing import seal
 from secagg.errors import PeerError
 from secagg.protocol import derivations
@@ -19,7 +20,7 @@ from secagg.protocol.steps import Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.terms import RoundSetup, Terms
 from secagg.protocol.turn import Answer, Turn
-from secagg.protocol.wire import Record, stored
+from secagg.protocol.wire import Record, is_unset, stored
 from secagg.tensors import pages
 from secagg.tensors.layout import Group, raw
 
@@ -30,10 +31,11 @@ class SiteRoundState(Record):
     """What a site has answered in a round, and the secrets and digests behind those answers."""
 
     setup: RoundSetup = Field(alias="opening")
-    self_seed: bytes = b""  # stored only with the upload, so that no earlier backup holds it
+    self_seed: bytes = b""  # drawn with the upload, so that no earlier backup holds it
     subject: bytes = b""  # see `repeats`
     answers: dict[str, Answer] = {}
     announcement: bytes = b""
+    tagged: contribution.Tagged | None = Field(None, exclude_if=is_unset)  # see `read_change`
     upload: bytes = b""
     drawn_uploads: dict[str, bytes] | None = None
     sketch_seed: bytes = b""
@@ -62,8 +64,8 @@ class SiteRound(Turn[SiteRoundState]):
 
     @cached_property
     def _change(self) -> Bytes:
-        training, request = Step.TRAIN not in self.state.answers, self.state.setup.train_digest
-        return contribution.read_change(self.store, request, just_written=training)
+        just_written = Step.TRAIN not in self.state.answers
+        return contribution.read_change(self.store, None if just_written else self.state.tagged)
 
     def encoded(self, group: Group | None = None) -> Iterator[Words]:
         return contribution.encoded(self.store, self._change, self.terms, self.site, group)
@@ -98,10 +100,10 @@ class HiddenUpdate:
         return cls(value, hasher.finalize())
 
     @classmethod
-    def on_top_of(cls, round_: SiteRound, masks: Words) -> Self:
-        """Add the update to the sum of its masks, in place."""
+    def on_top_of(cls, round_: SiteRound, masks: Words, pieces: Iterable[Bytes]) -> Self:
+        """Add the pieces to the sum of the masks that they still lack, in place."""
         hasher, rest = derivations.bulk_hasher(round_.terms.upload_context, round_.site), masks
-        for chunk in round_.encoded():
+        for chunk in (np.frombuffer(piece, WORD) for piece in pieces):
             hidden, rest = rest[: len(chunk)], rest[len(chunk) :]
             hidden += chunk
             hasher.update(raw(hidden))

@@ -1,7 +1,7 @@
 """A site's part under masks: what it checks before it releases anything, and what it releases."""
 
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -55,6 +55,7 @@ class Masking:
         return {other: self.seed(other) for other in self.terms.seeds_of(self.site)}
 
     def masks(self) -> list[Mask]:
+        """The self mask comes first."""
         return [Mask(seed, subtract=other < self.site) for other, seed in self.seeds.items()]
 
     def commitments(self) -> dict[str, bytes]:
@@ -130,13 +131,20 @@ class MasksAtSite(SitePart):
         round_ = self.round
         return Masking(round_.terms, round_.site, round_.state.self_seed, round_.session.links)
 
-    def work_ahead(self, self_seed: bytes) -> None:
+    @contextmanager
+    def working_ahead(self) -> Iterator[None]:
+        """Draw the pair masks. A snapshot taken during training must not hold the self seed."""
         round_, party = self.round, self.round.party
         terms = Terms(party.plan, party.plan_digest, round_.state.setup.replace(early=True))
         if self._cover.adds_masks and terms.layout.size in _DRAWN_AHEAD:
-            masks = Masking(terms, round_.site, self_seed, round_.session.links).masks()
-            drawn = self._drawn[terms.size, *masks] = Ahead(partial(sum_of, masks, terms.size))
-            drawn.begin(terms.size, _BRIEF_TRAINING)
+            _, *shared = Masking(terms, round_.site, b"", round_.session.links).masks()
+            ahead = self._drawn[terms.size, *shared] = Ahead(partial(sum_of, shared, terms.size))
+            ahead.begin(terms.size, _BRIEF_TRAINING)
+        try:
+            yield
+        finally:
+            while self._drawn:  # it has not uploaded, or it has failed
+                self._drawn.popitem()[1].made()
 
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
         masking = self._masking
@@ -204,11 +212,12 @@ class MasksAtSite(SitePart):
         return Step.DISPUTE in answers or not self.round.terms.relayed_words
 
     def _masked(self, masking: Masking) -> HiddenUpdate:
-        round_, terms, masks = self.round, self.round.terms, masking.masks()
-        ahead = self._drawn.get((terms.size, *masks))
+        round_, terms, (own, *shared) = self.round, self.round.terms, masking.masks()
+        ahead = self._drawn.get((terms.size, *shared))
         if ahead and (drawn := ahead.made()) is not None:
-            return HiddenUpdate.on_top_of(round_, drawn)
-        pieces = self._cover.hide(terms, masks, round_.encoded())
+            pieces = self._cover.hide(terms, [own], round_.encoded())
+            return HiddenUpdate.on_top_of(round_, drawn, pieces)
+        pieces = self._cover.hide(terms, [own, *shared], round_.encoded())
         return HiddenUpdate.of(round_, terms.size * self._cover.value_bytes, pieces)
 
     def _stored(self) -> HiddenUpdate:
