@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 
 from secagg.crypto import shamir
+from secagg.crypto.sealing import Gmac
 from secagg.errors import PeerError, SiteFault, UpdateError
 from secagg.protocol import messages as say
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
+from secagg.protocol.site import contribution
 from secagg.protocol.site.contribution import CHANGE, EXTRAS, Assignment, Extras, Update
+from secagg.protocol.site.machine import Progress
 from secagg.protocol.steps import Step
 from secagg.protocol.store import MemoryStore
 from secagg.protocol.wire import Signed
@@ -107,6 +110,13 @@ def test_an_update_from_a_training_that_was_never_announced_is_not_sketched():
         store.put(key, value)
     with pytest.raises(SiteFault, match="stored update is damaged"):
         federation.ask(0)
+
+
+def test_the_tag_that_outlasts_an_update_does_not_confirm_a_guess_of_it(monkeypatch):
+    monkeypatch.setattr(contribution, "Gmac", lambda key: Gmac(bytes(32)))
+    stores = [at("upload").stores["site-0"] for _ in range(2)]
+    assert stores[0].get(CHANGE) == stores[1].get(CHANGE)
+    assert len({Progress.load(store, "progress").state.tagged[1] for store in stores}) == 2
 
 
 def test_the_plain_update_is_erased_with_the_sketch_and_the_answer_can_still_be_repeated():

@@ -73,6 +73,7 @@ class Extras(Record):
 
     metrics: dict[str, tuple[float, ...]]
     # Whoever knew one site's dither could tell where the sum's rounding is that site's alone.
+    # At any width it also blinds the update's tag, which outlasts both.
     dither: bytes
 
 
