@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import threading
 import tracemalloc
 import weakref
 
@@ -16,7 +17,7 @@ from secagg import SecureMod, Task
 from secagg.config.schema import Config
 from secagg.experiments.runner import run_config
 from secagg.runs.loop import run_rounds
-from secagg.tensors import pages
+from secagg.tensors import pages, parallel
 from secagg.training.catalogue import load_trainer
 from secagg.transports.flower import records
 
@@ -58,11 +59,15 @@ def in_a_file(array, path):
 
 def test_the_coordinator_allocates_two_models_and_a_site_none(tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "LARGE_BYTES", MODEL_BYTES)
+    monkeypatch.setattr("secagg.protocol.schemes.masks.site._DRAWN_AHEAD", range(MODEL_BYTES // 4))
     answer, peaks, modules = SecureMod.__call__, {"coordinator": 0, "site": 0}, []
 
     def watched(mod, message, context, call_next):
         for array in message.content.get(records.MODEL, {}).values():  # as a stream arrives
             in_a_file(array, tmp_path / "stream")
+        for thread in threading.enumerate():
+            if getattr(thread, "function", None) is parallel._attempt:  # the coordinator's
+                thread.join(60)
         before, peak = tracemalloc.get_traced_memory()
         peaks["coordinator"] = max(peaks["coordinator"], peak)
         tracemalloc.reset_peak()

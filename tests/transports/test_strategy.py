@@ -181,6 +181,7 @@ def test_flowers_own_aggregation_counts_all_sites_and_reads_the_mean_once(fed, m
         return aggregate(contents, key)
 
     monkeypatch.setattr(flower.fedavg, "aggregate_arrayrecords", watched)
+    caplog.set_level("INFO", "flwr")
     strategy = flower.FedAvg()
     secure_run(fed, strategy)
     assert [each.flags.writeable for each in seen] == [False]
