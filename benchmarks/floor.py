@@ -1,8 +1,8 @@
 """The least that a round of the protocol could cost: its trips and its primitives, and no more.
 
-Sites and server hash, mask, sketch, sign, verify and seal as often as in a short round of 10 sites,
-around the same client as in the other rows. A site deals its sketch and computes as a juror, and
-flushes once in each trip. They parse nothing, act on no check and could not recover from a dropout.
+Sites and server hash, mask, sketch, sign, verify and encrypt as often as in a short round of 10
+sites, around the same client as in the other rows. A site deals its sketch and computes as a juror,
+and flushes once in each trip. They parse nothing, act on no check and could not survive a dropout.
 """
 
 import os
@@ -15,7 +15,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from secagg.crypto import field
 from secagg.crypto.hashing import sha256
 from secagg.crypto.masks import WORD, Mask, Masker
-from secagg.crypto.sealing import SealingKey, seal
+from secagg.crypto.sealing import decrypt, encrypt
 from secagg.crypto.shared_vectors import Sharing, blinded_products
 from secagg.crypto.signing import SigningKey, verify_once
 from secagg.protocol.derivations import model_digest
@@ -30,7 +30,7 @@ from secagg.transports.flower.transport import round_trips
 FLOORS = {
     "floor, no filter": {"train": (1, 1), "confirm": (2, 1)},
     "floor, `auto`": {"train": (1, 1), "sketch": (1, 1), "confirm": (1, 1)},
-    "floor, a jury": {"train": (1, 1), "sketch": (1, 1), "jury": (2, 1), "confirm": (1, 1)},
+    "floor, a jury": {"train": (1, 1), "sketch": (1, 1), "jury": (1, 1), "confirm": (1, 1)},
 }
 SEED, SHARE = bytes(32), bytes(12_000)
 SHARING = Sharing(degree=2, values=sketch.SIZE, blinds=11)
@@ -40,11 +40,11 @@ UNIT = 2.0**-40  # the masks do not cancel here, so the sum must barely move the
 @cache
 def keys():
     key = SigningKey.generate()
-    return key, key.sign("floor", SEED), SealingKey.from_seed(SEED)
+    return key, key.sign("floor", SEED)
 
 
 def signatures(verified, made):
-    key, signature, _ = keys()
+    key, signature = keys()
     for _ in range(verified):
         verify_once.cache_clear()
         key.public.verify(signature, "floor", SEED)
@@ -59,7 +59,7 @@ def masker(count):
 def dealt(values, jurors):
     polynomials = SHARING.polynomials(values.tolist())
     shares = SHARING.shares(polynomials, jurors)
-    sealed = [seal(keys()[2].public, share.tobytes(), b"") for share in shares]
+    sealed = [encrypt(SEED, share.tobytes()) for share in shares]
     return sealed, SHARING.proof(polynomials, SEED)
 
 
@@ -70,7 +70,7 @@ def one_dealing():
 
 def serve_as_juror(dealers):
     (sealed,), proof = one_dealing()
-    opened = b"".join(SealingKey.from_seed(SEED).unseal(sealed, b"") for _ in range(dealers))
+    opened = b"".join(decrypt(SEED, sealed) for _ in range(dealers))
     shares = field.from_bytes(opened, dealers, -1)
     SHARING.fit(0, shares, np.stack([proof] * dealers), [SEED] * dealers)
     values, blinds = SHARING.parts(shares)
@@ -98,7 +98,7 @@ def site(name, folder, sites, train, message, context):
         values = sketch.sketch(SEED, sketch.chunks_of(np.memmap(change, WORD, "r")))
         change.unlink()
         if "jury" in FLOORS[name]:
-            bulk = b"".join(dealt(values, sites)[0])
+            bulk = b"".join(dealt(values, sites)[0][1:])  # it keeps its own
     elif step == "jury":
         serve_as_juror(sites)
     signatures(*FLOORS[name][step])

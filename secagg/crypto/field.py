@@ -8,6 +8,7 @@ import math
 import secrets
 from collections.abc import Iterable
 from functools import partial, reduce
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,14 @@ from threadpoolctl import ThreadpoolController
 from secagg.crypto.hashing import SEED_BYTES, Bytes
 from secagg.crypto.masks import key_stream
 
+try:
+    kernels: Any = import_module("secagg.crypto._field")
+except ImportError:  # no C compiler built them, and NumPy gives the same results
+    kernels = None
+
 PRIME = 2**127 - 1
 ELEMENT_BYTES = 16
+SUMS = 128  # that `sums` makes of each row
 
 Elements = NDArray[np.uint16]
 
@@ -78,21 +85,38 @@ def are_within(elements: Elements, limit: int) -> NDArray[np.bool_]:
     return np.asarray((raised[..., 0] <= 2 * limit) & (raised[..., 1] == 0))
 
 
-def sums(choices: Iterable[NDArray[np.uint8]], matrices: Elements) -> Elements:
+def sums(choices: Iterable[bytes], matrices: Elements) -> Elements:
     """Return, for each row of each matrix, the sums of the elements that its `choices` pick.
 
-    Those are a matrix of zeros and ones, with a row for each sum.
+    Those are SUMS rows of bits, highest first, with a bit for each element.
     """
+    terms = matrices.shape[-2]
+    if kernels and terms % 8 == 0 and terms <= _MOST_TERMS:
+        out = np.empty((*matrices.shape[:-2], SUMS, _LIMBS), _LIMB)
+        for each in zip(choices, np.ascontiguousarray(matrices), out, strict=True):
+            kernels.sums(*each)
+        return out
+    bits = (np.unpackbits(np.frombuffer(each, np.uint8)).reshape(SUMS, -1) for each in choices)
     with _in_one_thread():
-        pairs = zip(choices, matrices, strict=True)
+        pairs = zip(bits, matrices, strict=True)
         limbs = np.stack([own.astype(float) @ rows.astype(float) for own, rows in pairs])
     return _reduced(np.moveaxis(limbs, -1, 0).astype(np.int64, order="C"))
 
 
 def matmul(left: Elements, right: Elements) -> Elements:
     """Return the product of two matrices, or of each pair in two stacks of them."""
+    if kernels and left.size and right.size and left.shape[-2] <= _MOST_TERMS:
+        return _compiled_product(left, right)
     with _in_one_thread():
         return _product(left, right)
+
+
+def _compiled_product(left: Elements, right: Elements) -> Elements:
+    *stack, terms, columns, _ = right.shape
+    left = np.broadcast_to(left, (*stack, left.shape[-3], terms, _LIMBS))
+    out = np.empty((*left.shape[:-2], columns, _LIMBS), _LIMB)
+    kernels.product(np.ascontiguousarray(left), np.ascontiguousarray(right), out, terms, columns)
+    return out
 
 
 def _product(left: Elements, right: Elements) -> Elements:
@@ -123,6 +147,9 @@ def _as_matrix(limbs: NDArray[Any], across: int, down: int = 2) -> NDArray[np.fl
 
 def _reduced(limbs: NDArray[np.int64]) -> Elements:
     """Return the elements whose limbs, on the first axis, have grown to anything below 2⁶²."""
+    if kernels:
+        kernels.reduce(limbs, out := np.empty((*limbs.shape[1:], _LIMBS), _LIMB))
+        return out
     _carry(limbs)
     _fold(limbs)
     # What is left is below twice the prime, and adding one shows whether it reaches the prime.

@@ -15,7 +15,7 @@ Part = Bytes | str | int
 def _pieces(label: str, parts: tuple[Part, ...]) -> Iterator[Bytes]:
     # Every part carries its length, so no two lists of parts give the same bytes.
     for part in (f"secagg/1/{label}", *parts):
-        data = str(part).encode() if isinstance(part, str | int) else part
+        data = str(part).encode() if isinstance(part, (str, int)) else part
         yield len(data).to_bytes(8)
         yield data
 

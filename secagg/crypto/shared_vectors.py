@@ -14,16 +14,16 @@ import math
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from secagg.crypto import field
 from secagg.crypto.field import PRIME, Elements
 from secagg.crypto.hashing import digest
 from secagg.crypto.masks import key_stream
 
-PROBES = 128  # each halves a cheat's chance
+PROBES = field.SUMS  # each halves a cheat's chance
 # The range of a mask and of a probe. A value is then at most 2⁵⁷, and 2¹¹ products cannot wrap.
 PROBE_RANGE = 2**56
 _LARGEST_SUM = 2**43  # of an honest dealer's values
@@ -70,7 +70,7 @@ class Sharing:
     def proof(self, polynomials: Sequence[Elements], challenge: bytes) -> Elements:
         """`challenge` must be a hash of commitments to all the shares."""
         probes = self._probes(polynomials[0][None], [challenge])[0]
-        factors = np.split(self._factors(challenge, probes[0])[:, None], [PROBES])
+        factors = np.split(self._factors([challenge], probes[:1])[0], [PROBES])
         combined = map(field.matmul, (probes, polynomials[1]), factors)
         return np.concatenate([probes[0], *(each[:, 0] for each in combined)])
 
@@ -83,8 +83,7 @@ class Sharing:
     ) -> list[bool]:
         """Return whether a holder's share from each dealer lies on what that dealer published."""
         opened, low, high = np.split(proofs, [PROBES, PROBES + self.degree + 1], axis=1)
-        factors = np.stack(list(map(self._factors, challenges, opened)))[:, :, None]
-        of_probes, of_blinds = np.split(factors, [PROBES], axis=1)
+        of_probes, of_blinds = np.split(self._factors(challenges, opened), [PROBES], axis=1)
         probes = self._probes(shares[:, None], challenges)[:, 0]
         equations = (
             (opened, of_probes, low, 0),
@@ -108,13 +107,16 @@ class Sharing:
         values, masks, _ = np.split(dealt, [self.values, self._low], axis=-2)
         return field.combination((1, field.sums(map(self._halves, challenges), values)), (1, masks))
 
-    def _halves(self, challenge: bytes) -> NDArray[np.uint8]:
-        drawn = key_stream(challenge).update(bytes(PROBES * self.values // 8))
-        return np.unpackbits(np.frombuffer(drawn, np.uint8)).reshape(PROBES, -1)
+    def _halves(self, challenge: bytes) -> bytes:
+        return key_stream(challenge).update(bytes(PROBES * self.values // 8))
 
-    def _factors(self, challenge: bytes, probes: Elements) -> Elements:
-        seed = digest("proof factors", challenge, probes.tobytes())
-        return np.concatenate([field.drawn(seed, PROBES + self.blinds), field.from_ints([1], 1)])
+    def _factors(self, challenges: Sequence[bytes], probes: Elements) -> Elements:
+        """Return a column for each dealer."""
+        pairs, count = zip(challenges, probes, strict=True), PROBES + self.blinds + 1
+        seeds = (digest("proof factors", challenge, own.tobytes()) for challenge, own in pairs)
+        factors = np.stack([field.drawn(seed, count, 1) for seed in seeds])
+        factors[:, -1] = field.from_ints([1], 1)
+        return factors
 
 
 def blinded_products(
@@ -134,6 +136,7 @@ def blinded_products(
     return field.combination(*((factor, each[rows, columns]) for factor, each in terms))
 
 
+@lru_cache(maxsize=8)
 def entries(vectors: int) -> tuple[np.ndarray, ...]:
     """Return the rows and columns of the distinct products. The public vector's column is last."""
     return np.triu_indices(vectors, m=vectors + 1)

@@ -28,7 +28,7 @@ def private(survey: Survey) -> Reasons:
 
     Sites that differ only in their mix of classes can be made from one another; a trigger cannot.
     """
-    precision, count = survey.precision(), len(survey.sizes)
+    precision, count = survey.precision, len(survey.sizes)
     diagonal = np.diag(precision)
     members, sums, best = np.eye(count), precision.copy(), np.zeros(count)
     for size in range(2, (count + 1) // 2):
@@ -62,7 +62,7 @@ def opposed(survey: Survey) -> Reasons:
 
 def dissenting(survey: Survey) -> Reasons:
     """Wrong labels. The trend follows an unusual honest site, but others undo an unusual liar."""
-    unexplained = survey.sizes / np.sqrt(np.diag(survey.precision()))
+    unexplained = survey.sizes / np.sqrt(np.diag(survey.precision))
     oddness = survey.average("odd", np.log(unexplained / np.median(unexplained)).clip(0, 1))
     scores = 0.3 * oddness + _shortfall(survey)
     reason = "keeps sending unusual updates that the trend does not follow: score {:.2f}"
@@ -142,7 +142,7 @@ def _gains(survey: Survey, shares: Floats) -> Floats:
     cosines, mix = survey.seen.cosines, shares * survey.sizes.clip(max=1)
     # Row i is site i and then the sites most like it.
     alike = np.argsort(-cosines - np.eye(len(mix)), axis=1)[:, : survey.group + 1]
-    blocks = survey.precision()[alike[:, :, None], alike[:, None, :]]
+    blocks = survey.precision[alike[:, :, None], alike[:, None, :]]
     # The inverse of such a block holds the inner products of what the other sites leave over.
     left_over = np.linalg.solve(blocks, mix[alike][..., None])[:, 0, 0]
     return np.asarray(survey.sizes * (cosines @ mix - left_over))

@@ -1,5 +1,7 @@
 """One round as `auto` sees it: in units of the typical site, and with what it remembers."""
 
+from functools import cached_property
+
 import numpy as np
 
 from secagg.filters.observation import Floats, Observation, cosines_to_others
@@ -41,6 +43,7 @@ class Survey:
         self.likeness = self.memory.setdefault("likeness", likeness)
         self.varied = self.memory.setdefault("closeness", closeness) < 0.7
 
+    @cached_property
     def precision(self) -> Floats:
         """1 / precision[i, i] is the part of update i that no mix of the others reproduces."""
         # Rounding can leave cosines that no vectors have, and so eigenvalues below zero.

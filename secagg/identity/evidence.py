@@ -13,8 +13,8 @@ from secagg.errors import VerificationError, printable
 
 _CODE = (".py", ".pyc", ".c", ".so", ".pyd")
 _LIBRARY = Path(__file__).parent.parent
-# It differs from one machine to the next, so in what machines compare its source stands for it.
-_BUILT_HERE = _LIBRARY / "tensors" / "_kernels.abi3.so"
+# They differ from one machine to the next, so in what machines compare their source stands in.
+_BUILT_HERE = (_LIBRARY / "tensors/_kernels.abi3.so", _LIBRARY / "crypto/_field.abi3.so")
 
 
 MAX_EVIDENCE_BYTES = 65_536  # also of an offer, and of a challenge
@@ -81,12 +81,12 @@ def software_evidence() -> Evidence:
     return Evidence("software", hash_sources([_LIBRARY], without=_BUILT_HERE))
 
 
-def hash_sources(places: Iterable[Path], without: Path | None = None) -> str:
+def hash_sources(places: Iterable[Path], without: Collection[Path] = ()) -> str:
     """Return the hash of modules' files or packages' folders, wherever they are installed."""
     parts: list[str | bytes] = []
     for place in places:
         for path in sorted(place.rglob("*") if place.is_dir() else [place], key=Path.as_posix):
-            if path.suffix in _CODE and "__pycache__" not in path.parts and path != without:
+            if path.suffix in _CODE and "__pycache__" not in path.parts and path not in without:
                 parts += [path.relative_to(place).as_posix(), path.read_bytes()]
     return f"sha256:{digest('software', *parts).hex()}"
 

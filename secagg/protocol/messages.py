@@ -351,6 +351,7 @@ class Dealt(Record):
     case: Digest
     commitments: Annotated[bytes, Field(max_length=MAX_SITES * DIGEST_BYTES)]
     proof: Annotated[bytes, Field(max_length=(PROBES + 2 * MAX_SITES) * ELEMENT_BYTES)]
+    sealed_to: Names = ()  # the jurors that gave it a key, and not that key's seed
 
 
 class SketchReport(Statement):
@@ -360,8 +361,7 @@ class SketchReport(Statement):
 
     context: Digest
     draw: Digest
-    # Sealed to a referee. For a jury, the digest of the shares that travel beside this statement.
-    sketch: bytes
+    sketch: bytes  # sealed to a referee; empty for a jury, whose shares travel beside it
     dealt: Dealt | None = Field(None, exclude_if=is_unset)
 
 

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ClassVar
 
-from secagg.crypto.hashing import SEED_BYTES, derive
+from secagg.crypto.hashing import SEED_BYTES
 from secagg.crypto.sealing import SealingKey, seal
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.judges.catalogue import JUDGES
+from secagg.protocol.judges.jury.envelope import juror_key
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.revocations import Revocations
@@ -118,7 +119,7 @@ def deal_halves(party: Party, session: Session) -> say.Halves:
     halves = {}
     for peer in party.plan.partners(party.name, session.members):
         keys = session.pair_keys(party.name, peer)
-        half, for_shares = _own_halves(session, keys)
+        half, for_shares = session.own_halves(keys)
         binding = derivations.half_binding(keys, party.name, peer)
         halves[peer] = say.Half.said(
             scope,
@@ -137,8 +138,10 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
         raise PeerError(COORDINATOR, "sent halves for another roster")
     sealing_key = SealingKey(session.sealing_key)
     # No earlier link is kept: blame goes by the halves that the coordinator delivered last.
-    links = {}
-    juror_keys = {party.name: _juror_key(party, session, party.name)} if party.plan.jury else {}
+    links, juror_keys, juror_seeds = {}, {}, {}
+    if party.plan.jury:
+        juror_keys[party.name] = _juror_key(party, session, party.name)
+        juror_seeds[party.name] = session.juror_seed(party.name, party.name)
     for peer in party.plan.partners(party.name, pair.halves):
         half = session.verify_peer(party, say.Half, pair.halves[peer], peer, pair.scope)
         keys = session.pair_keys(party.name, peer)
@@ -153,21 +156,20 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
             binding = derivations.half_binding(keys, peer, party.name)
             plain = sealing_key.unseal(half.sealed, binding)
             theirs, their_second = plain[:SEED_BYTES], plain[SEED_BYTES:]
+            seed = derivations.juror_seed(their_second)
+            if party.plan.jury and juror_key(seed).public == half.juror_key:
+                juror_seeds[peer] = seed
             committed = derivations.half_commitment(keys, peer, theirs) == half.commitment
             if committed and keys not in session.disclosed:
-                own, own_second = _own_halves(session, keys)
+                own, own_second = session.own_halves(keys)
                 seconds = {party.name: own_second, peer: their_second}
                 links[peer] = Link(
                     keys=keys,
                     halves={party.name: own, peer: theirs},
                     share_secret=derivations.pair_secret(keys, seconds),
                 )
-    return session.replace(links=links, juror_keys=juror_keys)
+    return session.replace(links=links, juror_keys=juror_keys, juror_seeds=juror_seeds)
 
 
 def _juror_key(party: Party, session: Session, dealer: str) -> bytes:
-    return SealingKey.from_seed(session.juror_seed(party.name, dealer)).public
-
-
-def _own_halves(session: Session, keys: bytes) -> tuple[bytes, bytes]:
-    return derive(session.half_seed, "half", keys), derive(session.half_seed, "second half", keys)
+    return juror_key(session.juror_seed(party.name, dealer)).public

@@ -88,10 +88,6 @@ class Link(Record):
     def secret(self) -> bytes:
         return derivations.pair_secret(self.keys, self.halves)
 
-    def mac(self, sender: str, recipient: str, kind: type[Statement], signed: Signed) -> bytes:
-        secret, label = self.share_secret, kind.label()
-        return derivations.statement_mac(secret, sender, recipient, label, signed.digest)
-
 
 class Session(CheckedRecord):
     """A member's stored view of one run: the verified roster, its keys, and its pair secrets."""
@@ -108,21 +104,32 @@ class Session(CheckedRecord):
     links: dict[str, Link] = {}
     disclosed: tuple[bytes, ...] = ()  # the keys of links whose secret was opened in a dispute
     juror_keys: dict[str, bytes] = Field({}, exclude_if=lambda keys: not keys)  # for its shares
+    juror_seeds: dict[str, bytes] = Field({}, exclude_if=lambda seeds: not seeds)  # of those keys
 
     def pair_keys(self, *pair: str) -> bytes:
         keys = {site: self.members[site].public_keys for site in pair}
         return derivations.pair_keys(self.run, keys)
 
+    def own_halves(self, keys: bytes) -> tuple[bytes, bytes]:
+        return derive(self.half_seed, "half", keys), self._second_half(keys)
+
+    def _second_half(self, keys: bytes) -> bytes:
+        return derive(self.half_seed, "second half", keys)
+
     def juror_seed(self, site: str, dealer: str) -> bytes:
-        """Return the seed of the key that opens what one dealer deals to this site, and no more."""
-        return derive(self.half_seed, "juror key", self.pair_keys(site, dealer))
+        """Return the seed that opens what one dealer deals to this site, and no more."""
+        keys = self.links[dealer].keys if dealer in self.links else self.pair_keys(site, dealer)
+        return derivations.juror_seed(self._second_half(keys))
 
     def is_over(self, party: Party) -> bool:
         return not self.sealing_key or self.plan != party.plan_digest
 
     def ended(self) -> "Session":
         """Return it without its secrets, so that a folder stolen later opens nothing of the run."""
-        return self.replace(sealing_key=b"", half_seed=b"", members={}, links={}, juror_keys={})
+        return self.unpaired().replace(sealing_key=b"", half_seed=b"", members={})
+
+    def unpaired(self) -> "Session":
+        return self.replace(links={}, juror_keys={}, juror_seeds={})
 
     def disclosing(self, peers: Collection[str]) -> "Session":
         """Return it without its secrets with those peers, which a dispute has opened."""
@@ -132,9 +139,18 @@ class Session(CheckedRecord):
 
     def with_macs(self, said: Statement, signed: Signed, readers: Collection[str]) -> Signed:
         """Spare the sites that will be shown a statement the cost of verifying its signature."""
-        linked = [peer for peer in readers if peer in self.links and len(readers) <= MAX_MACS]
-        macs = (self.links[peer].mac(said.sender, peer, type(said), signed) for peer in linked)
+        few = readers if len(readers) <= MAX_MACS else ()
+        macs = (self._mac(said.sender, peer, peer, type(said), signed) for peer in few)
         return signed.replace(macs=b"".join(macs))
+
+    def _mac(
+        self, sender: str, reader: str, peer: str, kind: type[Statement], signed: Signed
+    ) -> bytes:
+        """Return nothing if this site has no secret with `peer`, which is one of the two."""
+        if sender != reader and peer not in self.links:
+            return b""
+        secret = self.half_seed if sender == reader else self.links[peer].share_secret
+        return derivations.statement_mac(secret, sender, reader, kind.label(), signed.digest)
 
     def verify_peer(
         self, party: Party, kind: type[AnyStatement], signed: Signed, sender: str, scope: Scope
@@ -142,9 +158,9 @@ class Session(CheckedRecord):
         """Verify what the coordinator forwarded. It checks these too, so a bad one is its fault."""
         if sender not in self.members:
             raise PeerError(COORDINATOR, f"forwarded a message from {sender}, who is not enrolled")
-        link = self.links.get(sender) if kind.may_have_macs and signed.macs else None
+        has_macs = kind.may_have_macs and signed.macs
         try:
-            if link and signed.has_mac(link.mac(sender, party.name, kind, signed)):
+            if has_macs and signed.has_mac(self._mac(sender, party.name, sender, kind, signed)):
                 return kind.from_authentic(signed, sender, scope, party.site_count)
             key = VerifyingKey(self.members[sender].key)
             return kind.verify(signed, key, sender, scope, party.site_count)
@@ -273,7 +289,7 @@ def accept_roster(
     if own is None or own.sealing_key != SealingKey(session.sealing_key).public:
         raise PeerError(COORDINATOR, "sent a roster that lacks its recipient's own key")
     if digest != session.roster:
-        session = session.replace(links={}, juror_keys={})
+        session = session.unpaired()
     return session.replace(roster_version=roster.version, roster=digest, members=members)
 
 

@@ -115,7 +115,7 @@ class DiskStore:
 
     def get(self, key: str) -> Bytes | None:
         try:
-            with open(f"{self.root}/{key}", "rb", buffering=0) as file:  # noqa: PTH123
+            with (self.root / key).open("rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size < _MAPPED_BYTES:
                     return file.readall()
                 # A file is replaced and never rewritten, so what is mapped cannot change.

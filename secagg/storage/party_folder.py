@@ -1,6 +1,7 @@
 """A party's folder: the files in it, their formats, and how they become a Party."""
 
 import codecs
+import os
 import tomllib
 from functools import lru_cache
 from pathlib import Path
@@ -35,7 +36,6 @@ STATE = "state"
 
 _MAX_FILE_BYTES = 2**26
 _Model = TypeVar("_Model", bound=BaseModel)
-_signing_key = lru_cache(maxsize=16)(SigningKey)  # a site reads its key for every message
 
 
 class JsonFile(BaseModel):
@@ -69,9 +69,7 @@ class KeyFile(JsonFile):
 
     @classmethod
     def load(cls, path: Path) -> tuple[str, SigningKey]:
-        file = cls.read(path)
-        with as_config_error(f"{path} is damaged: "):
-            return file.owner, _signing_key(file.private_key)
+        return _parse_key(path, read_file(path))
 
     @classmethod
     def settle(cls, path: Path, owner: str) -> SigningKey:
@@ -82,6 +80,13 @@ class KeyFile(JsonFile):
         if found != owner:
             raise ConfigError(f"{path} is the key of {found!r}: give {owner} a folder of its own")
         return key
+
+
+@lru_cache(maxsize=16)  # a site reads its key for every message
+def _parse_key(path: Path, text: bytes) -> tuple[str, SigningKey]:
+    file = KeyFile.parse(path, text)
+    with as_config_error(f"{path} is damaged: "):
+        return file.owner, SigningKey(file.private_key)
 
 
 class OwnRoot(JsonFile):
@@ -124,10 +129,10 @@ def is_experiment(given: Path, site: Party) -> bool:
 
 
 def read_file(path: Path) -> bytes:
-    with reading_file(path):
-        if path.stat().st_size > _MAX_FILE_BYTES:
+    with reading_file(path), path.open("rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size > _MAX_FILE_BYTES:
             raise ConfigError(f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB")
-        return path.read_bytes()
+        return file.readall()
 
 
 def read_party_key(folder: Path) -> tuple[str, SigningKey]:

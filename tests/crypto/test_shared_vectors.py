@@ -21,6 +21,14 @@ EDGES = [0, 1, PRIME - 1, PRIME, PRIME + 1, 2**127 + 2**126, 2**128 - 2, 2**128 
 CHALLENGE = bytes(32)
 
 
+@pytest.fixture(autouse=True, params=["compiled", "numpy"])
+def either_kernel(request, monkeypatch):
+    if request.param == "numpy":
+        monkeypatch.setattr(field, "kernels", None)
+    elif not field.kernels:
+        pytest.skip("needs the compiled kernels")
+
+
 def raw(values, *shape):
     """Elements as a stranger may send them: not reduced."""
     return field.from_bytes(b"".join(value.to_bytes(16, "little") for value in values), *shape)
@@ -154,5 +162,23 @@ def test_wrong_shares_are_found_or_nothing_is_decoded(holders, degree):
 def test_a_large_product_is_worked_out_in_parts(monkeypatch, shape):
     monkeypatch.setattr(field, "_MOST_ENTRIES", 4)
     left, right = (np.arange(a * b).reshape(a, b) - 9 for a, b in itertools.pairwise(shape))
+    product = field.matmul(*(field.from_ints(m.ravel().tolist(), *m.shape) for m in (left, right)))
+    assert field.to_ints(product) == (left @ right).ravel().tolist()
+
+
+@pytest.mark.parametrize("terms", [8, 12, 512, 2**16, 2**16 + 8])
+def test_chosen_sums_are_those_of_integers(terms):
+    rng = np.random.default_rng(0)
+    choices = [b"\xff" * (terms // 8 + 1) + rng.bytes(16 * terms - terms // 8 - 1) for _ in "ab"]
+    values = [[2**128 - 1] * terms, [EDGES[k % len(EDGES)] for k in range(terms)]]
+    sums = field.sums(choices, raw(itertools.chain(*values), 2, 1, -1))
+    for own, row, given in zip(choices, values, sums, strict=True):
+        bits = np.unpackbits(np.frombuffer(own, np.uint8)).reshape(field.SUMS, -1)[[0, 1, -1]]
+        wanted = (sum(itertools.compress(row, each)) for each in bits)
+        assert given[0, [0, 1, -1]].tobytes() == field.from_ints(wanted, -1).tobytes()
+
+
+def test_one_matrix_multiplies_each_of_a_stack():
+    left, right = np.arange(6).reshape(1, 2, 3) - 2, np.arange(24).reshape(2, 3, 4) - 9
     product = field.matmul(*(field.from_ints(m.ravel().tolist(), *m.shape) for m in (left, right)))
     assert field.to_ints(product) == (left @ right).ravel().tolist()

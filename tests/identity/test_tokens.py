@@ -93,6 +93,6 @@ def test_the_hash_of_code_covers_c_and_compiled_modules_but_for_one_left_out(tmp
     hashes = [hash_sources([tmp_path])]
     for name in ("built.so", "source.c", "other.so"):
         (tmp_path / name).write_text("code")
-        hashes.append(hash_sources([tmp_path], without=tmp_path / "built.so"))
+        hashes.append(hash_sources([tmp_path], without=[tmp_path / "built.so"]))
     assert hashes[0] == hashes[1]
     assert len({*hashes, hash_sources([tmp_path])}) == 4

@@ -13,6 +13,7 @@ from secagg.errors import PeerError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.evidence import Evidence
+from secagg.protocol.judges.jury import envelope
 from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR
@@ -92,13 +93,13 @@ def withholds(monkeypatch):
     """Make a dealer sign for shares that do not open at those jurors."""
 
     def hostile(site, *jurors):
-        sealed = Trial._sealed
+        enclosed = Trial._enclosed
 
-        def spoilt(trial, key, dealer, juror, share):
-            is_spoilt = dealer == name(site) and juror in names(*jurors)
-            return sealed(trial, b"" if is_spoilt else key, dealer, juror, share)
+        def spoilt(trial, session, dealer, juror, share):
+            good = enclosed(trial, session, dealer, juror, share)
+            return bytes(len(good)) if dealer == name(site) and juror in names(*jurors) else good
 
-        monkeypatch.setattr(Trial, "_sealed", spoilt)
+        monkeypatch.setattr(Trial, "_enclosed", spoilt)
 
     return hostile
 
@@ -151,13 +152,13 @@ def test_as_many_colluders_as_the_shares_withstand_cannot_have_two_questions_ans
 def test_a_colluder_cannot_deal_each_juror_another_vector():
     federation = jury_of().begin(updates_of(5)).run_until("jury")
     trial, request, asked = trial_of(federation), federation.statement(), {}
-    size, report = trial.sealed_bytes, federation.replies("sketch")["site-4"]
+    size, report = trial.envelope_bytes(is_sealed=False), federation.replies("sketch")["site-4"]
     for seat in range(4):
         probe = np.eye(sketch.SIZE, dtype=np.int64)[seat]
-        dealt, sealed = trial.deal(session_of(federation, 4), "site-4", probe)
+        dealt, envelopes = trial.deal(session_of(federation, 4), "site-4", probe)
         signed = report.replace(dealt=dealt).sign(federation.parties["site-4"].key)
         forged = federation.forge(seat, reports={**request.reports, "site-4": signed})
-        bulk = bytes(forged.bulk[:-size]) + sealed[seat * size :][:size]
+        bulk = bytes(forged.bulk[:-size]) + envelopes[name(seat)]
         asked[seat] = replace(forged, bulk=bulk)
     assert opens(federation, "jury", asked) == set()
 
@@ -182,7 +183,7 @@ def test_a_juror_refuses_a_sketch_that_was_dealt_under_another_map_or_jury(other
     request = federation.run_until("jury").statement(1)
     reports = {**request.reports, "site-0": Signed.unpack(misled.message)}
     forged = federation.forge(1, reports=reports)
-    bulk = bytes(forged.bulk) + bytes(trial_of(federation).sealed_bytes)
+    bulk = bytes(forged.bulk) + bytes(trial_of(federation).envelope_bytes(is_sealed=False))
     with pytest.raises(PeerError, match="not dealt under this map"):
         federation.ask(1, replace(forged, bulk=bulk))
 
@@ -228,6 +229,18 @@ def test_the_coordinator_cannot_spoil_a_share_to_be_shown_its_key():
     request = federation.request(0)
     with pytest.raises(PeerError, match="a share that site-4 did not sign"):
         federation.ask(0, replace(request, bulk=bytes(request.bulk[:-16]) + bytes(16)))
+
+
+def test_the_coordinator_cannot_have_a_juror_believe_a_report_in_its_own_name():
+    federation = jury_of()
+    run(federation)
+    reports = federation.begin(updates_of(5)).run_until("jury").statement().reports
+    own = say.SketchReport.unpack(reports["site-0"].body)
+    forged = own.replace(dealt=own.dealt.replace(proof=bytes(len(own.dealt.proof)))).pack()
+    reports = {**reports, "site-0": reports["site-0"].replace(body=forged)}
+    assert reports["site-0"].macs
+    with pytest.raises(PeerError, match="bad message from site-0"):
+        federation.ask(0, federation.forge(0, reports=reports))
 
 
 def test_a_juror_that_was_shown_other_keys_of_a_dealer_shows_no_key():
@@ -299,15 +312,10 @@ def test_what_a_juror_holds_and_answers_is_fresh_noise_to_everyone_else():
     """Two dealings of one sketch share nothing."""
     federation = jury_of().begin(updates_of(5)).run_until("sketch")
     trial, session = trial_of(federation), session_of(federation, 0)
-    key = SealingKey.from_seed(session.juror_seed("site-0", "site-1"))
+    seed = session.juror_seed("site-0", "site-1")
     session, binding = session_of(federation, 1), trial.binding("site-1", "site-0")
-    first, second = (
-        key.unseal(
-            trial.deal(session, "site-1", np.zeros(sketch.SIZE, int))[1][: trial.sealed_bytes],
-            binding,
-        )
-        for _ in range(2)
-    )
+    dealings = (trial.deal(session, "site-1", np.zeros(sketch.SIZE, int))[1] for _ in range(2))
+    first, second = (envelope.opened(seed, d["site-0"], binding, is_sealed=False) for d in dealings)
     assert not np.any(np.frombuffer(first, "<u8") == np.frombuffer(second, "<u8"))
 
 
@@ -390,7 +398,7 @@ def test_a_complaint_must_be_of_another_dealer(denies, accused):
 def test_a_share_that_does_not_open_convicts_the_dealer_and_opens_no_other(withholds, jurors):
     withholds(4, *jurors)
     federation = jury_of().begin(updates_of(5)).run_until("confirm")
-    key = SealingKey.from_seed(federation.replies("jury")["site-0"].shown["site-4"])
+    key = envelope.juror_key(federation.replies("jury")["site-0"].shown["site-4"])
     given_to = [s for s in range(5) if session_of(federation, s).juror_keys["site-0"] == key.public]
     assert given_to == [4]
     dealt = bytes(federation.ledger.dealt("site-4"))
@@ -404,15 +412,69 @@ def test_a_share_that_does_not_open_convicts_the_dealer_and_opens_no_other(withh
     assert store.get(f"{place}/shares-site-4") == dealt
 
 
-def test_shares_other_than_those_that_a_dealer_committed_to_cost_only_that_dealer():
+@pytest.mark.parametrize(
+    ("spoil", "error"),
+    [
+        (lambda bulk: bulk[:-16] + bytes(16), "not those that it signed"),
+        (lambda bulk: bulk + b".", "wrong size"),
+        (lambda bulk: bulk[:-1], "wrong size"),
+    ],
+)
+def test_shares_other_than_those_that_a_dealer_committed_to_cost_only_that_dealer(spoil, error):
     federation = jury_of()
+    federation.tamper(4, "sketch", lambda packet: replace(packet, bulk=spoil(bytes(packet.bulk))))
+    outcome = run(federation)
+    assert tuple(outcome.weights) == names(0, 1, 2, 3)
+    assert error in outcome.excluded["site-4"]
 
-    def spoil(packet):
-        said, bulk = read(say.SketchReport, packet), bytes(len(packet.bulk))
-        digest = derivations.bulk_digest(said.context, said.sender, bulk)
-        return federation.packet("sketch", said.replace(sketch=digest), bulk)
 
-    assert tuple(run(federation.tamper(4, "sketch", spoil)).weights) == names(0, 1, 2, 3)
+def test_a_dealer_cannot_have_the_jurors_sent_more_than_its_shares():
+    outcome = run(jury_of().lie(4, "sketch", lambda said: said.replace(sketch=bytes(50_000))))
+    assert "its sketch have the wrong size" in outcome.excluded["site-4"]
+
+
+@pytest.fixture
+def gives_no_seed(monkeypatch):
+    """Make site 4 give site 0 a juror's key that does not follow from its second half."""
+    seed = Session.juror_seed
+    monkeypatch.setattr(
+        Session,
+        "juror_seed",
+        lambda own, *pair: b"x" * 32 if pair == names(4, 0) else seed(own, *pair),
+    )
+
+
+def sealed_to(federation):
+    reports = federation.replies("sketch")
+    return {site: said.dealt.sealed_to for site, said in reports.items() if said.dealt.sealed_to}
+
+
+def test_a_juror_cannot_frame_a_dealer_with_a_key_that_does_not_follow_from_its_seed(gives_no_seed):
+    federation = jury_of()
+    outcome = run(federation)
+    assert (len(outcome.weights), liars(federation), outcome.warnings) == (5, set(), ())
+    assert sealed_to(federation) == {"site-0": names(4)}
+
+
+def test_a_sealed_share_is_judged_like_any_other(gives_no_seed, denies):
+    denies(4, 0)
+    federation = jury_of()
+    assert (len(run(federation).weights), liars(federation)) == (5, set())
+    assert "a share that is right" in federation.ledger.state.jury.unheard["site-4"]
+
+
+def test_a_sealed_share_that_does_not_open_convicts_its_dealer(gives_no_seed, withholds):
+    withholds(0, 4)
+    federation = jury_of()
+    assert (len(run(federation).weights), liars(federation)) == (4, {"site-0"})
+
+
+def test_a_juror_whose_half_does_not_open_is_still_dealt_to():
+    federation = jury_of()
+    federation.lie(4, "roster", spoiled_halves(federation, [0], sealed=bytes(1200)))
+    federation.begin(updates_of(5)).run_until("confirm")
+    assert sealed_to(federation) == {"site-0": names(4)}
+    assert federation.ledger.state.jury.panel == names(*range(5))
 
 
 @pytest.mark.parametrize("key", [b"x", b"\xff" * 1216], ids=["short", "not valid"])

@@ -84,8 +84,8 @@ def test_a_steady_round_takes_one_signature_from_a_site_in_each_trip_and_verifie
     )
     assert len(federation.finish().weights) == 5
     assert signers.count(federation.parties["site-0"].key) == 4
-    # The coordinator verifies each, and each juror its own report.
-    assert (checks.count("Announcement"), checks.count("SketchReport")) == (5, 10)
+    # Only the coordinator verifies them.
+    assert (checks.count("Announcement"), checks.count("SketchReport")) == (5, 5)
 
 
 @pytest.mark.parametrize("step", ["train", "sketch"])

@@ -83,6 +83,27 @@ def test_masks_that_are_drawn_during_training_give_the_same_upload(plan, monkeyp
     assert len(uses) == 5
 
 
+@pytest.mark.parametrize("factor", [1, -5], ids=["accepts all", "rejects one"])
+def test_uploads_are_added_while_the_jury_sits_and_again_if_it_rejects_one(factor, monkeypatch):
+    slow_replies(monkeypatch)
+    sums, add_up = [], KeyStreams.add_up
+
+    def noted(*arguments):
+        sums.append(weakref.ref(total := add_up(*arguments)))
+        return total
+
+    monkeypatch.setattr(KeyStreams, "add_up", noted)
+    federation, updates = (
+        Simulator(5, rule="norm", judge="sites"),
+        [*UPDATES[:4], UPDATES[4] * factor],
+    )
+    federation.begin(updates).run_until("jury").request(0)
+    federation.run_until("confirm").request(0)
+    assert (sums[0]() is None) == (factor != 1)  # so that two sums are never held
+    assert_opens(federation, updates if factor == 1 else updates[:4])
+    assert len(sums) == 1 + (factor != 1)
+
+
 def test_if_drawing_fails_the_update_is_still_masked(monkeypatch):
     def fail(masks, size):
         raise MemoryError

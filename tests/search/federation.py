@@ -18,6 +18,7 @@ from secagg.enrolment.planning import draft_plan, parties_in_memory, site_names
 from secagg.errors import SecAggError, VerificationError
 from secagg.protocol import graph
 from secagg.protocol import messages as say
+from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR, REFEREE
 from secagg.protocol.referee.machine import Referee
@@ -74,6 +75,7 @@ class Truth:
     plain: np.ndarray | None = None
     masks: tuple = ()
     polynomials: np.ndarray | None = None
+    trial: Trial | None = None  # no secret
     locks: dict = field(default_factory=dict)  # by the answer that each shuts; no secret
 
 
@@ -147,7 +149,7 @@ def watched(setting):
     label and bytes, and the attacker signs only through `Federation.sign`.
     """
     make_masker, encode, draw = Masker.__init__, SiteRound.encoded, Sharing.polynomials
-    shut, add_keys = Lock.shut, multi_key.key_of
+    shut, add_keys, deal = Lock.shut, multi_key.key_of, Trial.deal
 
     def masker(self, masks, start=0):
         _truth.masks = tuple(masks)
@@ -168,6 +170,10 @@ def watched(setting):
         _truth.polynomials = drawn[0]
         return drawn
 
+    def dealt(self, *given):
+        _truth.trial = self
+        return deal(self, *given)
+
     def locked(self, *given):
         shut_up = shut(self, *given)
         _truth.locks[shut_up.answer] = self
@@ -187,6 +193,7 @@ def watched(setting):
         stack.enter_context(mock.patch.object(multi_key, "key_of", key_of))
         stack.enter_context(mock.patch.object(SiteRound, "encoded", encoded))
         stack.enter_context(mock.patch.object(Sharing, "polynomials", polynomials))
+        stack.enter_context(mock.patch.object(Trial, "deal", dealt))
         stack.enter_context(mock.patch.object(Lock, "shut", locked))
         if setting.reach:
             stack.enter_context(mock.patch.object(graph, "reach", lambda *_: setting.reach))

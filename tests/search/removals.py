@@ -75,8 +75,11 @@ REMOVALS = {
     ),
     "whole-total": Removal("jury", f"{_JUROR}_shares_of", "not set(accepted) <= set(held)"),
     "signed-share": Removal(
-        "jury", f"{_JUROR}_given", "not trial.is_committed(dealer, dealt, site, bulk[span])"
+        "jury",
+        f"{_JUROR}_given",
+        "not trial.is_committed(dealer, said[dealer], site, envelopes[dealer])",
     ),
+    "seed-for-each-dealer": Removal("jury", "session:Session._second_half", ", keys)", ")"),
     "lock-quorum": Removal("jury", "judges.jury.trial:Trial.lock", "self.quorum", "3"),
     "lock-transcript": Removal("jury", "derivations:lock_pad", "step, transcript, ", "step, "),
     "jury-degree": Removal(

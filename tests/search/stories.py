@@ -11,6 +11,7 @@ import numpy as np
 
 from secagg.crypto import ckks
 from secagg.crypto.hashing import digest
+from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.judges.jury.trial import Trial
@@ -330,19 +331,20 @@ class Coordinator:
 
     def _jury(self, story, twist, greedy):
         train, draw = (self._asked(story, step).said for step in (Step.TRAIN, Step.SKETCH))
-        case = Trial.of(self._terms(story), train.roster, draw, draw.digest).case
+        trial = Trial.of(self._terms(story), train.roster, draw, draw.digest)
         heard = self._heard(story, Step.SKETCH, greedy, twist.without)
         spoilt = twist.trick == "spoilt shares"
-        sealed = [np.frombuffer(reply.bulk, np.uint8) ^ spoilt for reply in heard.values()]
-        pieces = [np.array_split(each, len(case.jurors)) for each in sealed]
+        bulks = dict.fromkeys(trial.case.jurors, b"")
+        for dealer, reply in heard.items():
+            bulk = (np.frombuffer(reply.bulk, np.uint8) ^ spoilt).tobytes()
+            with suppress(VerificationError):  # it was dealt to a jury of another size
+                for juror, enclosed in trial.from_dealer(dealer, reply.said.dealt, bulk).items():
+                    bulks[juror] += enclosed
         return {
-            "case": case,
+            "case": trial.case,
             "reports": _signed(heard),
             "trend": sketch.to_bytes(np.full(sketch.SIZE, int(twist.trick == "another trend"))),
-            "bulks": {
-                juror: b"".join(each[seat].tobytes() for each in pieces)
-                for seat, juror in enumerate(case.jurors)
-            },
+            "bulks": bulks,
         }
 
     def _judge(self, story, twist, greedy):

@@ -14,12 +14,13 @@ from fractions import Fraction
 import numpy as np
 
 from secagg.crypto import field, multi_key, shamir
-from secagg.crypto.hashing import DIGEST_BYTES, SEED_BYTES
+from secagg.crypto.hashing import SEED_BYTES
 from secagg.crypto.masks import WORD, Masker
-from secagg.crypto.sealing import SealingKey, decrypt
+from secagg.crypto.sealing import decrypt
 from secagg.errors import VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.judges.jury import envelope
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.machine import latest_progress
 from secagg.protocol.steps import Step
@@ -61,7 +62,7 @@ class Tracker:
         self._fewest = plan.min_sites - plan.colluders
         self._pair_secrets = defaultdict(set)  # of both kinds, by the two sites
         self._pair_keys = {}  # public, by run and the two sites
-        self._juror_seeds = {}  # by run, juror and dealer
+        self._juror_seeds = defaultdict(set)  # by run and juror, whichever dealer they are for
         self._seeds, self._pads = set(), defaultdict(set)
         self._shares = defaultdict(dict)  # by upload and seed, then by the holder's number
         self._uploads, self._dealings, self._sums = {}, {}, []
@@ -76,7 +77,9 @@ class Tracker:
         for site in federation.colluders:
             session = federation.session(site)
             for dealer in session.juror_keys:
-                self._juror_seeds[session.run, site, dealer] = session.juror_seed(site, dealer)
+                self._juror_seeds[session.run, site].add(session.juror_seed(site, dealer))
+            for juror, seed in session.juror_seeds.items():
+                self._juror_seeds[session.run, juror].add(seed)
             for peer, link in session.links.items():
                 self._pair_secrets[frozenset((site, peer))] |= {link.secret, link.share_secret}
         for site, halves in federation.halves.items():
@@ -103,7 +106,7 @@ class Tracker:
                     raise Hole(f"{name} sent its sketch in the clear")
             case say.Products():
                 self._cases[name, said.scope] = request.case, request.reports.keys() - said.shown
-                self._juror_seeds |= {(said.run, name, d): seed for d, seed in said.shown.items()}
+                self._juror_seeds[said.run, name].update(said.shown.values())
                 self._keep_locked(reply, said.locked)
             case say.Coordinate():
                 self._keep_locked(reply, said.locked)
@@ -331,18 +334,15 @@ class Tracker:
         ]
 
     def _unsealed_points(self, dealing):
-        """Return the points of the shares that a colluder's key opens, or one that was shown."""
-        said, points = dealing.said, self._points[dealing]
-        size = len(dealing.bulk) * DIGEST_BYTES // len(said.dealt.commitments)
-        for juror in self._federation.plan.sites:
-            seed = self._juror_seeds.get((said.run, juror, said.sender))
-            if seed and size and self._is_new(dealing, seed):
-                key = SealingKey.from_seed(seed)
-                binding = derivations.juror_binding(said.dealt.case, said.sender, juror)
-                for point, span in enumerate(spans(len(dealing.bulk), size), 1):
+        """Return the points of the shares that open with a colluder's seed, or a shown one."""
+        said, trial, points = dealing.said, dealing.truth.trial, self._points[dealing]
+        for juror, enclosed in trial.from_dealer(said.sender, said.dealt, dealing.bulk).items():
+            binding, is_sealed = trial.binding(said.sender, juror), juror in said.dealt.sealed_to
+            for seed in self._juror_seeds[said.run, juror]:
+                if self._is_new(dealing, juror, seed):
                     with suppress(VerificationError):
-                        key.unseal(dealing.bulk[span], binding)
-                        points.append(point)
+                        envelope.opened(seed, bytes(enclosed), binding, is_sealed=is_sealed)
+                        points.append(trial.seat(juror) + 1)
         return points
 
     def _is_new(self, *attempt):

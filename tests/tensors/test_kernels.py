@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import secagg
+from secagg.crypto import field
 from secagg.crypto.masks import CHUNK
 from secagg.enrolment import code_pins
 from secagg.identity.evidence import hash_sources, software_evidence
@@ -97,6 +98,43 @@ def test_scaling_refuses_buffers_that_do_not_fit(values, out):
 
 
 def test_a_pin_covers_the_build_and_a_token_does_not():
-    built, library = Path(compiled.kernels.__file__), Path(secagg.__file__).parent
+    built = [Path(each.kernels.__file__) for each in (compiled, field)]
+    library = Path(secagg.__file__).parent
     assert software_evidence().measurement == hash_sources([library], without=built)
     assert code_pins._package_hash("secagg") != software_evidence().measurement
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "out", "terms", "columns"),
+    [
+        (33, 96, 48, 2, 3),
+        (32, 80, 48, 2, 3),
+        (32, 96, 32, 2, 3),
+        (32, 0, 48, 2, 3),
+        (96, 192, 144, 2, 3),
+        (32, 96, 48, 0, 3),
+        (32, 96, 48, 2, -3),
+        (32, 96, 48, 2**62, 3),
+        (32, 96, 48, 2, 2**62),
+    ],
+)
+def test_a_product_refuses_buffers_that_do_not_fit(left, right, out, terms, columns):
+    field.kernels.product(bytes(32), bytes(96), bytearray(48), 2, 3)
+    with pytest.raises(ValueError, match="do not fit"):
+        field.kernels.product(bytes(left), bytes(right), bytearray(out), terms, columns)
+
+
+@pytest.mark.parametrize(
+    ("choices", "elements", "out"),
+    [(127, 128, 2048), (0, 128, 2048), (128, 112, 2048), (128, 256, 2048), (128, 128, 2032)],
+)
+def test_sums_refuse_buffers_that_do_not_fit(choices, elements, out):
+    field.kernels.sums(bytes(128), bytes(128), bytearray(2048))
+    with pytest.raises(ValueError, match="do not fit"):
+        field.kernels.sums(bytes(choices), bytes(elements), bytearray(out))
+
+
+@pytest.mark.parametrize(("limbs", "out"), [(63, 16), (63, 15), (128, 16), (64, 32)])
+def test_reducing_refuses_buffers_that_do_not_fit(limbs, out):
+    with pytest.raises(ValueError, match="do not fit"):
+        field.kernels.reduce(bytes(limbs), bytearray(out))

@@ -20,8 +20,7 @@ class UnderOwnKeys(Cover):
     """Each site encrypts under a key of its own, which is new for every upload."""
 
     value_bytes = multi_key.VALUE_BYTES
-    repeats = False  # SEAL's noise cannot be made again
-    adds_masks = False
+    adds_masks = False  # and SEAL's noise cannot be made again
 
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
         public = derivations.ring_seed(terms.upload_context)

@@ -128,19 +128,26 @@ class Site(Responder):
         state = progress.state
         confirmed = state is not None and Step.CONFIRM in state.answers
         if step in JUROR_STEPS or (step is Step.UNMASK and progress.seat and not confirmed):
-            return self._serve(session, progress, step, request, digest, packet.bulk)
+            reply = self._serve(session, progress, step, request, digest, packet.bulk)
+            if state and request.round == progress.round:
+                Replier(self._round(session, state), None, None).tidy_up(request)
+            return reply
         if state is None or request.round != progress.round:
             raise _not_open(step, request)
-        party = self._party.in_round(state.setup.train)
-        round_ = SiteRound(party, self._store, session, request.scope, state)
-        replier = Replier(round_, assignment, progress.seat)
+        replier = Replier(self._round(session, state), assignment, progress.seat)
         if step not in state.answers:
             if packet.passenger and Step.UPLOAD not in state.answers:
-                signed = packet.riding(Step.UPLOAD).signed(say.Announcements, party.site_count)
+                signed = packet.riding(Step.UPLOAD).signed(
+                    say.Announcements, self._party.site_count
+                )
                 cohort = self._verify(Step.UPLOAD, session, signed, request.round)
                 replier.take_passenger(cohort, signed.digest)
             self._answer(replier, progress, step, request, digest)
         return replier.packet(step, request, digest)
+
+    def _round(self, session: Session, state: SiteRoundState) -> SiteRound:
+        train = state.setup.train
+        return SiteRound(self._party.in_round(train), self._store, session, train.scope, state)
 
     def _answer(
         self, replier: Replier, progress: Progress, step: Step, request: Statement, digest: bytes
@@ -177,7 +184,8 @@ class Site(Responder):
                 self._close(progress)
                 progress = progress.closed().replace(round=request.round)
             juror = Juror(self._party, self._store, session, request.scope, seat)
-            said = juror.answer(request, digest, bulk)
+            kept = progress.state.own_envelope if progress.state else b""
+            said = juror.answer(request, digest, bulk, kept)
             answer = Answer(request=digest, reply=said.sign(self._party.key).pack())
             seat = juror.state.replace(answers={**seat.answers, step.value: answer})
             progress.replace(seat=seat, answers=progress.answers + 1).save(self._store, PROGRESS)

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Collection
 from contextlib import nullcontext
 
-from secagg.crypto.hashing import SEED_BYTES, Bytes
-from secagg.errors import PeerError
+from secagg.crypto.hashing import SEED_BYTES, Bytes, sha256
+from secagg.errors import PeerError, SiteFault
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.admission import objection
@@ -35,7 +35,7 @@ class Replier:
         self.round, self.seat = round_, seat
         self._assignment = assignment
         self._scheme = SCHEMES[round_.party.plan.scheme].site(round_)
-        self._hidden: Bytes | None = None  # the upload, if it has just been made
+        self._fresh: Bytes = b""  # the upload or the shares, if they have just been made
 
     def answer(self, step: Step, request: Statement, digest: bytes, uploaded: bytes = b"") -> None:
         """`uploaded` holds the subjects of the site's earlier uploads."""
@@ -77,15 +77,25 @@ class Replier:
         """Return the stored answer to this request, with all that travels beside it."""
         state = self.round.state
         reply, passenger = state.answers[step].repeat(digest, step), state.answers[step].passenger
-        self._scheme.after_answer(request)
+        self.tidy_up(request)
         if step is Step.TRAIN and Step.UPLOAD in state.answers:
             passenger = b""  # it has either served or been replaced
-        bulk: Bytes | None = None
+        bulk: Bytes = b""
         if step is Step.UPLOAD or (step is Step.TRAIN and passenger):
-            bulk = self._hidden or self._scheme.hidden_again()
-        elif step is Step.SKETCH:
-            bulk = self.round.store.get(_DEALT)
-        return Packet(step, request.round, reply, bulk or b"", passenger)
+            bulk = self._fresh or self._scheme.hidden_again()
+        elif step is Step.SKETCH and state.dealt:
+            bulk = self._fresh or self._dealt_again()
+        return Packet(step, request.round, reply, bulk, passenger)
+
+    def tidy_up(self, request: Statement) -> None:
+        """Erase what the site no longer needs, now that its answer to this request is stored."""
+        self._scheme.after_answer(request)
+
+    def _dealt_again(self) -> Bytes:
+        dealt = self.round.store.get(_DEALT) or b""
+        if sha256(dealt) != self.round.state.dealt:
+            raise SiteFault("the shares of its sketch have been lost or erased")
+        return dealt
 
     def _note(self, step: Step, request: bytes, reply: bytes, passenger: bytes = b"") -> None:
         answer = Answer(request=request, reply=reply, passenger=passenger)
@@ -163,7 +173,7 @@ class Replier:
         round_.change(self_seed=secrets.token_bytes(SEED_BYTES))
         hidden, fields = self._scheme.hide()
         round_.change(upload=hidden.digest)
-        self._hidden, context = hidden.value, round_.terms.upload_context
+        self._fresh, context = hidden.value, round_.terms.upload_context
         return round_.say(say.Upload, context=context, hidden=hidden.digest, **fields)
 
     def _report_sketch(self, draw: say.Draw, digest: bytes) -> say.SketchReport:
@@ -181,5 +191,8 @@ class Replier:
         round_.change(drawn_uploads=draw.uploads, sketch_seed=seed)
         said, dealt = JUDGES[party.plan.judge].report(round_, draw, digest, values)
         if dealt:
-            round_.store.put(_DEALT, dealt)
+            self._fresh = dealt
+            round_.change(dealt=sha256(dealt))  # which shows if a power cut has torn them
+            with round_.store.writer(_DEALT, len(dealt), durable=False) as keep:
+                keep(dealt)
         return said

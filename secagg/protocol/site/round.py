@@ -39,6 +39,8 @@ class SiteRoundState(Record):
     upload: bytes = b""
     drawn_uploads: dict[str, bytes] | None = None
     sketch_seed: bytes = b""
+    own_envelope: bytes = Field(b"", exclude_if=is_unset)  # its share of its own sketch
+    dealt: bytes = Field(b"", exclude_if=is_unset)  # the digest of the other jurors' shares
     accepted: tuple[str, ...] = ()
     transcript: bytes = b""
     claim_hashes: dict[str, bytes] = {}

@@ -140,12 +140,12 @@ def _round_trips(
                 del reply
         if timeout is not None and elapsed >= timeout:
             break
-        if len(waiting) == before:
-            # Over a network a poll costs the server too, so most of the time is spent not polling.
-            polling = time.monotonic() - started - elapsed
-            # A step ends with its last reply, so the fewer are due the sooner it asks.
-            pause = _PAUSE_PER_REPLY * min(len(waiting), 10) * max(elapsed, 1)
-            time.sleep(min(max(pause, 4 * polling), _LONGEST_PAUSE))
+        spent = time.monotonic() - started - elapsed
+        # A step ends with its last reply, so the fewer are due the sooner it asks.
+        pause = _PAUSE_PER_REPLY * min(len(waiting), 10) * max(elapsed, 1)
+        # Over a network a poll costs the server too, so most of the time is spent not polling.
+        pause = max(pause, 4 * spent) if len(waiting) == before else max(pause - spent, 0)
+        time.sleep(min(pause, _LONGEST_PAUSE))
     for request in waiting.values():
         yield request, Failure(f"late: no reply within {timeout:g} s")
 

@@ -8,15 +8,15 @@ import numpy as np
 from secagg.crypto import field
 from secagg.crypto.field import ELEMENT_BYTES
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.sealing import ENCRYPT_OVERHEAD, SealingKey
+from secagg.crypto.sealing import ENCRYPT_OVERHEAD
 from secagg.errors import PeerError, RoundAborted, Stalled, VerificationError
-from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import Directory
 from secagg.protocol.coordinator.enrolment import signed_half
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import scaled_trends
 from secagg.protocol.judges.interface import AddsUp, Judge, decide_here
+from secagg.protocol.judges.jury.envelope import juror_key
 from secagg.protocol.judges.jury.findings import Agreement, Products, agreed_products, agreement
 from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.judges.verdict import Submission
@@ -26,7 +26,6 @@ from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step
 from secagg.protocol.wire import Packet, Signed, Statement
 from secagg.tensors import sketch
-from secagg.tensors.layout import spans
 
 _STILL_SERVE = (Cause.UNFIT, Cause.REJECTED, Cause.QUARANTINED, Cause.SUSPENDED, Cause.BENCHED)
 _OTHER_JUDGE = 'or sign a plan with judge = "coordinator" or a referee'
@@ -76,10 +75,10 @@ class JuryJudge(Judge):
         trial = Trial.of(round_.terms, round_.session.roster, draw, digest)
         if (size := len(trial.case.jurors)) < plan.fewest_jurors:
             raise PeerError(COORDINATOR, f"seated {size} jurors, and not {plan.fewest_jurors}")
-        dealt, sealed = trial.deal(round_.session, round_.site, values)
-        bound = derivations.bulk_digest(context, round_.site, sealed)
-        said = round_.say(say.SketchReport, context=context, draw=digest, sketch=bound, dealt=dealt)
-        return said, sealed
+        dealt, envelopes = trial.deal(round_.session, round_.site, values)
+        round_.change(own_envelope=envelopes.pop(round_.site, b""))
+        said = round_.say(say.SketchReport, context=context, draw=digest, sketch=b"", dealt=dealt)
+        return said, b"".join(envelopes.values())
 
     def before_draw(self, ledger: Ledger) -> None:
         """Name the reserves. Or hostile sites could shrink the jury by getting others rejected."""
@@ -116,17 +115,16 @@ class JuryJudge(Judge):
 
     def report_bytes(self, ledger: Ledger) -> int:
         trial = _trial(ledger)
-        return len(trial.case.jurors) * trial.sealed_bytes
+        return len(trial.case.jurors) * trial.envelope_bytes(is_sealed=True)
 
     def bulks(self, ledger: Ledger, step: Step) -> Mapping[str, Bytes]:
         if step is not Step.JURY:
             return {}
         trial = _trial(ledger)
         shares = {juror: bytearray() for juror in trial.case.jurors}
-        for sealed in map(ledger.dealt, ledger.present()):
-            places = spans(len(sealed), trial.sealed_bytes)
-            for own, span in zip(shares.values(), places, strict=True):
-                own += sealed[span]
+        for dealer in ledger.present():
+            for juror, enclosed in _dealing(ledger, trial, dealer)[1].items():
+                shares[juror] += enclosed
         return shares
 
     def check_reply(self, ledger: Ledger, reply: Statement, packet: Packet) -> None:
@@ -263,14 +261,15 @@ def _request(ledger: Ledger) -> Statement:
 
 
 def _check_dealing(trial: Trial, said: say.SketchReport, bulk: Bytes) -> None:
-    dealt, jurors, dealer = trial.dealt_in(said), trial.case.jurors, said.sender
-    if len(bulk) != len(jurors) * trial.sealed_bytes:
-        raise VerificationError("it does not deal a share to each juror")
-    places = zip(jurors, spans(len(bulk), trial.sealed_bytes), strict=True)
-    if derivations.bulk_digest(said.context, dealer, bulk) != said.sketch or not all(
-        trial.is_committed(dealer, dealt, juror, bulk[span]) for juror, span in places
-    ):
+    dealt, dealer = trial.dealt_in(said), said.sender
+    envelopes = trial.from_dealer(dealer, dealt, bulk)
+    if not all(trial.is_committed(dealer, dealt, *each) for each in envelopes.items()):
         raise VerificationError("its shares are not those that it signed")
+
+
+def _dealing(ledger: Ledger, trial: Trial, dealer: str) -> tuple[say.Dealt, dict[str, Bytes]]:
+    dealt = trial.dealt_in(ledger.reply(say.SketchReport, dealer))
+    return dealt, trial.from_dealer(dealer, dealt, ledger.dealt(dealer))
 
 
 def _check_products(ledger: Ledger, said: say.Products) -> None:
@@ -281,12 +280,11 @@ def _check_products(ledger: Ledger, said: say.Products) -> None:
     if len(said.locked.answer) != trial.products_bytes(held) + ENCRYPT_OVERHEAD:
         raise VerificationError("its products have the wrong size")
     for dealer, seed in said.shown.items():
-        key = SealingKey.from_seed(seed)
-        if key.public != say.Half.unpack(signed_half(ledger.store, juror, dealer).body).juror_key:
+        half = say.Half.unpack(signed_half(ledger.store, juror, dealer).body)
+        if juror_key(seed).public != half.juror_key:
             raise VerificationError(f"it accuses {dealer} with a key that it never gave to it")
-        dealt = trial.dealt_in(ledger.reply(say.SketchReport, dealer))
-        sealed = ledger.dealt(dealer)[trial.seat(juror) * trial.sealed_bytes :]
-        if trial.good_shares(juror, {dealer: (dealt, sealed[: trial.sealed_bytes], key)}):
+        dealt, envelopes = _dealing(ledger, trial, dealer)
+        if trial.good_shares(juror, {dealer: (dealt, envelopes[juror], seed)}):
             raise VerificationError(f"it accuses {dealer} with a share that is right")
 
 

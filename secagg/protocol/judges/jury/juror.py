@@ -11,7 +11,6 @@ import numpy as np
 from secagg.crypto import field
 from secagg.crypto.field import Elements
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.sealing import SealingKey
 from secagg.crypto.shared_vectors import blinded_products
 from secagg.errors import PeerError
 from secagg.protocol import derivations
@@ -22,7 +21,6 @@ from secagg.protocol.steps import Step
 from secagg.protocol.turn import Answer, Turn
 from secagg.protocol.wire import Record, Statement, stored
 from secagg.tensors import sketch
-from secagg.tensors.layout import spans
 
 SHARES = "jury"  # the key of its share of each sketch, which it keeps until its next round
 
@@ -43,10 +41,11 @@ class Juror(Turn[Seat]):
     def _trial(self) -> Trial:
         return Trial(self.party.plan, self.state.case)
 
-    def answer(self, request: Statement, digest: bytes, bulk: Bytes) -> Statement:
+    def answer(self, request: Statement, digest: bytes, bulk: Bytes, kept: bytes) -> Statement:
+        """`kept` is the envelope that this site dealt to itself, if any."""
         match request:
             case say.ProductsRequest():
-                return self._products(request, digest, bulk)
+                return self._products(request, digest, bulk, kept)
             case say.CoordinateRequest():
                 return self._reveal(request, digest)
             case say.Quorum():
@@ -75,17 +74,18 @@ class Juror(Turn[Seat]):
             return b""
         return field.total(shares).tobytes()
 
-    def _products(self, request: say.ProductsRequest, digest: bytes, bulk: Bytes) -> say.Products:
+    def _products(
+        self, request: say.ProductsRequest, digest: bytes, bulk: Bytes, kept: bytes
+    ) -> say.Products:
         trial, case, site = self._trial, self.state.case, self.party.name
         if trial.plan.judge != SITES or site not in case.jurors:
             raise PeerError(COORDINATOR, "asked this site to judge, though it is on no jury")
-        sizes = len(request.reports) * trial.sealed_bytes, case.groups * sketch.BYTES
-        if (len(bulk), len(request.trend)) != sizes:
-            raise PeerError(COORDINATOR, "sent shares or a trend of the wrong size")
+        if len(request.trend) != case.groups * sketch.BYTES:
+            raise PeerError(COORDINATOR, "sent a trend of the wrong size")
         # Under another roster an honest dealer's share would not open, and its key would be shown.
         if case.roster != self.session.roster:
             raise PeerError(COORDINATOR, "brought a case on another roster")
-        given = self._given(request, bulk)
+        given = self._given(request, bulk, kept)
         held, products = trial.good_shares(site, given), b""
         if held:
             values, blinds = trial.sharing.parts(np.stack(list(held.values())))
@@ -98,20 +98,22 @@ class Juror(Turn[Seat]):
         return self.say(say.Products, request=digest, shown=shown, locked=locked)
 
     def _given(
-        self, request: say.ProductsRequest, bulk: Bytes
-    ) -> dict[str, tuple[say.Dealt, Bytes, SealingKey]]:
-        """Return each dealer's word, its sealed share and the key to that, in the case's order."""
+        self, request: say.ProductsRequest, bulk: Bytes, kept: bytes
+    ) -> dict[str, tuple[say.Dealt, Bytes, bytes]]:
+        """Return each dealer's word, its envelope and the seed to that, in the case's order."""
         trial, site, given = self._trial, self.party.name, {}
-        places = spans(len(bulk), trial.sealed_bytes)
-        for (dealer, signed), span in zip(request.reports.items(), places, strict=True):
-            # Products with a sketch under another map would give that site's update away.
-            dealt = trial.dealt_in(self.verify_peer(say.SketchReport, signed, dealer))
-            # Or the coordinator could spoil a share, and be shown the key to the true one.
-            if not trial.is_committed(dealer, dealt, site, bulk[span]):
+        # Products with a sketch under another map would give that site's update away.
+        said = {
+            dealer: trial.dealt_in(self.verify_peer(say.SketchReport, signed, dealer))
+            for dealer, signed in request.reports.items()
+        }
+        envelopes = {site: kept, **trial.for_juror(site, said, bulk)}
+        for dealer in filter(said.__contains__, trial.case.dealers):
+            # Or the coordinator could spoil a share, and be shown the seed to the true one.
+            if not trial.is_committed(dealer, said[dealer], site, envelopes[dealer]):
                 raise PeerError(COORDINATOR, f"forwarded a share that {dealer} did not sign")
-            key = SealingKey.from_seed(self.session.juror_seed(site, dealer))
-            given[dealer] = dealt, bulk[span], key
-        return {dealer: given[dealer] for dealer in trial.case.dealers if dealer in given}
+            given[dealer] = said[dealer], envelopes[dealer], self.session.juror_seed(site, dealer)
+        return given
 
     def _blinded(self, values: Elements, blinds: Elements, trend: bytes) -> bytes:
         case, seat = self.state.case, self._trial.seat(self.party.name)

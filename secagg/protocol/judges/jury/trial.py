@@ -4,15 +4,16 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 from secagg.crypto import field
 from secagg.crypto.field import ELEMENT_BYTES, Elements
 from secagg.crypto.hashing import DIGEST_BYTES, Bytes
-from secagg.crypto.sealing import SEAL_OVERHEAD, SealingKey, seal
 from secagg.crypto.shared_vectors import Sharing, entries
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
+from secagg.protocol.judges.jury import envelope
 from secagg.protocol.lock import Lock
 from secagg.protocol.plan import COORDINATOR, Plan
 from secagg.protocol.session import Session
@@ -69,9 +70,8 @@ class Trial:
         groups, blinds = self.case.groups, len(self.case.dealers) + 1
         return Sharing(self.degree, groups * sketch.SIZE, groups * blinds)
 
-    @property
-    def sealed_bytes(self) -> int:
-        return self.sharing.share_size * ELEMENT_BYTES + SEAL_OVERHEAD
+    def envelope_bytes(self, *, is_sealed: bool) -> int:
+        return self.sharing.share_size * ELEMENT_BYTES + envelope.overhead(is_sealed=is_sealed)
 
     def products_bytes(self, dealers: int) -> int:
         return self.case.groups * len(entries(dealers)[0]) * ELEMENT_BYTES
@@ -83,28 +83,44 @@ class Trial:
         transcript = derivations.jury_request(self.digest, request)
         return Lock(step, transcript, self.case.jurors, self.quorum)
 
-    def deal(self, session: Session, dealer: str, values: sketch.Sketch) -> tuple[say.Dealt, bytes]:
-        """Return what a dealer signs of its shares, and the shares, each sealed to its juror."""
+    def deal(
+        self, session: Session, dealer: str, values: sketch.Sketch
+    ) -> tuple[say.Dealt, dict[str, bytes]]:
+        """Return what a dealer signs of its shares, and each juror's envelope."""
         if unknown := set(self.case.jurors) - session.juror_keys.keys():
             raise PeerError(COORDINATOR, f"seated {min(unknown)}, and has not forwarded its key")
+        sealed_to = tuple(juror for juror in self.case.jurors if juror not in session.juror_seeds)
         while True:
             polynomials = self.sharing.polynomials(values.tolist())
             rows = self.sharing.shares(polynomials, len(self.case.jurors))
-            sealed = {
-                juror: self._sealed(session.juror_keys[juror], dealer, juror, row)
+            envelopes = {
+                juror: self._enclosed(session, dealer, juror, row)
                 for juror, row in zip(self.case.jurors, rows, strict=True)
             }
-            commitments = b"".join(self.commitment(dealer, *each) for each in sealed.items())
+            commitments = b"".join(self.commitment(dealer, *each) for each in envelopes.items())
             proof = self.sharing.proof(polynomials, self.challenge(dealer, commitments))
             if self.sharing.hides(proof):
-                dealt = say.Dealt(case=self.digest, commitments=commitments, proof=proof.tobytes())
-                return dealt, b"".join(sealed.values())
+                said = {"commitments": commitments, "proof": proof.tobytes()}
+                return say.Dealt(case=self.digest, sealed_to=sealed_to, **said), envelopes
 
-    def _sealed(self, key: bytes, dealer: str, juror: str, share: Elements) -> bytes:
-        try:
-            return seal(key, share.tobytes(), self.binding(dealer, juror))
-        except VerificationError:  # no seed gives such a key, so its juror cannot complain
-            return bytes(self.sealed_bytes)
+    def _enclosed(self, session: Session, dealer: str, juror: str, share: Elements) -> bytes:
+        public, seed = session.juror_keys[juror], session.juror_seeds.get(juror)
+        return envelope.enclose(public, seed, share.tobytes(), self.binding(dealer, juror))
+
+    def from_dealer(self, dealer: str, dealt: say.Dealt, bulk: Bytes) -> dict[str, Bytes]:
+        """Return the envelopes that a dealer sent, by juror. It keeps its own."""
+        return self._cut(bulk, {j: j in dealt.sealed_to for j in self.case.jurors if j != dealer})
+
+    def for_juror(self, juror: str, said: Mapping[str, say.Dealt], bulk: Bytes) -> dict[str, Bytes]:
+        """Return the envelopes that a juror was sent, by dealer."""
+        return self._cut(bulk, {d: juror in own.sealed_to for d, own in said.items() if d != juror})
+
+    def _cut(self, bulk: Bytes, are_sealed: Mapping[str, bool]) -> dict[str, Bytes]:
+        ends = [0, *accumulate(self.envelope_bytes(is_sealed=is_) for is_ in are_sealed.values())]
+        if len(bulk) != ends[-1]:
+            raise VerificationError("its shares have the wrong size")
+        pieces = (memoryview(bulk)[start:stop] for start, stop in pairwise(ends))
+        return dict(zip(are_sealed, pieces, strict=True))
 
     def dealt_in(self, report: say.SketchReport) -> say.Dealt:
         """Return a report's word on its shares, if they are for this very case."""
@@ -112,25 +128,28 @@ class Trial:
         if dealt is None or dealt.case != self.digest or report.sender not in self.case.dealers:
             raise VerificationError("it was not dealt under this map, or not to this jury")
         sizes = len(self.case.jurors) * DIGEST_BYTES, self.sharing.proof_size * ELEMENT_BYTES
-        if (len(dealt.commitments), len(dealt.proof)) != sizes:
-            raise VerificationError("its commitments or its proof have the wrong size")
+        if (len(dealt.commitments), len(dealt.proof)) != sizes or report.sketch:
+            raise VerificationError("its commitments, its proof or its sketch have the wrong size")
         return dealt
 
-    def is_committed(self, dealer: str, dealt: say.Dealt, juror: str, sealed: Bytes) -> bool:
+    def is_committed(self, dealer: str, dealt: say.Dealt, juror: str, enclosed: Bytes) -> bool:
         signed = dealt.commitments[self.seat(juror) * DIGEST_BYTES :][:DIGEST_BYTES]
-        return self.commitment(dealer, juror, sealed) == signed
+        return self.commitment(dealer, juror, enclosed) == signed
 
     def good_shares(
-        self, juror: str, given: Mapping[str, tuple[say.Dealt, Bytes, SealingKey]]
+        self, juror: str, given: Mapping[str, tuple[say.Dealt, Bytes, bytes]]
     ) -> dict[str, Elements]:
-        """Return each dealer's share that opens under its key, and lies on that dealer's proof.
+        """Return each dealer's share that opens with its seed, and lies on that dealer's proof.
 
         A juror and the coordinator both go by this, so a complaint is true for both or for neither.
         """
         opened = {}
-        for dealer, (_, sealed, key) in given.items():
+        for dealer, (own, enclosed, seed) in given.items():
+            binding, is_sealed = self.binding(dealer, juror), juror in own.sealed_to
             with suppress(VerificationError):
-                opened[dealer] = key.unseal(bytes(sealed), self.binding(dealer, juror))
+                opened[dealer] = envelope.opened(
+                    seed, bytes(enclosed), binding, is_sealed=is_sealed
+                )
         if not opened:
             return {}
         dealt = {dealer: given[dealer][0] for dealer in opened}
@@ -140,8 +159,8 @@ class Trial:
         fit = self.sharing.fit(self.seat(juror), shares, proofs, challenges)
         return {d: share for d, share, fits in zip(opened, shares, fit, strict=True) if fits}
 
-    def commitment(self, dealer: str, juror: str, sealed: Bytes) -> bytes:
-        return derivations.sketch_share(self.digest, dealer, juror, sealed)
+    def commitment(self, dealer: str, juror: str, enclosed: Bytes) -> bytes:
+        return derivations.sketch_share(self.digest, dealer, juror, enclosed)
 
     def challenge(self, dealer: str, commitments: bytes) -> bytes:
         return derivations.dealing_challenge(self.digest, dealer, commitments)

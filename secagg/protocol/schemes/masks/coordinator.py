@@ -65,8 +65,13 @@ class MasksAtCoordinator(CoordinatorPart):
         return Investigation(ledger).requests(step, parties)
 
     def work_ahead(self, step: Step) -> None:
-        if step is Step.CONFIRM and not self.ledger.terms.relayed_words:
-            self._hidden_sum(self.ledger.accepted).begin(self.ledger.terms.size)
+        ledger = self.ledger
+        if step not in (Step.JURY, Step.CONFIRM) or ledger.terms.relayed_words:
+            return
+        sites = present = ledger.present()  # most verdicts accept all, so a jury's is not awaited
+        if step is Step.CONFIRM and set(sites := ledger.accepted) != set(present):
+            self._hidden_sum(present).made()  # which frees it
+        self._hidden_sum(sites).begin(ledger.terms.size)
 
     def check_reply(self, reply: Statement, packet: Packet) -> None:
         ledger = self.ledger

@@ -22,8 +22,8 @@ class Cover(ABC):
     """A cover must be linear in the seeds' masks, so that a pair's two cancel in a sum."""
 
     value_bytes: ClassVar[int]  # in an upload
-    repeats: ClassVar[bool]  # whether the same seeds give the same bytes, or else they are stored
-    adds_masks: ClassVar[bool]  # whether an upload is the vector plus its masks' key streams
+    # Whether an upload is the vector plus its masks' key streams. Any other cannot be made again.
+    adds_masks: ClassVar[bool]
 
     @abstractmethod
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
@@ -41,7 +41,7 @@ class Cover(ABC):
 class KeyStreams(Cover):
     """Each mask is a key stream, which is added to the vector modulo 2³²."""
 
-    value_bytes, repeats, adds_masks = WORD.itemsize, True, True
+    value_bytes, adds_masks = WORD.itemsize, True
 
     def hide(self, terms: Terms, masks: Iterable[Mask], chunks: Iterable[Words]) -> Iterator[Bytes]:
         masker = Masker(masks)

@@ -124,7 +124,8 @@ class MasksAtSite(SitePart):
     def __init__(self, round_: SiteRound, cover: Cover) -> None:
         super().__init__(round_)
         self._cover = cover
-        self._drawn: dict[tuple[object, ...], Ahead[Words]] = {}  # by the size and the masks
+        self._drawn: Ahead[Words] | None = None
+        self._drawn_for: tuple[object, ...] = ()  # the size and the masks
 
     @property
     def _masking(self) -> Masking:
@@ -138,18 +139,20 @@ class MasksAtSite(SitePart):
         terms = Terms(party.plan, party.plan_digest, round_.state.setup.replace(early=True))
         if self._cover.adds_masks and terms.layout.size in _DRAWN_AHEAD:
             _, *shared = Masking(terms, round_.site, b"", round_.session.links).masks()
-            ahead = self._drawn[terms.size, *shared] = Ahead(partial(sum_of, shared, terms.size))
-            ahead.begin(terms.size, _BRIEF_TRAINING)
+            self._drawn_for = terms.size, *shared
+            self._drawn = Ahead(partial(sum_of, shared, terms.size))
+            self._drawn.begin(terms.size, _BRIEF_TRAINING)
         try:
             yield
         finally:
-            while self._drawn:  # it has not uploaded, or it has failed
-                self._drawn.popitem()[1].made()
+            if self._drawn:  # in case it has not uploaded, or has failed
+                self._drawn.made()
+            self._drawn, self._drawn_for = None, ()
 
     def hide(self) -> tuple[HiddenUpdate, dict[str, object]]:
         masking = self._masking
         hidden = self._masked(masking)
-        if not self._cover.repeats:  # if a power cut tears it, its digest shows that
+        if not self._cover.adds_masks:  # if a power cut tears it, its digest shows that
             with self.round.store.writer(
                 contribution.UPLOAD, len(hidden.value), durable=False
             ) as keep:
@@ -166,7 +169,7 @@ class MasksAtSite(SitePart):
     def hidden_again(self) -> Bytes:
         if self._is_done_with_update:
             raise PeerError(COORDINATOR, "asked again for an upload that has been erased")
-        hidden = self._masked(self._masking) if self._cover.repeats else self._stored()
+        hidden = self._masked(self._masking) if self._cover.adds_masks else self._stored()
         # Two different uploads under the same masks would give away their difference.
         if hidden.digest != self.round.state.upload:
             raise SiteFault("its stored update is damaged")
@@ -197,8 +200,11 @@ class MasksAtSite(SitePart):
             round_.session.disclosing(request.claims).save(round_.store, SESSION)
         if self._is_done_with_update and Step.CONFIRM in round_.state.answers:
             round_.store.erase(contribution.KEY)
-        elif self._is_done_with_update:  # but what it dealt to the jury may be asked for again
-            contribution.erase_plain(round_.store)
+        # A dealer's sketch is already the longer step, so it leaves this until it sits as a juror.
+        elif self._is_done_with_update and not (
+            isinstance(request, say.Draw) and round_.state.dealt
+        ):
+            contribution.erase_plain(round_.store)  # what it dealt may be asked for again
 
     @property
     def _is_done_with_update(self) -> bool:
@@ -213,7 +219,7 @@ class MasksAtSite(SitePart):
 
     def _masked(self, masking: Masking) -> HiddenUpdate:
         round_, terms, (own, *shared) = self.round, self.round.terms, masking.masks()
-        ahead = self._drawn.get((terms.size, *shared))
+        ahead = self._drawn if self._drawn_for == (terms.size, *shared) else None
         if ahead and (drawn := ahead.made()) is not None:
             pieces = self._cover.hide(terms, [own], round_.encoded())
             return HiddenUpdate.on_top_of(round_, drawn, pieces)
