@@ -21,6 +21,7 @@ from secagg.cli import (
     serving,
     using,
 )
+from secagg.crypto import field
 from secagg.engines.switches import SWITCHES, spare_the_collector
 from secagg.errors import SecAggError
 from secagg.tensors import compiled
@@ -30,7 +31,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 def _show_version(asked: bool) -> None:
     if asked:
-        loops = "compiled kernels" if compiled.kernels else "NumPy alone"
+        loops = "compiled kernels" if compiled.kernels and field.kernels else "NumPy alone"
         print(f"secagg {metadata.version('secagg')}, with {loops}")
         raise typer.Exit
 

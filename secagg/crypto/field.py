@@ -112,8 +112,9 @@ def matmul(left: Elements, right: Elements) -> Elements:
 
 
 def _compiled_product(left: Elements, right: Elements) -> Elements:
-    *stack, terms, columns, _ = right.shape
-    left = np.broadcast_to(left, (*stack, left.shape[-3], terms, _LIMBS))
+    *_, terms, columns, _ = right.shape
+    stack = np.broadcast_shapes(left.shape[:-3], right.shape[:-3])
+    left, right = (np.broadcast_to(each, (*stack, *each.shape[-3:])) for each in (left, right))
     out = np.empty((*left.shape[:-2], columns, _LIMBS), _LIMB)
     kernels.product(np.ascontiguousarray(left), np.ascontiguousarray(right), out, terms, columns)
     return out

@@ -150,14 +150,6 @@ def juror_binding(case: bytes, dealer: str, juror: str) -> bytes:
     return frame("for a juror", case, dealer, juror)
 
 
-def juror_seed(second_half: bytes) -> bytes:
-    return derive(second_half, "juror seed")
-
-
-def juror_key_seed(seed: bytes) -> bytes:
-    return derive(seed, "juror key")
-
-
 def envelope_key(seed: bytes, binding: bytes) -> bytes:
     return derive(seed, "envelope key", binding)
 

@@ -135,9 +135,9 @@ class Half(Statement):
 
     recipient: Name
     keys: Digest  # of both sites' public keys
-    sealed: Annotated[bytes, _exactly(2 * SEED_BYTES + sealing.SEAL_OVERHEAD)]
+    sealed: bytes  # under a jury, with the seed of the juror's key
     commitment: Digest
-    # Under a jury: to this key the recipient, and nobody else, seals its shares for the sender.
+    # Under a jury: the key to the shares that the recipient, and nobody else, deals to the sender.
     juror_key: bytes | None = Field(None, max_length=sealing.PUBLIC_KEY_BYTES, exclude_if=is_unset)
 
     @classmethod
@@ -152,6 +152,9 @@ class Half(Statement):
         # A release without juries would refuse a request that enclosed a longer one.
         if half.juror_key is None and len(signed.body) > 2 * KIB:
             raise VerificationError("it is too long for a half with no juror's key")
+        seeds = (2, 3) if half.juror_key else (2,)
+        if len(half.sealed) not in (count * SEED_BYTES + sealing.SEAL_OVERHEAD for count in seeds):
+            raise VerificationError("what it seals has the wrong size")
         return half
 
 

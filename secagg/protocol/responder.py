@@ -5,13 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import ClassVar
 
-from secagg.crypto.hashing import SEED_BYTES
+from secagg.crypto.hashing import SEED_BYTES, derive
 from secagg.crypto.sealing import SealingKey, seal
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.judges.catalogue import JUDGES
-from secagg.protocol.judges.jury.envelope import juror_key
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.revocations import Revocations
@@ -119,16 +118,17 @@ def deal_halves(party: Party, session: Session) -> say.Halves:
     halves = {}
     for peer in party.plan.partners(party.name, session.members):
         keys = session.pair_keys(party.name, peer)
-        half, for_shares = session.own_halves(keys)
+        half, for_shares = _own_halves(session, keys)
+        seed = session.juror_seed(party.name, peer) if party.plan.jury else b""
         binding = derivations.half_binding(keys, party.name, peer)
         halves[peer] = say.Half.said(
             scope,
             party.name,
             recipient=peer,
             keys=keys,
-            sealed=seal(session.members[peer].sealing_key, half + for_shares, binding),
+            sealed=seal(session.members[peer].sealing_key, half + for_shares + seed, binding),
             commitment=derivations.half_commitment(keys, party.name, half),
-            juror_key=_juror_key(party, session, peer) if party.plan.jury else None,
+            juror_key=SealingKey.from_seed(seed).public if seed else None,
         ).sign(party.key)
     return say.Halves.said(scope, party.name, halves=halves)
 
@@ -140,8 +140,8 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
     # No earlier link is kept: blame goes by the halves that the coordinator delivered last.
     links, juror_keys, juror_seeds = {}, {}, {}
     if party.plan.jury:
-        juror_keys[party.name] = _juror_key(party, session, party.name)
         juror_seeds[party.name] = session.juror_seed(party.name, party.name)
+        juror_keys[party.name] = SealingKey.from_seed(juror_seeds[party.name]).public
     for peer in party.plan.partners(party.name, pair.halves):
         half = session.verify_peer(party, say.Half, pair.halves[peer], peer, pair.scope)
         keys = session.pair_keys(party.name, peer)
@@ -155,13 +155,13 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
         with suppress(VerificationError):
             binding = derivations.half_binding(keys, peer, party.name)
             plain = sealing_key.unseal(half.sealed, binding)
-            theirs, their_second = plain[:SEED_BYTES], plain[SEED_BYTES:]
-            seed = derivations.juror_seed(their_second)
-            if party.plan.jury and juror_key(seed).public == half.juror_key:
+            theirs, their_second = plain[:SEED_BYTES], plain[SEED_BYTES : 2 * SEED_BYTES]
+            seed = plain[2 * SEED_BYTES :]
+            if seed and SealingKey.from_seed(seed).public == half.juror_key:
                 juror_seeds[peer] = seed
             committed = derivations.half_commitment(keys, peer, theirs) == half.commitment
             if committed and keys not in session.disclosed:
-                own, own_second = session.own_halves(keys)
+                own, own_second = _own_halves(session, keys)
                 seconds = {party.name: own_second, peer: their_second}
                 links[peer] = Link(
                     keys=keys,
@@ -171,5 +171,5 @@ def pair_up(party: Party, session: Session, pair: say.Pair) -> Session:
     return session.replace(links=links, juror_keys=juror_keys, juror_seeds=juror_seeds)
 
 
-def _juror_key(party: Party, session: Session, dealer: str) -> bytes:
-    return juror_key(session.juror_seed(party.name, dealer)).public
+def _own_halves(session: Session, keys: bytes) -> tuple[bytes, bytes]:
+    return derive(session.half_seed, "half", keys), derive(session.half_seed, "second half", keys)

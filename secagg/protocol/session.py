@@ -110,16 +110,9 @@ class Session(CheckedRecord):
         keys = {site: self.members[site].public_keys for site in pair}
         return derivations.pair_keys(self.run, keys)
 
-    def own_halves(self, keys: bytes) -> tuple[bytes, bytes]:
-        return derive(self.half_seed, "half", keys), self._second_half(keys)
-
-    def _second_half(self, keys: bytes) -> bytes:
-        return derive(self.half_seed, "second half", keys)
-
     def juror_seed(self, site: str, dealer: str) -> bytes:
         """Return the seed that opens what one dealer deals to this site, and no more."""
-        keys = self.links[dealer].keys if dealer in self.links else self.pair_keys(site, dealer)
-        return derivations.juror_seed(self._second_half(keys))
+        return derive(self.half_seed, "juror key", self.pair_keys(site, dealer))
 
     def is_over(self, party: Party) -> bool:
         return not self.sealing_key or self.plan != party.plan_digest

@@ -1,5 +1,6 @@
 """Writes that survive a crash, and the stores in a folder that only its owner can read."""
 
+import io
 import mmap
 import os
 import shutil
@@ -115,7 +116,7 @@ class DiskStore:
 
     def get(self, key: str) -> Bytes | None:
         try:
-            with (self.root / key).open("rb", buffering=0) as file:
+            with io.FileIO(f"{self.root}/{key}") as file:
                 if os.fstat(file.fileno()).st_size < _MAPPED_BYTES:
                     return file.readall()
                 # A file is replaced and never rewritten, so what is mapped cannot change.

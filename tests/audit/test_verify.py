@@ -93,7 +93,8 @@ def finished_run(folder, *overrides):
         shutil.copytree(out / "secagg-state/federation", folder / "keys", dirs_exist_ok=True)
         ledger = Ledger(*open_party(folder / "keys/coordinator"))
         secrets.append(ledger.state.nonce)
-        secrets.extend(said.sketch[:48] for said in ledger.replies(say.SketchReport).values())
+        reports = ledger.replies(say.SketchReport).values()
+        secrets.extend((said.sketch or said.dealt.proof)[:48] for said in reports)
         secrets.extend(
             s for said in ledger.replies(say.Seeds).values() for s in said.seeds.values()
         )

@@ -104,7 +104,7 @@ def test_a_value_whose_products_could_wrap_does_not_fit(value):
 
 def test_a_dealer_cannot_publish_other_probes_than_those_of_its_shares(monkeypatch):
     sharing, factors, small = Sharing(1, 1, 1), Sharing._factors, field.from_ints([0] * PROBES, -1)
-    monkeypatch.setattr(Sharing, "_factors", lambda self, seed, _: factors(self, seed, small))
+    monkeypatch.setattr(Sharing, "_factors", lambda self, seed, _: factors(self, seed, small[None]))
     shares, proofs = dealt(sharing, [[2**64]], 3)
     proofs[0, :PROBES] = small
     assert sharing.fit(0, shares[0], proofs, [CHALLENGE]) == [False]
@@ -112,7 +112,8 @@ def test_a_dealer_cannot_publish_other_probes_than_those_of_its_shares(monkeypat
 
 def test_a_dealer_cannot_choose_its_probes_to_suit_their_factors():
     sharing = Sharing(1, 1, 1)
-    first, second = (sharing._factors(CHALLENGE, field.from_ints([n] * PROBES, -1)) for n in (0, 1))
+    probes = field.from_ints([0] * PROBES + [1] * PROBES, 2, -1)
+    first, second = sharing._factors([CHALLENGE] * 2, probes)
     assert not (first[:PROBES] == second[:PROBES]).all(axis=-1).any()
 
 
@@ -178,7 +179,9 @@ def test_chosen_sums_are_those_of_integers(terms):
         assert given[0, [0, 1, -1]].tobytes() == field.from_ints(wanted, -1).tobytes()
 
 
-def test_one_matrix_multiplies_each_of_a_stack():
-    left, right = np.arange(6).reshape(1, 2, 3) - 2, np.arange(24).reshape(2, 3, 4) - 9
+@pytest.mark.parametrize("stacks", [(1, 2), (2, 1), (2, 2)])
+def test_a_matrix_multiplies_each_of_a_stack(stacks):
+    left = np.arange(6 * stacks[0]).reshape(-1, 2, 3) - 2
+    right = np.arange(12 * stacks[1]).reshape(-1, 3, 4) - 9
     product = field.matmul(*(field.from_ints(m.ravel().tolist(), *m.shape) for m in (left, right)))
     assert field.to_ints(product) == (left @ right).ravel().tolist()

@@ -220,7 +220,7 @@ def test_a_site_that_withholds_halves_is_refused():
 
 def test_a_site_whose_halves_are_for_another_judge_is_refused():
     federation = Simulator(5, "norm", judge="sites")
-    federation.lie(4, "roster", spoiled_halves(federation, [0], juror_key=None))
+    federation.lie(4, "roster", spoiled_halves(federation, [0], juror_key=None, sealed=bytes(1200)))
     assert "not made for this plan's judge" in federation.enrol().refused["site-4"]
 
 

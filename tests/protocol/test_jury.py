@@ -7,7 +7,7 @@ import pytest
 
 from secagg import InMemoryFederation
 from secagg.enrolment.planning import TOKEN_LIFETIME, party_token
-from secagg.errors import ConfigError, RoundAborted, SiteFault
+from secagg.errors import ConfigError, PeerError, RoundAborted, SiteFault
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.round import Round
 from secagg.protocol.judges.jury.juror import SHARES
@@ -15,7 +15,6 @@ from secagg.protocol.judges.jury.trial import seated
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause, Reason
-from secagg.protocol.site.contribution import CHANGE
 from secagg.protocol.site.replies import _DEALT
 from secagg.tensors import sketch
 from tests.engines.test_real_models import SITES, model_and_updates
@@ -130,17 +129,12 @@ def test_a_dealer_does_not_repeat_shares_that_a_power_cut_has_spoilt_and_still_s
     request, store = federation.request(0), federation.stores["site-0"]
     federation.run_until("jury")
     store.put(_DEALT, left) if left else store.erase(_DEALT)
-    with pytest.raises(SiteFault, match="shares of its sketch have been lost"):
+    with pytest.raises(SiteFault, match="shares of its sketch are damaged"):
         federation.ask(0, request)
     outcome = federation.finish()
     assert (len(outcome.weights), outcome.warnings) == (5, ())
-
-
-def test_a_juror_has_erased_its_update_by_the_time_it_answers():
-    federation = jury_of().begin(updates_of(5)).run_until("sketch")
-    assert federation.stores["site-0"].get(CHANGE)
-    federation.run_until("confirm")
-    assert federation.stores["site-0"].get(CHANGE) is None
+    with pytest.raises(PeerError, match="shares that have been erased"):
+        federation.ask(0, request)
 
 
 def test_sites_that_are_rejected_or_in_quarantine_stay_jurors():

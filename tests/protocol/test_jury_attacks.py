@@ -7,9 +7,10 @@ import pytest
 
 from secagg.crypto import field
 from secagg.crypto.field import PRIME
-from secagg.crypto.sealing import SealingKey
+from secagg.crypto.hashing import frame
+from secagg.crypto.sealing import SealingKey, seal
 from secagg.crypto.shared_vectors import Sharing
-from secagg.errors import PeerError
+from secagg.errors import PeerError, VerificationError
 from secagg.protocol import derivations
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.evidence import Evidence
@@ -259,7 +260,8 @@ def test_a_site_refuses_a_half_with_no_jurors_key():
     federation.enrol()
     pair = next(sent for site, sent in federation.sent if (site, sent.step) == ("site-0", "pair"))
     said = read(say.Pair, pair)
-    half = say.Half.unpack(said.halves["site-4"].body).replace(juror_key=None)
+    half = say.Half.unpack(said.halves["site-4"].body)
+    half = half.replace(juror_key=None, sealed=half.sealed[:-32])
     halves = {**said.halves, "site-4": half.sign(federation.parties["site-4"].key)}
     signed = said.replace(halves=halves).sign(federation.parties[COORDINATOR].key)
     with pytest.raises(PeerError, match="from site-4 with no juror's key"):
@@ -398,7 +400,7 @@ def test_a_complaint_must_be_of_another_dealer(denies, accused):
 def test_a_share_that_does_not_open_convicts_the_dealer_and_opens_no_other(withholds, jurors):
     withholds(4, *jurors)
     federation = jury_of().begin(updates_of(5)).run_until("confirm")
-    key = envelope.juror_key(federation.replies("jury")["site-0"].shown["site-4"])
+    key = SealingKey.from_seed(federation.replies("jury")["site-0"].shown["site-4"])
     given_to = [s for s in range(5) if session_of(federation, s).juror_keys["site-0"] == key.public]
     assert given_to == [4]
     dealt = bytes(federation.ledger.dealt("site-4"))
@@ -435,13 +437,13 @@ def test_a_dealer_cannot_have_the_jurors_sent_more_than_its_shares():
 
 @pytest.fixture
 def gives_no_seed(monkeypatch):
-    """Make site 4 give site 0 a juror's key that does not follow from its second half."""
-    seed = Session.juror_seed
-    monkeypatch.setattr(
-        Session,
-        "juror_seed",
-        lambda own, *pair: b"x" * 32 if pair == names(4, 0) else seed(own, *pair),
-    )
+    """Make site 4 seal a seed to site 0 that does not give the key which it signs."""
+
+    def bent(public, plain, binding):
+        is_bent = binding.endswith(frame("", "site-4", "site-0")[len(frame("")) :])
+        return seal(public, plain[:64] + b"x" * 32 if is_bent else plain, binding)
+
+    monkeypatch.setattr("secagg.protocol.responder.seal", bent)
 
 
 def sealed_to(federation):
@@ -467,6 +469,30 @@ def test_a_sealed_share_that_does_not_open_convicts_its_dealer(gives_no_seed, wi
     withholds(0, 4)
     federation = jury_of()
     assert (len(run(federation).weights), liars(federation)) == (4, {"site-0"})
+
+
+def test_a_site_that_holds_no_jurors_seed_seals_every_share():
+    federation = jury_of()
+    federation.enrol()
+    for site in range(5):
+        session = session_of(federation, site).replace(juror_seeds={})
+        session.save(federation.stores[name(site)], "session")
+    assert (len(run(federation).weights), liars(federation)) == (5, set())
+    assert sealed_to(federation) == dict.fromkeys(federation.names, names(*range(5)))
+
+
+@pytest.mark.parametrize(("has_key", "size"), [(True, 1231), (True, 1264), (False, 1232)])
+def test_a_half_seals_a_seed_only_beside_a_jurors_key(has_key, size):
+    federation = jury_of()
+    federation.enrol()
+    pair = next(sent for site, sent in federation.sent if (site, sent.step) == ("site-0", "pair"))
+    half, key = (
+        say.Half.unpack(read(say.Pair, pair).halves["site-4"].body),
+        federation.parties["site-4"].key,
+    )
+    half = half.replace(sealed=bytes(size), juror_key=half.juror_key if has_key else None)
+    with pytest.raises(VerificationError, match="what it seals has the wrong size"):
+        say.Half.verify(half.sign(key), key.public, "site-4", half.scope, 5)
 
 
 def test_a_juror_whose_half_does_not_open_is_still_dealt_to():

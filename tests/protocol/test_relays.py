@@ -38,7 +38,8 @@ class Relayed(Simulator):
         reply = super()._reply(site, request)
         if isinstance(reply, Failure):
             return reply
-        assert len(reply.bulk) in (0, request.room)
+        assert len(reply.bulk) <= request.room
+        assert request.step == "sketch" or len(reply.bulk) in (0, request.room)
         relay = f"relay-{int(site[-1]) % 2}" if site in self.names else None
         if len(reply.bulk) and request.relayed and relay in request.relays:
             self.held[site] = bytes(reply.bulk)

@@ -83,27 +83,6 @@ def test_masks_that_are_drawn_during_training_give_the_same_upload(plan, monkeyp
     assert len(uses) == 5
 
 
-@pytest.mark.parametrize("factor", [1, -5], ids=["accepts all", "rejects one"])
-def test_uploads_are_added_while_the_jury_sits_and_again_if_it_rejects_one(factor, monkeypatch):
-    slow_replies(monkeypatch)
-    sums, add_up = [], KeyStreams.add_up
-
-    def noted(*arguments):
-        sums.append(weakref.ref(total := add_up(*arguments)))
-        return total
-
-    monkeypatch.setattr(KeyStreams, "add_up", noted)
-    federation, updates = (
-        Simulator(5, rule="norm", judge="sites"),
-        [*UPDATES[:4], UPDATES[4] * factor],
-    )
-    federation.begin(updates).run_until("jury").request(0)
-    federation.run_until("confirm").request(0)
-    assert (sums[0]() is None) == (factor != 1)  # so that two sums are never held
-    assert_opens(federation, updates if factor == 1 else updates[:4])
-    assert len(sums) == 1 + (factor != 1)
-
-
 def test_if_drawing_fails_the_update_is_still_masked(monkeypatch):
     def fail(masks, size):
         raise MemoryError
@@ -217,3 +196,21 @@ def test_the_coordinator_adds_and_sketches_while_it_waits(monkeypatch):
     sketches = callers(monkeypatch, trend, "_scaled_trends")
     federation.aggregate(UPDATES)
     assert sums == sketches == [False]
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize(("factor", "rejected"), [(1, []), (-5, [4])])
+def test_uploads_are_added_while_a_jury_sits_and_again_if_it_rejects(factor, rejected, monkeypatch):
+    slow_replies(monkeypatch)
+    sums, held, updates = [], [], [*UPDATES[:4], UPDATES[4] * factor]
+    add_up = remembering(sums, KeyStreams.add_up)
+
+    def noted(*arguments):
+        held.extend(each for each in sums if each() is not None)
+        return add_up(*arguments)
+
+    monkeypatch.setattr(KeyStreams, "add_up", noted)
+    result = InMemoryFederation(5, filter="norm", judge="sites").aggregate(updates)
+    assert list(result.excluded) == rejected
+    assert result.mean == pytest.approx(np.mean(updates[: 5 - len(rejected)], axis=0), abs=1e-3)
+    assert (len(sums), held) == (1 + len(rejected), [])

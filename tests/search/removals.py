@@ -79,7 +79,9 @@ REMOVALS = {
         f"{_JUROR}_given",
         "not trial.is_committed(dealer, said[dealer], site, envelopes[dealer])",
     ),
-    "seed-for-each-dealer": Removal("jury", "session:Session._second_half", ", keys)", ")"),
+    "seed-for-each-dealer": Removal(
+        "jury", "session:Session.juror_seed", ", self.pair_keys(site, dealer)", ""
+    ),
     "lock-quorum": Removal("jury", "judges.jury.trial:Trial.lock", "self.quorum", "3"),
     "lock-transcript": Removal("jury", "derivations:lock_pad", "step, transcript, ", "step, "),
     "jury-degree": Removal(

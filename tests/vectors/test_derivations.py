@@ -75,8 +75,6 @@ FUNCTIONS = {
     "sketch share": derivations.sketch_share,
     "dealing challenge": derivations.dealing_challenge,
     "for a juror": derivations.juror_binding,
-    "juror seed": derivations.juror_seed,
-    "juror key": derivations.juror_key_seed,
     "envelope key": derivations.envelope_key,
     "jury request": derivations.jury_request,
     "lock pad": derivations.lock_pad,

@@ -128,26 +128,19 @@ class Site(Responder):
         state = progress.state
         confirmed = state is not None and Step.CONFIRM in state.answers
         if step in JUROR_STEPS or (step is Step.UNMASK and progress.seat and not confirmed):
-            reply = self._serve(session, progress, step, request, digest, packet.bulk)
-            if state and request.round == progress.round:
-                Replier(self._round(session, state), None, None).tidy_up(request)
-            return reply
+            return self._serve(session, progress, step, request, digest, packet.bulk)
         if state is None or request.round != progress.round:
             raise _not_open(step, request)
-        replier = Replier(self._round(session, state), assignment, progress.seat)
+        party = self._party.in_round(state.setup.train)
+        round_ = SiteRound(party, self._store, session, request.scope, state)
+        replier = Replier(round_, assignment, progress.seat)
         if step not in state.answers:
             if packet.passenger and Step.UPLOAD not in state.answers:
-                signed = packet.riding(Step.UPLOAD).signed(
-                    say.Announcements, self._party.site_count
-                )
-                cohort = self._verify(Step.UPLOAD, session, signed, request.round)
+                signed = packet.riding(Step.UPLOAD).signed(say.Announcements, party.site_count)
+                cohort = session.verify_coordinator(party, say.Announcements, signed, request.scope)
                 replier.take_passenger(cohort, signed.digest)
             self._answer(replier, progress, step, request, digest)
         return replier.packet(step, request, digest)
-
-    def _round(self, session: Session, state: SiteRoundState) -> SiteRound:
-        train = state.setup.train
-        return SiteRound(self._party.in_round(train), self._store, session, train.scope, state)
 
     def _answer(
         self, replier: Replier, progress: Progress, step: Step, request: Statement, digest: bytes

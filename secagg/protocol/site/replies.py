@@ -77,7 +77,7 @@ class Replier:
         """Return the stored answer to this request, with all that travels beside it."""
         state = self.round.state
         reply, passenger = state.answers[step].repeat(digest, step), state.answers[step].passenger
-        self.tidy_up(request)
+        self._scheme.after_answer(request)
         if step is Step.TRAIN and Step.UPLOAD in state.answers:
             passenger = b""  # it has either served or been replaced
         bulk: Bytes = b""
@@ -87,14 +87,12 @@ class Replier:
             bulk = self._fresh or self._dealt_again()
         return Packet(step, request.round, reply, bulk, passenger)
 
-    def tidy_up(self, request: Statement) -> None:
-        """Erase what the site no longer needs, now that its answer to this request is stored."""
-        self._scheme.after_answer(request)
-
     def _dealt_again(self) -> Bytes:
+        if Step.CONFIRM in self.round.state.answers:
+            raise PeerError(COORDINATOR, "asked again for shares that have been erased")
         dealt = self.round.store.get(_DEALT) or b""
         if sha256(dealt) != self.round.state.dealt:
-            raise SiteFault("the shares of its sketch have been lost or erased")
+            raise SiteFault("the stored shares of its sketch are damaged")
         return dealt
 
     def _note(self, step: Step, request: bytes, reply: bytes, passenger: bytes = b"") -> None:

@@ -11,10 +11,6 @@ from secagg.errors import VerificationError
 from secagg.protocol import derivations
 
 
-def juror_key(seed: bytes) -> SealingKey:
-    return SealingKey.from_seed(derivations.juror_key_seed(seed))
-
-
 def overhead(*, is_sealed: bool) -> int:
     return SEAL_OVERHEAD if is_sealed else ENCRYPT_OVERHEAD
 
@@ -31,5 +27,5 @@ def enclose(public: bytes, seed: bytes | None, share: bytes, binding: bytes) -> 
 
 def opened(seed: bytes, envelope: bytes, binding: bytes, *, is_sealed: bool) -> bytes:
     if is_sealed:
-        return juror_key(seed).unseal(envelope, binding)
+        return SealingKey.from_seed(seed).unseal(envelope, binding)
     return sealing.decrypt(derivations.envelope_key(seed, binding), envelope)

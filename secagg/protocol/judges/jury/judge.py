@@ -8,7 +8,7 @@ import numpy as np
 from secagg.crypto import field
 from secagg.crypto.field import ELEMENT_BYTES
 from secagg.crypto.hashing import Bytes
-from secagg.crypto.sealing import ENCRYPT_OVERHEAD
+from secagg.crypto.sealing import ENCRYPT_OVERHEAD, SealingKey
 from secagg.errors import PeerError, RoundAborted, Stalled, VerificationError
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.directory import Directory
@@ -16,7 +16,6 @@ from secagg.protocol.coordinator.enrolment import signed_half
 from secagg.protocol.coordinator.ledger import Ledger
 from secagg.protocol.coordinator.trend import scaled_trends
 from secagg.protocol.judges.interface import AddsUp, Judge, decide_here
-from secagg.protocol.judges.jury.envelope import juror_key
 from secagg.protocol.judges.jury.findings import Agreement, Products, agreed_products, agreement
 from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.judges.verdict import Submission
@@ -281,7 +280,7 @@ def _check_products(ledger: Ledger, said: say.Products) -> None:
         raise VerificationError("its products have the wrong size")
     for dealer, seed in said.shown.items():
         half = say.Half.unpack(signed_half(ledger.store, juror, dealer).body)
-        if juror_key(seed).public != half.juror_key:
+        if SealingKey.from_seed(seed).public != half.juror_key:
             raise VerificationError(f"it accuses {dealer} with a key that it never gave to it")
         dealt, envelopes = _dealing(ledger, trial, dealer)
         if trial.good_shares(juror, {dealer: (dealt, envelopes[juror], seed)}):

@@ -200,11 +200,8 @@ class MasksAtSite(SitePart):
             round_.session.disclosing(request.claims).save(round_.store, SESSION)
         if self._is_done_with_update and Step.CONFIRM in round_.state.answers:
             round_.store.erase(contribution.KEY)
-        # A dealer's sketch is already the longer step, so it leaves this until it sits as a juror.
-        elif self._is_done_with_update and not (
-            isinstance(request, say.Draw) and round_.state.dealt
-        ):
-            contribution.erase_plain(round_.store)  # what it dealt may be asked for again
+        elif self._is_done_with_update:  # but what it dealt to the jury may be asked for again
+            contribution.erase_plain(round_.store)
 
     @property
     def _is_done_with_update(self) -> bool:
