@@ -10,11 +10,11 @@ from secagg.enrolment.planning import TOKEN_LIFETIME, party_token
 from secagg.errors import ConfigError, PeerError, RoundAborted, SiteFault
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.round import Round
-from secagg.protocol.judges.jury.juror import SHARES
 from secagg.protocol.judges.jury.trial import seated
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause, Reason
+from secagg.protocol.site.machine import latest_progress
 from secagg.protocol.site.replies import _DEALT
 from secagg.tensors import sketch
 from tests.engines.test_real_models import SITES, model_and_updates
@@ -118,9 +118,9 @@ def test_a_repeated_request_gets_the_same_answer_and_shares_last_only_the_round(
         first, again = federation.run_until(step).ask(0), federation.ask(0)
         assert (first.message, first.bulk) == (again.message, again.bulk)
     assert federation.finish().failure is None
-    assert federation.stores["site-0"].get(SHARES)
+    assert latest_progress(federation.stores["site-0"]).seat.shares
     federation.begin(updates_of(5)).run_until("upload")
-    assert federation.stores["site-0"].get(SHARES) is None
+    assert latest_progress(federation.stores["site-0"]).seat is None
 
 
 @pytest.mark.parametrize("left", [None, b"torn"])

@@ -19,10 +19,8 @@ from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.plan import COORDINATOR, SITES
 from secagg.protocol.steps import Step
 from secagg.protocol.turn import Answer, Turn
-from secagg.protocol.wire import Record, Statement, stored
+from secagg.protocol.wire import Record, Statement
 from secagg.tensors import sketch
-
-SHARES = "jury"  # the key of its share of each sketch, which it keeps until its next round
 
 
 class Seat(Record):
@@ -30,6 +28,7 @@ class Seat(Record):
 
     case: say.Case
     held: tuple[str, ...] = ()  # the dealers whose shares it has
+    shares: bytes = b""  # of those dealers' sketches
     accepted: tuple[str, ...] = ()  # once a quorum has confirmed them
     answers: dict[str, Answer] = {}
 
@@ -89,8 +88,7 @@ class Juror(Turn[Seat]):
         held, products = trial.good_shares(site, given), b""
         if held:
             values, blinds = trial.sharing.parts(np.stack(list(held.values())))
-            self.store.put(SHARES, values.tobytes())
-            self.change(held=tuple(held))
+            self.change(held=tuple(held), shares=values.tobytes())
             products = self._blinded(values, blinds, request.trend)
         # With a different vector from a colluder at each juror, the answers would give a sketch.
         locked = trial.lock(Step.JURY, digest).shut(site, self.session.links, products)
@@ -147,5 +145,5 @@ class Juror(Turn[Seat]):
         held = self.state.held
         if not set(accepted) <= set(held):
             return None
-        shares = field.from_bytes(stored(self.store, SHARES), len(held), -1)
+        shares = field.from_bytes(self.state.shares, len(held), -1)
         return shares[[dealer in accepted for dealer in held]]
