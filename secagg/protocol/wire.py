@@ -234,7 +234,11 @@ class Statement(Record):
     @classmethod
     def from_authentic(cls, signed: Signed, sender: str, scope: Scope, sites: int) -> Self:
         """Parse and check bytes that a signature or a MAC has shown to be the sender's."""
-        statement = cls.peek(signed, sites)
+        statement, fields = cls.peek(signed, sites), cls.model_fields
+        # The first release would refuse any request that enclosed it, and blame the coordinator.
+        for name in statement.model_fields_set:
+            if (is_left_out := fields[name].exclude_if) and is_left_out(getattr(statement, name)):
+                raise VerificationError(f"it gives {name} with no value")
         if statement.sender != sender:
             raise VerificationError(f"it is in the name of {statement.sender}")
         if statement.run != scope.run:

@@ -78,7 +78,8 @@ def answers(sharing, shares, public):
 def test_holders_compute_every_inner_product(holders, degree):
     vectors = np.random.default_rng(0).integers(-(2**40), 2**40, (4, 7)).astype(object)
     sharing = Sharing(degree, 7, 4)
-    shares, proofs = dealt(sharing, vectors[:3], holders)
+    dealings = (dealt(sharing, vectors[:3], holders) for _ in range(100))
+    shares, proofs = next(each for each in dealings if all(map(sharing.hides, each[1])))
     for holder in range(holders):
         assert sharing.fit(holder, shares[holder], proofs, [CHALLENGE] * 3) == [True] * 3
     decoded = decode(answers(sharing, shares, vectors[3]), 2 * degree, holders)

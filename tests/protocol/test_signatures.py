@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import msgpack
+import numpy as np
 import pytest
 
 from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey
@@ -93,6 +95,20 @@ def test_a_steady_round_takes_one_signature_from_a_site_in_each_trip_and_verifie
 def test_a_site_whose_macs_are_no_good_is_believed_by_its_signature(step, macs):
     outcome = steady(judge="sites").tamper(2, step, envelope(macs=macs)).finish()
     assert (len(outcome.weights), outcome.warnings) == (5, ())
+
+
+@pytest.mark.parametrize(("field", "empty"), [("waits", None), ("records", ())])
+def test_a_field_that_the_first_release_lacks_may_not_be_given_empty(field, empty):
+    federation = Simulator(5, "none")
+
+    def spelt_out(packet):
+        version, fields = msgpack.unpackb(Signed.unpack(packet.message).body)
+        body = msgpack.packb((version, fields | {field: empty}))
+        signature = federation.parties["site-2"].key.sign("Announcement", body)
+        return replace(packet, message=Signed(body=body, signature=signature).pack())
+
+    outcome = federation.tamper(2, "train", spelt_out).begin([np.ones(3)] * 5).finish()
+    assert f"it gives {field} with no value" in outcome.excluded["site-2"]
 
 
 def test_the_coordinator_takes_no_mac_for_a_signature():
