@@ -10,11 +10,11 @@ from secagg.enrolment.planning import TOKEN_LIFETIME, party_token
 from secagg.errors import ConfigError, PeerError, RoundAborted, SiteFault
 from secagg.protocol import messages as say
 from secagg.protocol.coordinator.round import Round
+from secagg.protocol.judges.jury.juror import SHARES
 from secagg.protocol.judges.jury.trial import seated
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.policy import Policy
 from secagg.protocol.reasons import Cause, Reason
-from secagg.protocol.site.machine import latest_progress
 from secagg.protocol.site.replies import _DEALT
 from secagg.tensors import sketch
 from tests.engines.test_real_models import SITES, model_and_updates
@@ -118,9 +118,9 @@ def test_a_repeated_request_gets_the_same_answer_and_shares_last_only_the_round(
         first, again = federation.run_until(step).ask(0), federation.ask(0)
         assert (first.message, first.bulk) == (again.message, again.bulk)
     assert federation.finish().failure is None
-    assert latest_progress(federation.stores["site-0"]).seat.shares
+    assert federation.stores["site-0"].get(SHARES)
     federation.begin(updates_of(5)).run_until("upload")
-    assert latest_progress(federation.stores["site-0"]).seat is None
+    assert federation.stores["site-0"].get(SHARES) is None
 
 
 @pytest.mark.parametrize("left", [None, b"torn"])
@@ -135,6 +135,16 @@ def test_a_dealer_does_not_repeat_shares_that_a_power_cut_has_spoilt_and_still_s
     assert (len(outcome.weights), outcome.warnings) == (5, ())
     with pytest.raises(PeerError, match="shares that have been erased"):
         federation.ask(0, request)
+
+
+@pytest.mark.parametrize("is_lost", [True, False], ids=["lost", "torn"])
+def test_a_juror_whose_shares_a_power_cut_has_spoilt_is_no_liar(is_lost):
+    federation = jury_of(6).begin(updates_of(6)).run_until("confirm")
+    store = federation.stores["site-0"]
+    store.erase(SHARES) if is_lost else store.put(SHARES, bytes(len(store.get(SHARES))))
+    assert len(federation.finish().weights) == 6
+    assert not federation.ledger.state.liars
+    assert not federation.ledger.state.reputation.penalties
 
 
 def test_sites_that_are_rejected_or_in_quarantine_stay_jurors():

@@ -5,7 +5,7 @@ from functools import partial
 from secagg.crypto.hashing import Bytes, sha256
 from secagg.errors import PeerError
 from secagg.protocol import messages as say
-from secagg.protocol.judges.jury.juror import Juror, Seat
+from secagg.protocol.judges.jury.juror import SHARES, Juror, Seat
 from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.privacy import charged
 from secagg.protocol.responder import Responder
@@ -48,6 +48,7 @@ def start_afresh(store: Store, progress: Progress) -> None:
     """Keep the counts, and forget the open round and the run's keys, which may have been used."""
     store.erase(SESSION)
     store.erase(contribution.KEY)
+    store.erase(SHARES)
     progress.closed().save(store, PROGRESS)
 
 
@@ -101,6 +102,7 @@ class Site(Responder):
     def _close(self, progress: Progress) -> None:
         progress.closed().save(self._store, PROGRESS)
         self._store.erase(contribution.KEY)
+        self._store.erase(SHARES)
 
     def _act(
         self,
@@ -191,6 +193,7 @@ class Site(Responder):
         progress = last.closed().replace(round=train.round, begun=last.begun + 1, state=state)
         progress.save(self._store, PROGRESS)
         self._store.erase(contribution.KEY)
+        self._store.erase(SHARES)
         self._store.erase(_NOTICE)
         return progress
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from secagg.crypto import field
 from secagg.crypto.field import Elements
-from secagg.crypto.hashing import Bytes
+from secagg.crypto.hashing import Bytes, sha256
 from secagg.crypto.shared_vectors import blinded_products
 from secagg.errors import PeerError
 from secagg.protocol import derivations
@@ -22,13 +22,15 @@ from secagg.protocol.turn import Answer, Turn
 from secagg.protocol.wire import Record, Statement
 from secagg.tensors import sketch
 
+SHARES = "jury"  # the key of its share of each sketch, which it keeps until its next round
+
 
 class Seat(Record):
     """The one case that a juror hears in a round, and what it has answered of it."""
 
     case: say.Case
     held: tuple[str, ...] = ()  # the dealers whose shares it has
-    shares: bytes = b""  # of those dealers' sketches
+    shares: bytes = b""  # their digest, since they are not flushed
     accepted: tuple[str, ...] = ()  # once a quorum has confirmed them
     answers: dict[str, Answer] = {}
 
@@ -88,7 +90,9 @@ class Juror(Turn[Seat]):
         held, products = trial.good_shares(site, given), b""
         if held:
             values, blinds = trial.sharing.parts(np.stack(list(held.values())))
-            self.change(held=tuple(held), shares=values.tobytes())
+            with self.store.writer(SHARES, values.nbytes, durable=False) as keep:
+                keep(packed := values.tobytes())
+            self.change(held=tuple(held), shares=sha256(packed))
             products = self._blinded(values, blinds, request.trend)
         # With a different vector from a colluder at each juror, the answers would give a sketch.
         locked = trial.lock(Step.JURY, digest).shut(site, self.session.links, products)
@@ -142,8 +146,9 @@ class Juror(Turn[Seat]):
 
     def _shares_of(self, accepted: Collection[str]) -> Elements | None:
         """A sum over only some of the accepted sites could be subtracted from the whole one."""
-        held = self.state.held
+        held, packed = self.state.held, self.store.get(SHARES) or b""
         if not set(accepted) <= set(held):
             return None
-        shares = field.from_bytes(self.state.shares, len(held), -1)
-        return shares[[dealer in accepted for dealer in held]]
+        if sha256(packed) != self.state.shares:  # torn by a power cut, they would make it a liar
+            return None
+        return field.from_bytes(packed, len(held), -1)[[dealer in accepted for dealer in held]]
