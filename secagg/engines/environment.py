@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from secagg.engines.switches import RAY_BEYOND_LOOPBACK, SWITCHES, THIS_MACHINE
+from secagg.engines.switches import RAY_BEYOND_LOOPBACK, RAY_DEFAULTS, SWITCHES, THIS_MACHINE
 from secagg.errors import SecAggError
 from secagg.runs.results import LOG
 from secagg.services.control import SECAGG
@@ -27,10 +27,11 @@ def quiet_environment(home: Path, ray: str = THIS_MACHINE) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
     }
     environment = {**kept, **SWITCHES, **homes}
-    if ray != THIS_MACHINE:
-        del environment[RAY_BEYOND_LOOPBACK]
-        if (token := Path.home() / ".ray/auth_token").exists():
-            environment.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
+    if ray == THIS_MACHINE:
+        return RAY_DEFAULTS | environment
+    del environment[RAY_BEYOND_LOOPBACK]
+    if (token := Path.home() / ".ray/auth_token").exists():
+        environment.setdefault("RAY_AUTH_TOKEN_PATH", str(token))
     return environment
 
 

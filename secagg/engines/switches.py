@@ -12,6 +12,8 @@ OFFLINE = {
 }
 RAY_BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, on Linux too
 SWITCHES = OFFLINE | {RAY_BEYOND_LOOPBACK: "0"}
+# Ray passes a longer message through its object store, which at 100 kB costs more than it saves.
+RAY_DEFAULTS = {"RAY_max_direct_call_object_size": str(2**20)}
 THIS_MACHINE = "local"  # in place of a cluster's address: a new Ray, never one that is running
 
 
