@@ -19,6 +19,7 @@ from pathlib import Path
 
 from slow_link import DESCRIPTION, slow_link
 
+from secagg.config.defaults import to_run
 from secagg.config.loading import find_config, load_config
 from secagg.engines.environment import quiet_environment
 from secagg.runs.results import LOG
@@ -84,7 +85,7 @@ def secure(folder: Path, route) -> list[float]:
     from secagg.engines.apps import prepared_apps
     from secagg.runs.lifecycle import logging_to
 
-    config = load_config(find_config("local"), ["attack.count=0", f"rounds={ROUNDS}"]).to_run()
+    config = to_run(load_config(find_config("local"), ["attack.count=0", f"rounds={ROUNDS}"]))
     out, ends = folder / "out", []
 
     def report(round_) -> None:

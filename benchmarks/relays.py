@@ -14,6 +14,7 @@ import threading
 from contextlib import ExitStack, redirect_stderr, suppress
 from pathlib import Path
 
+from secagg.config.defaults import to_run
 from secagg.config.loading import find_config, load_config
 from secagg.engines.environment import quiet_environment
 from secagg.runs.results import LOG
@@ -62,7 +63,7 @@ def run(*settings):
         from secagg.engines.apps import prepared_apps
         from secagg.runs.lifecycle import logging_to
 
-        config = load_config(find_config("local"), [*SETTINGS, *settings]).to_run()
+        config = to_run(load_config(find_config("local"), [*SETTINGS, *settings]))
         out, reports, counter = folder / "out", [], Counter(stack)
         out.mkdir()
         stack.enter_context(redirect_stderr(stack.enter_context((out / LOG).open("w"))))

@@ -31,7 +31,7 @@ from secagg.config.model import (
 )
 from secagg.enrolment.code_pins import import_strings
 from secagg.enrolment.planning import draft_plan
-from secagg.errors import ConfigError, logger
+from secagg.errors import ConfigError
 from secagg.filters.catalogue import NO_FILTER
 from secagg.filters.histograms import HISTOGRAMS
 from secagg.filters.plugins import Options
@@ -63,7 +63,6 @@ _IN_PLAN = {
     "faults",
 }
 _SAME_IN_A_PLAN = {"scheme", "bits", "colluders", "min_sites", "max_km"}  # keys of [aggregation]
-_LATE_DEFAULTS = (("data", "indicators"), ("training", "stride"))
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _LOWER_IS_BETTER = ("loss", "brier", "mae", "rmse")
 _HIGHER_IS_BETTER = ("accuracy", "sensitivity", "specificity", "auroc", "auprc", "r2")
@@ -217,7 +216,7 @@ class Aggregation(StrictModel):
 
     @property
     def judged_by(self) -> str:
-        """The name of a run's judge. A run that a jury judges says so: see `Config.to_run`."""
+        """The name of a run's judge. A run that a jury judges says so: see `defaults.to_run`."""
         return REFEREE if self.has_referee else self.judge or COORDINATOR
 
 
@@ -452,36 +451,6 @@ class Config(StrictModel):
     def changed(self, **tables: object) -> "Config":
         with as_config_error():
             return Config.model_validate({**self.model_dump(), **tables})
-
-    def to_run(self, first: "Config | None" = None) -> "Config":
-        """Return it with the default judge filled in, or with that of `first`, which it resumes."""
-        own = self.aggregation
-        if first is None:
-            blind = not self.baseline and self.plan().judge == SITES
-            return self._judged(own.referee, SITES) if blind else self
-        return self.with_defaults_of(first)._judged_as(first.aggregation)
-
-    def with_defaults_of(self, first: "Config") -> "Config":
-        """Return it without the defaults that came after `first`, an earlier form of itself."""
-        kept = self
-        for name, key in _LATE_DEFAULTS:
-            table = getattr(self, name)
-            if getattr(table, key) and getattr(getattr(first, name), key) is None:
-                logger.warning("secagg: it began without %s.%s, and goes on so", name, key)
-                kept = kept.model_copy(update={name: table.model_copy(update={key: None})})
-        return kept
-
-    def _judged_as(self, began: Aggregation) -> "Config":
-        own = self.aggregation
-        if own.referee not in (None, began.referee) or (own.judge and began.judge):
-            return self  # it is compared with `first` as it stands
-        if own.judge not in (None, began.judged_by):
-            logger.warning("secagg: this run keeps its judge, the %s", began.judged_by)
-        return self._judged(began.referee, began.judge)
-
-    def _judged(self, referee: bool | None, judge: str | None) -> "Config":
-        aggregation = self.aggregation.model_copy(update={"referee": referee, "judge": judge})
-        return self.model_copy(update={"aggregation": aggregation})
 
     def experiment(self) -> dict[str, Any]:
         tables = self.model_dump(include=_IN_PLAN, exclude={"data": {"path"}, "model": {"init"}})

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from secagg.config.data import SITE
+from secagg.config.defaults import to_run
 from secagg.config.schema import Config
 from secagg.engines.catalogue import engine_of
 from secagg.engines.switches import THIS_MACHINE
@@ -27,7 +28,7 @@ def run_config(
     if first and first.data.classes and not config.data.classes:
         # It may have begun with classes that would now have to be declared.
         config = config.changed(data=config.data.model_dump() | {"classes": first.data.classes})
-    config = _runnable(config).to_run(first)
+    config = to_run(_runnable(config), first)
     if resume and config.baseline:
         _forget_unfinished_baseline(out)
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from secagg.config.defaults import to_run
 from secagg.config.loading import config_from, read_tables
 from secagg.config.schema import Config
 from secagg.engines.supervised import Order, watched
@@ -154,7 +155,7 @@ def _claim(trials: Sequence[Trial], out: Path, resume: bool) -> None:
     for trial in trials:
         if all((out / trial.folder / name).exists() for name in (RESOLVED, SUMMARY)):
             first = StoredRun.read(out / trial.folder).config
-            require_same_settings(first, trial.config.to_run(first))
+            require_same_settings(first, to_run(trial.config, first))
     out.mkdir(parents=True, exist_ok=True)
 
 

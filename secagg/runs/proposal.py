@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from secagg.config.defaults import with_defaults_of
 from secagg.config.loading import load_config
 from secagg.config.model import STATS, TREES
 from secagg.config.schema import Config
@@ -80,7 +81,7 @@ def propose(config: Config, bulletins: Mapping[str, Bulletin], earlier: Plan | N
     _require_own_data_is_read(config)
     homes, config = organisations_of(bulletins), resolved(config)
     if earlier and earlier.experiment:
-        config = config.with_defaults_of(Config.of_plan(earlier))
+        config = with_defaults_of(config, Config.of_plan(earlier))
     relays = relays_of(bulletins)
     if config.relays and not relays:
         raise ConfigError(

@@ -14,6 +14,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from secagg import provision
+from secagg.config.defaults import to_run
 from secagg.config.loading import find_config, load_config
 from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey, fingerprint
 from secagg.enrolment import tls
@@ -198,7 +199,7 @@ def deployment(tmp_path, monkeypatch):
     """A coordinator under a limit of 1,000 km, and a proxy that adds 40 ms to a round trip."""
     monkeypatch.chdir(tmp_path)
     settings = ["attack.count=0", "rounds=2", "aggregation.max_km=1000"]
-    write_federation(Path("all"), load_config(find_config("local"), settings).to_run().plan())
+    write_federation(Path("all"), to_run(load_config(find_config("local"), settings)).plan())
 
     def start(line, **options):
         process = stack.enter_context(subprocess.Popen([BIN / "secagg", *line.split()], **options))

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from secagg.config.defaults import to_run
 from secagg.config.loading import find_config, load_config
 from secagg.engines import local
 from secagg.engines.apps import prepared_apps
@@ -57,7 +58,7 @@ def run(folder, monkeypatch, settings, changed=None, route=str):
         return process
 
     common = ["rounds=2", "sites=5", "model.hidden=[1024, 1024]", "training.learning_rate=0.05"]
-    config = load_config(find_config("local"), [*common, *settings]).to_run()
+    config = to_run(load_config(find_config("local"), [*common, *settings]))
     (out := folder / "out").mkdir(parents=True)
     with monkeypatch.context() as patch, prepared_apps(config, folder, out, reports.append) as apps:
         patch.setattr(local.subprocess, "Popen", start)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from secagg import SecAggError
+from secagg.config.defaults import with_defaults_of
 from secagg.config.schema import Config, Training
 from secagg.experiments.runner import run_config
 from secagg.runs.checkpoint import STATE, first_config
@@ -65,7 +66,7 @@ def test_a_run_that_began_before_those_defaults_goes_on_without_them(monkeypatch
         raise Crash
 
     new = config("network", "filter.rule=none", "rounds=2", label="stay")
-    old = new.with_defaults_of(Config())
+    old = with_defaults_of(new, Config())
     with monkeypatch.context() as patch:
         patch.setattr("secagg.experiments.runner.resolved", lambda config: config)
         alone = run(old, Path("alone"))
