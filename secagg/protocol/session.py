@@ -133,16 +133,17 @@ class Session(CheckedRecord):
     def with_macs(self, said: Statement, signed: Signed, readers: Collection[str]) -> Signed:
         """Spare the sites that will be shown a statement the cost of verifying its signature."""
         few = readers if len(readers) <= MAX_MACS else ()
-        macs = (self._mac(said.sender, peer, peer, type(said), signed) for peer in few)
+        macs = (self._mac(said.sender, peer, type(said), signed) for peer in few)
         return signed.replace(macs=b"".join(macs))
 
-    def _mac(
-        self, sender: str, reader: str, peer: str, kind: type[Statement], signed: Signed
-    ) -> bytes:
-        """Return nothing if this site has no secret with `peer`, which is one of the two."""
-        if sender != reader and peer not in self.links:
+    def _mac(self, sender: str, reader: str, kind: type[Statement], signed: Signed) -> bytes:
+        """This site is one of the two. Return nothing if it has no secret with the other."""
+        if sender == reader:
+            secret = self.half_seed
+        elif link := self.links.get(sender) or self.links.get(reader):
+            secret = link.share_secret
+        else:
             return b""
-        secret = self.half_seed if sender == reader else self.links[peer].share_secret
         return derivations.statement_mac(secret, sender, reader, kind.label(), signed.digest)
 
     def verify_peer(
@@ -153,7 +154,7 @@ class Session(CheckedRecord):
             raise PeerError(COORDINATOR, f"forwarded a message from {sender}, who is not enrolled")
         has_macs = kind.may_have_macs and signed.macs
         try:
-            if has_macs and signed.has_mac(self._mac(sender, party.name, sender, kind, signed)):
+            if has_macs and signed.has_mac(self._mac(sender, party.name, kind, signed)):
                 return kind.from_authentic(signed, sender, scope, party.site_count)
             key = VerifyingKey(self.members[sender].key)
             return kind.verify(signed, key, sender, scope, party.site_count)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from secagg.crypto.hashing import Bytes
+from secagg.crypto.hashing import Bytes, sha256
 
 Write = Callable[[Bytes], object]
 
@@ -30,6 +30,18 @@ class Store(Protocol):
 
     def lock(self) -> AbstractContextManager[Any]:
         """Keep out every other thread and process that uses this store."""
+
+
+def put_unflushed(store: Store, key: str, value: Bytes) -> None:
+    """The caller must flush a digest or a tag that shows whether a power cut has torn it."""
+    with store.writer(key, len(value), durable=False) as write:
+        write(value)
+
+
+def intact(store: Store, key: str, digest: bytes) -> Bytes | None:
+    """Return a value that was not flushed, if it still has that SHA-256."""
+    value = store.get(key)
+    return value if value is not None and sha256(value) == digest else None
 
 
 def is_below(key: str, top: str) -> bool:

@@ -26,7 +26,7 @@ from secagg.protocol.messages import (
 )
 from secagg.protocol.party import Party
 from secagg.protocol.plan import COORDINATOR, MAX_WEIGHT, MIN_WEIGHT
-from secagg.protocol.store import Store
+from secagg.protocol.store import Store, put_unflushed
 from secagg.protocol.terms import CANARY_WORDS, Terms, own_scale_slots, planned_sizes, statistics_of
 from secagg.protocol.wire import Record, stored
 from secagg.tensors import sixteen_bits
@@ -134,8 +134,7 @@ def announce(
         let_go(values)
     flat = {name: tuple(values.reshape(-1).tolist()) for name, values in metrics.items()}
     packed = Extras(metrics=flat, dither=secrets.token_bytes(SEED_BYTES)).pack()
-    with store.writer(EXTRAS, len(packed), durable=False) as keep:
-        keep(packed)
+    put_unflushed(store, EXTRAS, packed)
     length, *more = (
         magnitude(math.sqrt(sum(extents[slot].squares for slot in group.slots)))
         for group in layout.groups

@@ -21,6 +21,7 @@ from secagg.protocol.site import contribution, repeats
 from secagg.protocol.site.contribution import Assignment
 from secagg.protocol.site.round import SiteRound
 from secagg.protocol.steps import Step, require_turn
+from secagg.protocol.store import intact, put_unflushed
 from secagg.protocol.terms import Announced
 from secagg.protocol.turn import Answer
 from secagg.protocol.wire import Packet, Statement, sign_both
@@ -90,8 +91,7 @@ class Replier:
     def _dealt_again(self) -> Bytes:
         if Step.CONFIRM in self.round.state.answers:
             raise PeerError(COORDINATOR, "asked again for shares that have been erased")
-        dealt = self.round.store.get(_DEALT) or b""
-        if sha256(dealt) != self.round.state.dealt:
+        if (dealt := intact(self.round.store, _DEALT, self.round.state.dealt)) is None:
             raise SiteFault("the stored shares of its sketch are damaged")
         return dealt
 
@@ -190,7 +190,6 @@ class Replier:
         said, dealt = JUDGES[party.plan.judge].report(round_, draw, digest, values)
         if dealt:
             self._fresh = dealt
-            round_.change(dealt=sha256(dealt))  # which shows if a power cut has torn them
-            with round_.store.writer(_DEALT, len(dealt), durable=False) as keep:
-                keep(dealt)
+            round_.change(dealt=sha256(dealt))
+            put_unflushed(round_.store, _DEALT, dealt)
         return said

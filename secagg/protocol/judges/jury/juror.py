@@ -18,6 +18,7 @@ from secagg.protocol import messages as say
 from secagg.protocol.judges.jury.trial import Trial
 from secagg.protocol.plan import COORDINATOR, SITES
 from secagg.protocol.steps import Step
+from secagg.protocol.store import intact, put_unflushed
 from secagg.protocol.turn import Answer, Turn
 from secagg.protocol.wire import Record, Statement
 from secagg.tensors import sketch
@@ -90,8 +91,7 @@ class Juror(Turn[Seat]):
         held, products = trial.good_shares(site, given), b""
         if held:
             values, blinds = trial.sharing.parts(np.stack(list(held.values())))
-            with self.store.writer(SHARES, values.nbytes, durable=False) as keep:
-                keep(packed := values.tobytes())
+            put_unflushed(self.store, SHARES, packed := values.tobytes())
             self.change(held=tuple(held), shares=sha256(packed))
             products = self._blinded(values, blinds, request.trend)
         # With a different vector from a colluder at each juror, the answers would give a sketch.
@@ -146,9 +146,9 @@ class Juror(Turn[Seat]):
 
     def _shares_of(self, accepted: Collection[str]) -> Elements | None:
         """A sum over only some of the accepted sites could be subtracted from the whole one."""
-        held, packed = self.state.held, self.store.get(SHARES) or b""
+        held = self.state.held
         if not set(accepted) <= set(held):
             return None
-        if sha256(packed) != self.state.shares:  # torn by a power cut, they would make it a liar
-            return None
+        if (packed := intact(self.store, SHARES, self.state.shares)) is None:
+            return None  # torn shares would make it a liar
         return field.from_bytes(packed, len(held), -1)[[dealer in accepted for dealer in held]]

@@ -25,6 +25,7 @@ from secagg.protocol.session import SESSION, Link, require_minimum
 from secagg.protocol.site import contribution
 from secagg.protocol.site.round import HiddenUpdate, SiteRound
 from secagg.protocol.steps import Step
+from secagg.protocol.store import put_unflushed
 from secagg.protocol.terms import Terms, require_fair_reasons
 from secagg.protocol.wire import Statement, stored
 from secagg.tensors import pages, sketch
@@ -153,10 +154,7 @@ class MasksAtSite(SitePart):
         masking = self._masking
         hidden = self._masked(masking)
         if not self._cover.adds_masks:  # if a power cut tears it, its digest shows that
-            with self.round.store.writer(
-                contribution.UPLOAD, len(hidden.value), durable=False
-            ) as keep:
-                keep(hidden.value)
+            put_unflushed(self.round.store, contribution.UPLOAD, hidden.value)
         fields: dict[str, object] = {
             "commitments": masking.commitments(),
             "shares": masking.deal_shares(),
