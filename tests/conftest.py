@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from secagg import compiled
 from secagg.engines.switches import SWITCHES, spare_the_collector
 
 os.environ.update(SWITCHES)  # before anything imports Flower
@@ -29,6 +30,15 @@ def fashion_mnist():
     if not folder.is_dir():
         pytest.skip("needs the system package dataset-fashion-mnist")
     return folder
+
+
+@pytest.fixture(params=["compiled", "numpy"])
+def either_kernel(request, monkeypatch):
+    if request.param == "numpy":
+        monkeypatch.setattr(compiled, "tensors", None)
+        monkeypatch.setattr(compiled, "field", None)
+    elif not (compiled.tensors and compiled.field):
+        pytest.skip("needs the compiled kernels")
 
 
 @pytest.fixture

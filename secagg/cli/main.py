@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from secagg import compiled
 from secagg.cli import (
     checking,
     comparing,
@@ -21,17 +22,15 @@ from secagg.cli import (
     serving,
     using,
 )
-from secagg.crypto import field
 from secagg.engines.switches import SWITCHES, spare_the_collector
 from secagg.errors import SecAggError
-from secagg.tensors import compiled
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 def _show_version(asked: bool) -> None:
     if asked:
-        loops = "compiled kernels" if compiled.kernels and field.kernels else "NumPy alone"
+        loops = "compiled kernels" if compiled.tensors and compiled.field else "NumPy alone"
         print(f"secagg {metadata.version('secagg')}, with {loops}")
         raise typer.Exit
 

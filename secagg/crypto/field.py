@@ -8,20 +8,15 @@ import math
 import secrets
 from collections.abc import Iterable
 from functools import partial, reduce
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
+from secagg import compiled
 from secagg.crypto.hashing import SEED_BYTES, Bytes
 from secagg.crypto.masks import key_stream
-
-try:
-    kernels: Any = import_module("secagg.crypto._field")
-except ImportError:  # no C compiler built them, and NumPy gives the same results
-    kernels = None
 
 PRIME = 2**127 - 1
 ELEMENT_BYTES = 16
@@ -91,10 +86,10 @@ def sums(choices: Iterable[bytes], matrices: Elements) -> Elements:
     Those are SUMS rows of bits, highest first, with a bit for each element.
     """
     terms = matrices.shape[-2]
-    if kernels and terms % 8 == 0 and terms <= _MOST_TERMS:
+    if compiled.field and terms % 8 == 0 and terms <= _MOST_TERMS:
         out = np.empty((*matrices.shape[:-2], SUMS, _LIMBS), _LIMB)
         for each in zip(choices, np.ascontiguousarray(matrices), out, strict=True):
-            kernels.sums(*each)
+            compiled.field.sums(*each)
         return out
     bits = (np.unpackbits(np.frombuffer(each, np.uint8)).reshape(SUMS, -1) for each in choices)
     with _in_one_thread():
@@ -105,7 +100,7 @@ def sums(choices: Iterable[bytes], matrices: Elements) -> Elements:
 
 def matmul(left: Elements, right: Elements) -> Elements:
     """Return the product of two matrices, or of each pair in two stacks of them."""
-    if kernels and left.size and right.size and left.shape[-2] <= _MOST_TERMS:
+    if compiled.field and left.size and right.size and left.shape[-2] <= _MOST_TERMS:
         return _compiled_product(left, right)
     with _in_one_thread():
         return _product(left, right)
@@ -116,7 +111,9 @@ def _compiled_product(left: Elements, right: Elements) -> Elements:
     stack = np.broadcast_shapes(left.shape[:-3], right.shape[:-3])
     left, right = (np.broadcast_to(each, (*stack, *each.shape[-3:])) for each in (left, right))
     out = np.empty((*left.shape[:-2], columns, _LIMBS), _LIMB)
-    kernels.product(np.ascontiguousarray(left), np.ascontiguousarray(right), out, terms, columns)
+    compiled.field.product(
+        np.ascontiguousarray(left), np.ascontiguousarray(right), out, terms, columns
+    )
     return out
 
 
@@ -148,8 +145,8 @@ def _as_matrix(limbs: NDArray[Any], across: int, down: int = 2) -> NDArray[np.fl
 
 def _reduced(limbs: NDArray[np.int64]) -> Elements:
     """Return the elements whose limbs, on the first axis, have grown to anything below 2⁶²."""
-    if kernels:
-        kernels.reduce(limbs, out := np.empty((*limbs.shape[1:], _LIMBS), _LIMB))
+    if compiled.field:
+        compiled.field.reduce(limbs, out := np.empty((*limbs.shape[1:], _LIMBS), _LIMB))
         return out
     _carry(limbs)
     _fold(limbs)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import DTypeLike
 
+from secagg import compiled
 from secagg.crypto.masks import CHUNK, WORD, Words
-from secagg.tensors import compiled
 from secagg.tensors.layout import Array
 from secagg.tensors.pages import read_once
 
@@ -39,8 +39,8 @@ def encode(pieces: Iterable[tuple[Array, float]]) -> Iterator[Words]:
 
 
 def _scale(values: Array, factor: float, out: Words) -> None:
-    if compiled.kernels and values.dtype in _COMPILED_TYPES:
-        compiled.kernels.scale(np.ascontiguousarray(values), factor, out)
+    if compiled.tensors and values.dtype in _COMPILED_TYPES:
+        compiled.tensors.scale(np.ascontiguousarray(values), factor, out)
     else:
         scaled = np.multiply(values, factor, dtype=np.float64)
         out[:] = np.rint(scaled, out=scaled)

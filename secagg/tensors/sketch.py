@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from secagg import compiled
 from secagg.crypto.masks import CHUNK, WORD, Words, key_stream
-from secagg.tensors import compiled
 from secagg.tensors.layout import spans
 
 BUCKETS = 64
@@ -44,7 +44,7 @@ def sketch(seed: bytes, chunks: Iterable[Words], group: int = 0) -> Sketch:
     Each group of tensors has a map of its own, from a far part of the seed's key stream.
     """
     stream = key_stream(seed, group << 64)
-    add = _add_compiled if compiled.kernels else _NumpySketcher().add
+    add = _add_compiled if compiled.tensors else _NumpySketcher().add
     total = np.zeros((REPETITIONS, BUCKETS), np.int64)
     for chunk in chunks:
         if remainder := -len(chunk) % BUCKETS:
@@ -55,7 +55,7 @@ def sketch(seed: bytes, chunks: Iterable[Words], group: int = 0) -> Sketch:
 
 def _add_compiled(total: Sketch, chunk: Words, drawn: bytes) -> None:
     sums = np.empty(total.shape)
-    compiled.kernels.sketch(np.ascontiguousarray(chunk, WORD), drawn, sums)
+    compiled.tensors.sketch(np.ascontiguousarray(chunk, WORD), drawn, sums)
     total += sums.astype(np.int64)
 
 

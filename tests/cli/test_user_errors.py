@@ -30,7 +30,7 @@ def test_every_argument_and_option_has_its_help():
 
 
 def test_it_says_its_version_and_whether_it_was_compiled(monkeypatch):
-    monkeypatch.setattr("secagg.tensors.compiled.kernels", None)
+    monkeypatch.setattr("secagg.compiled.tensors", None)
     assert re.fullmatch(r"secagg [\d.]+, with NumPy alone\n", secagg("--version"))
 
 

@@ -20,13 +20,7 @@ from secagg.tensors import sketch
 EDGES = [0, 1, PRIME - 1, PRIME, PRIME + 1, 2**127 + 2**126, 2**128 - 2, 2**128 - 1, 2**64, 2**112]
 CHALLENGE = bytes(32)
 
-
-@pytest.fixture(autouse=True, params=["compiled", "numpy"])
-def either_kernel(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(field, "kernels", None)
-    elif not field.kernels:
-        pytest.skip("needs the compiled kernels")
+pytestmark = pytest.mark.usefixtures("either_kernel")
 
 
 def raw(values, *shape):

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 
 import secagg
-from secagg.crypto import field
+from secagg import compiled
 from secagg.crypto.masks import CHUNK
 from secagg.enrolment import code_pins
 from secagg.identity.evidence import hash_sources, software_evidence
-from secagg.tensors import compiled
 from secagg.tensors.fixed_point import encode
 from secagg.tensors.sketch import chunks_of, sketch
 
-pytestmark = pytest.mark.skipif(not compiled.kernels, reason="no C compiler built the kernels")
+pytestmark = pytest.mark.skipif(not compiled.tensors, reason="no C compiler built the kernels")
 
 RNG = np.random.default_rng(0)
 TIES = np.arange(-9, 9) / 2
@@ -22,7 +21,7 @@ TIES = np.arange(-9, 9) / 2
 
 def both(compute, monkeypatch):
     fast = compute()
-    monkeypatch.setattr(compiled, "kernels", None)
+    monkeypatch.setattr(compiled, "tensors", None)
     return fast.tolist(), compute().tolist()
 
 
@@ -51,7 +50,7 @@ def test_sketches_are_equal(words, monkeypatch):
 @pytest.mark.parametrize(("byte", "sign", "ternary"), [(0xFF, -1, 0), (0x0F, 1, -1), (0xF0, -1, 1)])
 def test_the_largest_buckets_are_exact(value, byte, sign, ternary):
     blocks, sums = 2**14, np.empty((8, 64))
-    compiled.kernels.sketch(
+    compiled.tensors.sketch(
         np.full(64 * blocks, value, np.int32), bytes([byte]) * 88 * blocks, sums
     )
     assert sums[:, 0].tolist() == [blocks * value * entry for entry in [sign] * 6 + [ternary] * 2]
@@ -88,17 +87,17 @@ def test_encodings_are_equal(values, factor, monkeypatch):
 )
 def test_the_sketch_refuses_buffers_that_do_not_fit(words, drawn, out):
     with pytest.raises(ValueError, match="do not fit"):
-        compiled.kernels.sketch(bytes(words), bytes(drawn), bytearray(out))
+        compiled.tensors.sketch(bytes(words), bytes(drawn), bytearray(out))
 
 
 @pytest.mark.parametrize(("values", "out"), [(4, 8), (12, 8), (24, 8), (6, 6)])
 def test_scaling_refuses_buffers_that_do_not_fit(values, out):
     with pytest.raises(ValueError, match="do not fit"):
-        compiled.kernels.scale(bytes(values), 1.0, bytearray(out))
+        compiled.tensors.scale(bytes(values), 1.0, bytearray(out))
 
 
 def test_a_pin_covers_the_build_and_a_token_does_not():
-    built = [Path(each.kernels.__file__) for each in (compiled, field)]
+    built = [Path(each.__file__) for each in (compiled.tensors, compiled.field)]
     library = Path(secagg.__file__).parent
     assert software_evidence().measurement == hash_sources([library], without=built)
     assert code_pins._package_hash("secagg") != software_evidence().measurement
@@ -119,9 +118,9 @@ def test_a_pin_covers_the_build_and_a_token_does_not():
     ],
 )
 def test_a_product_refuses_buffers_that_do_not_fit(left, right, out, terms, columns):
-    field.kernels.product(bytes(32), bytes(96), bytearray(48), 2, 3)
+    compiled.field.product(bytes(32), bytes(96), bytearray(48), 2, 3)
     with pytest.raises(ValueError, match="do not fit"):
-        field.kernels.product(bytes(left), bytes(right), bytearray(out), terms, columns)
+        compiled.field.product(bytes(left), bytes(right), bytearray(out), terms, columns)
 
 
 @pytest.mark.parametrize(
@@ -129,12 +128,12 @@ def test_a_product_refuses_buffers_that_do_not_fit(left, right, out, terms, colu
     [(127, 128, 2048), (0, 128, 2048), (128, 112, 2048), (128, 256, 2048), (128, 128, 2032)],
 )
 def test_sums_refuse_buffers_that_do_not_fit(choices, elements, out):
-    field.kernels.sums(bytes(128), bytes(128), bytearray(2048))
+    compiled.field.sums(bytes(128), bytes(128), bytearray(2048))
     with pytest.raises(ValueError, match="do not fit"):
-        field.kernels.sums(bytes(choices), bytes(elements), bytearray(out))
+        compiled.field.sums(bytes(choices), bytes(elements), bytearray(out))
 
 
 @pytest.mark.parametrize(("limbs", "out"), [(63, 16), (63, 15), (128, 16), (64, 32)])
 def test_reducing_refuses_buffers_that_do_not_fit(limbs, out):
     with pytest.raises(ValueError, match="do not fit"):
-        field.kernels.reduce(bytes(limbs), bytearray(out))
+        compiled.field.reduce(bytes(limbs), bytearray(out))

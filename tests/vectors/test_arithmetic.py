@@ -12,7 +12,7 @@ from secagg.crypto.checksum import Checksum
 from secagg.crypto.masks import Mask, Masker
 from secagg.errors import VerificationError
 from secagg.protocol import graph
-from secagg.tensors import compiled, fixed_point, sixteen_bits, sketch
+from secagg.tensors import fixed_point, sixteen_bits, sketch
 from tests.vectors.reference import load
 
 VECTORS = load("arithmetic")
@@ -20,14 +20,6 @@ VECTORS = load("arithmetic")
 
 def words(count):
     return np.frombuffer(hashlib.shake_256(b"words").digest(4 * count), "<i4").copy()
-
-
-@pytest.fixture(params=["compiled", "numpy"])
-def either_kernel(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(compiled, "kernels", None)
-    elif not compiled.kernels:
-        pytest.skip("needs the compiled kernels")
 
 
 def test_masks():
