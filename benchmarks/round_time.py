@@ -1,6 +1,6 @@
 """A whole round on Flower: plain FedAvg, Flower's SecAgg+, and secagg.
 
-    .venv/bin/python benchmarks/round_time.py [--quick] [--slow] [--parameters N ...]
+    .venv/bin/python benchmarks/round_time.py [--quick] [--even | --slow] [--parameters N ...]
 
 All run on the same nodes, whose clients do no training: in one simulation, or with --slow on the
 `local` engine's processes, behind slow links. Linux only.
@@ -44,6 +44,7 @@ from secagg.crypto.masks import WORD, Mask, Masker
 from secagg.crypto.signing import verify_once
 from secagg.engines.environment import quiet_environment, referee_process
 from secagg.transports.flower.records import array_record, sole_tensors
+from secagg.transports.flower.simulation import deliver_now
 
 SCRATCH = Path(os.environ.get("SECAGG_BENCH", ""))
 MOST_SITES, TENSORS, WEIGHT = 10, 10, 100
@@ -230,8 +231,23 @@ def floor(size):
     return statistics.median(timeit.repeat(lambda: masker.apply(words), number=1))
 
 
+def wake_for_peers(grid):
+    """Spare the peers, which use `send_and_receive`, the simulation's pauses as we spare ours."""
+    push = grid.push_messages
+
+    def push_and_wake(messages):
+        ids = push(messages)
+        if len(ids) > 1:  # we push singly, and wake it after the last
+            deliver_now()
+        return ids
+
+    grid.push_messages, grid.pull_interval = push_and_wake, 0.005
+
+
 def compare(options, grid, context):
     logging.getLogger("flwr").setLevel(logging.ERROR)
+    if options.even:
+        wake_for_peers(grid)
     for size in options.parameters or [1_000_000, 10_000_000][: 1 if options.slow else 2]:
         # Tensors that were alike would cross the network only once.
         model = {f"layer{n}": np.full(size // TENSORS, n / 10, np.float32) for n in range(TENSORS)}
@@ -260,7 +276,9 @@ def main():
     parser.add_argument("--floors", action="store_true", help="add the trips and primitives alone")
     parser.add_argument("--quick", action="store_true", help="masks alone, under each judge")
     parser.add_argument("--rounds", type=int, help="how many are timed")
-    parser.add_argument("--slow", action="store_true", help=f"real processes, at {DESCRIPTION}")
+    engine = parser.add_mutually_exclusive_group()
+    engine.add_argument("--even", action="store_true", help="spare the peers Flower's pauses too")
+    engine.add_argument("--slow", action="store_true", help=f"real processes, at {DESCRIPTION}")
     options = parser.parse_args()
     if options.slow:
         from resident_nodes import resident_nodes  # which a simulation's workers need not load

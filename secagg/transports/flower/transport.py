@@ -18,6 +18,7 @@ from secagg.protocol.wire import Packet
 from secagg.transports.flower import records
 from secagg.transports.flower.dispatch import Dispatch
 from secagg.transports.flower.failures import failure_in
+from secagg.transports.flower.simulation import deliver_now
 from secagg.transports.links import Trip
 
 _PAUSE_PER_REPLY = 0.002  # in seconds, and after the first second as a share of the time waited
@@ -130,6 +131,7 @@ def _round_trips(
             sent.append(message_id)
         else:
             yield message.metadata, Failure("vanished")
+    deliver_now()
     started = time.monotonic()
     while waiting:
         elapsed = time.monotonic() - started
