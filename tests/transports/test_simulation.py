@@ -66,7 +66,6 @@ def test_only_a_bounded_sleep_of_that_one_thread_is_cut_short():
     assert not stop.wait(0)  # which must leave the call to the sleeper
     patched.set()
     assert woke.wait(10)
-    deliver_now()
     stop.set()
-    sleeper.join(60)
+    sleeper.join(10)
     assert seen == [False, True]
