@@ -72,8 +72,7 @@ def append(path: Path, data: Bytes, at: int | None = None) -> int:
 def _atomic_writer(path: Path, mode: int, *, durable: bool = True) -> Iterator[Write]:
     """Write a file so that a crash leaves either the old one or the whole new one."""
     make_private_folder(path.parent, durable=durable)
-    # A fixed name, so that the next write replaces whatever a crash left of a secret.
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _partial(path)
     with _writing(path):
         handle = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
         try:
@@ -88,6 +87,11 @@ def _atomic_writer(path: Path, mode: int, *, durable: bool = True) -> Iterator[W
             raise
         if durable:
             _flush_folder(path.parent)
+
+
+def _partial(path: Path) -> Path:
+    """A fixed name, so that the next write or erasure removes whatever a crash left of a secret."""
+    return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
@@ -137,6 +141,7 @@ class DiskStore:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
+            _partial(path).unlink(missing_ok=True)
 
     def lock(self) -> AbstractContextManager[Any]:
         return folder_lock(self.root)

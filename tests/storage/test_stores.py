@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -67,3 +69,18 @@ def test_a_value_that_was_read_outlives_its_key(size, tmp_path):
     store.put("key", b"other")
     store.erase("key")
     assert read == value
+
+
+def test_erasing_removes_what_a_killed_writer_left(tmp_path):
+    killed = """
+import os, sys
+from pathlib import Path
+from secagg.storage.disk import DiskStore
+with DiskStore(Path(sys.argv[1])).writer("shares", 100_000, durable=False) as write:
+    write(bytes(100_000))
+    os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", killed, tmp_path], check=True)
+    assert len(list(tmp_path.iterdir())) == 1
+    DiskStore(tmp_path).erase("shares")
+    assert list(tmp_path.iterdir()) == []
