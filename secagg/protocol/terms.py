@@ -73,6 +73,8 @@ def require_fitting(plan: Plan, setup: RoundSetup, announcement: Announcement) -
         raise VerificationError("it answers another train request (another model, or cohort)")
     if announcement.sender not in setup.train.cohort:
         raise VerificationError("its sender is not in the cohort")
+    if announcement.waits and setup.train.proposal is None:  # the first release cannot read it
+        raise VerificationError("it declines a proposal that was not made")
     plan, layout = plan.for_round(setup.train.tally), statistics_of(plan, setup.train).layout
     said = len(announcement.magnitudes), len(announcement.lengths), len(announcement.sizes)
     if said != (

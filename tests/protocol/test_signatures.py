@@ -9,6 +9,8 @@ import pytest
 from secagg.crypto.signing import SIGNATURE_BYTES, SigningKey
 from secagg.errors import PeerError, VerificationError
 from secagg.protocol import messages as say
+from secagg.protocol.coordinator.directory import Directory
+from secagg.protocol.plan import COORDINATOR
 from secagg.protocol.site.machine import Progress
 from secagg.protocol.wire import Scope, Signed
 from tests.simulator import Simulator
@@ -109,6 +111,31 @@ def test_a_field_that_the_first_release_lacks_may_not_be_given_empty(field, empt
 
     outcome = federation.tamper(2, "train", spelt_out).begin([np.ones(3)] * 5).finish()
     assert f"it gives {field} with no value" in outcome.excluded["site-2"]
+
+
+DEALT = say.Dealt(case=bytes(32), commitments=b"", proof=b"")
+
+
+@pytest.mark.parametrize(
+    ("step", "field", "why"),
+    [
+        ("train", {"waits": True}, "a proposal that was not made"),
+        ("train", {"records": (1,)}, "wrong number of magnitudes"),
+        ("train", {"statistics": 1}, "wrong number of magnitudes"),
+        ("train", {"sizes": bytes(4)}, "wrong number of magnitudes"),
+        ("upload", {"rest": bytes(32)}, "this round uses none"),
+        ("sketch", {"dealt": DEALT}, "there is no jury"),
+    ],
+)
+def test_nor_may_such_a_field_be_given_where_that_release_would_be_shown_it(step, field, why):
+    federation = Simulator(5, "norm", format=1, referee=True)
+    federation.enrol()
+    directory = Directory.read(store := federation.stores[COORDINATOR])
+    directory.speaking("site-0", 1).write(store)
+    federation.lie(2, step, lambda said: said.replace(**field))
+    outcome = federation.begin([np.ones(3)] * 5).finish()
+    assert why in outcome.excluded["site-2"]
+    assert len(outcome.weights) == 4
 
 
 def test_the_coordinator_takes_no_mac_for_a_signature():

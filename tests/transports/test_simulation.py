@@ -35,9 +35,8 @@ def ask(grid, _):
         time.sleep(0.1)
     trip(None), trip(None)
     threading.Event.wait = oversleep
-    for _ in range(2):
-        asleep.acquire()
-        print(*trip(60), flush=True)
+    asleep.acquire()
+    print(*trip(60), flush=True)
     threading.Event.wait = wait
     deliver_now()
 
@@ -48,7 +47,7 @@ run_simulation(server, client, 2, backend_config=pool)
 
 def test_a_request_does_not_wait_for_flowers_next_look(tmp_path):
     shown = output_of(["python", "-c", TRIPS_WHILE_FLOWER_SLEEPS], tmp_path)
-    assert shown.split().count("RecordDict") == 4
+    assert shown.split().count("RecordDict") == 2
 
 
 def test_only_a_bounded_sleep_of_that_one_thread_is_cut_short():

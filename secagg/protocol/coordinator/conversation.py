@@ -76,6 +76,8 @@ class Conversation:
         match reply:
             case say.Announcement():
                 require_fitting(ledger.party.plan, ledger.state.setup, reply)
+            case say.Upload() if reply.rest and not ledger.terms.relayed_words:
+                raise VerificationError("it is made for a relay, and this round uses none")
             case say.Upload() if packet.via:
                 if packet.via not in ledger.state.relays or not ledger.terms.relayed_words:
                     raise VerificationError("it went to a relay that this round does not use")

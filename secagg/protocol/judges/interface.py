@@ -69,10 +69,12 @@ class Judge(ABC):
 
     def check_reply(self, ledger: Ledger, reply: Statement, packet: Packet) -> None:
         """Raise a VerificationError for a reply whose part for the judge is bad."""
-        if isinstance(reply, say.SketchReport) and (
-            len(reply.sketch) != ledger.terms.sketch_bytes + self.overhead or len(packet.bulk)
-        ):
+        if not isinstance(reply, say.SketchReport):
+            return
+        if len(reply.sketch) != ledger.terms.sketch_bytes + self.overhead or len(packet.bulk):
             raise VerificationError("its sketch has the wrong size")
+        if reply.dealt:  # a referee of the first release cannot read it
+            raise VerificationError("it deals shares, and there is no jury")
 
     @abstractmethod
     def verdict(self, ledger: Ledger) -> Signed:
