@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +24,9 @@ class Store(Protocol):
 
         Unless it is `durable`, a power cut may lose the value or leave a wrong one.
         """
+
+    def expecting(self, key: str, size: int) -> AbstractContextManager[None]:
+        """Use the time that the block takes to make the next write of a long value quicker."""
 
     def erase(self, key: str) -> None:
         """Remove `key` and every key below it."""
@@ -82,6 +85,9 @@ class MemoryStore:
         buffer = Buffer(size)
         yield buffer.write
         self._values[key] = buffer.value
+
+    def expecting(self, key: str, size: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def erase(self, key: str) -> None:
         for doomed in [k for k in self._values if is_below(k, key)]:

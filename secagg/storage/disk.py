@@ -5,20 +5,32 @@ import mmap
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from filelock import FileLock
 
 from secagg.crypto.hashing import Bytes
 from secagg.errors import DiskError
 from secagg.protocol.store import Buffer, Write, is_below
+from secagg.tensors.parallel import Ahead
 
 PRIVATE_FOLDER = 0o700
 PRIVATE_FILE = 0o600
 _AS_THE_UMASK_ALLOWS = 0o666
 _MAPPED_BYTES = 2**20
+_EXPECTING: WeakSet[io.FileIO] = WeakSet()
+
+
+def _close_expecting() -> None:
+    """A worker that training forks would keep these files, and so their secrets, once erased."""
+    for file in _EXPECTING:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_expecting)
 
 
 def make_private_folder(path: Path, *, durable: bool = True) -> None:
@@ -74,10 +86,11 @@ def _atomic_writer(path: Path, mode: int, *, durable: bool = True) -> Iterator[W
     make_private_folder(path.parent, durable=durable)
     partial = _partial(path)
     with _writing(path):
-        handle = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode)
+        handle = os.open(partial, os.O_WRONLY | os.O_CREAT, mode)
         try:
             with os.fdopen(handle, "wb") as file:
                 yield file.write
+                file.truncate()  # not before, which would give up the pages found by `expecting`
                 if durable:
                     file.flush()
                     os.fsync(handle)
@@ -92,6 +105,12 @@ def _atomic_writer(path: Path, mode: int, *, durable: bool = True) -> Iterator[W
 def _partial(path: Path) -> Path:
     """A fixed name, so that the next write or erasure removes whatever a crash left of a secret."""
     return path.with_name(f".{path.name}.partial")
+
+
+def _read_through(file: io.FileIO) -> None:
+    scrap = bytearray(_MAPPED_BYTES)
+    while file.readinto(scrap):
+        pass
 
 
 @contextmanager
@@ -134,6 +153,24 @@ class DiskStore:
 
     def writer(self, key: str, size: int, *, durable: bool = True) -> AbstractContextManager[Write]:
         return _atomic_writer(self.root / key, PRIVATE_FILE, durable=durable and self._durable)
+
+    @contextmanager
+    def expecting(self, key: str, size: int) -> Iterator[None]:
+        """A write spends most of its time finding pages. Reading a sparse file finds them too."""
+        path = self.root / key
+        make_private_folder(path.parent, durable=False)
+        with _writing(path):
+            _partial(path).touch(PRIVATE_FILE)
+            os.truncate(_partial(path), size)
+            file = io.FileIO(_partial(path))
+        _EXPECTING.add(file)
+        reader = Ahead(lambda: _read_through(file))
+        with file:
+            try:
+                reader.begin_with_training(size)
+                yield
+            finally:
+                reader.made()
 
     def erase(self, key: str) -> None:
         path = self.root / key
@@ -188,6 +225,9 @@ class BufferedStore:
             buffer = Buffer(size)
             yield buffer.write
             self.put(key, buffer.value)
+
+    def expecting(self, key: str, size: int) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def erase(self, key: str) -> None:
         for doomed in [each for each in self._held if is_below(each, key)]:

@@ -7,11 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from secagg.crypto.masks import CHUNK
+from secagg.crypto.masks import CHUNK, WORD
 from secagg.tensors.layout import spans
+from secagg.tensors.pages import LARGE_BYTES
 
 _MOST_THREADS = 8  # beyond which memory is the limit
 _FEWEST_AHEAD = 2**19  # values; a pass over fewer is too quick to be worth a thread
+# A smaller model's work takes next to no time. A larger one's would crowd out its training.
+_DURING_TRAINING = range(2**21, LARGE_BYTES // WORD.itemsize)
+_BRIEF_TRAINING = 0.2  # seconds; a thread would cost more than it can gain in that time
 
 _Result = TypeVar("_Result")
 
@@ -39,6 +43,10 @@ def in_parts(size: int, act: Callable[[slice], None]) -> None:
         raise errors[0]
 
 
+def suits_training(size: int) -> bool:
+    return size in _DURING_TRAINING
+
+
 class Ahead(Generic[_Result]):
     """Work with no side effects, which a thread may do while its owner trains or waits."""
 
@@ -56,6 +64,9 @@ class Ahead(Generic[_Result]):
             with suppress(RuntimeError):  # the system allows no more threads
                 thread.start()
                 self._thread = thread
+
+    def begin_with_training(self, size: int) -> None:
+        self.begin(size, _BRIEF_TRAINING)
 
     def made(self) -> _Result | None:
         """Wait for the thread's result, and give it away. Work that has not begun is called off."""

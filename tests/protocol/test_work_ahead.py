@@ -18,7 +18,9 @@ from secagg.protocol.schemes.masks import site
 from secagg.protocol.schemes.masks.cover import KeyStreams
 from secagg.protocol.site.machine import Progress
 from secagg.protocol.site.round import HiddenUpdate
+from secagg.protocol.store import MemoryStore
 from secagg.protocol.terms import Terms
+from secagg.storage import disk
 from secagg.tensors import parallel
 from tests.simulator import Simulator, name
 
@@ -28,8 +30,8 @@ UPDATES = list(np.random.default_rng(0).standard_normal((5, 2 * CHUNK + 7)))
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(parallel, "_FEWEST_AHEAD", 0)
-    monkeypatch.setattr(site, "_DRAWN_AHEAD", range(2**30))
-    monkeypatch.setattr(site, "_BRIEF_TRAINING", 0)
+    monkeypatch.setattr(parallel, "_DURING_TRAINING", range(2**30))
+    monkeypatch.setattr(parallel, "_BRIEF_TRAINING", 0)
 
 
 def callers(monkeypatch, owner, function):
@@ -114,6 +116,29 @@ def test_the_self_seed_does_not_exist_while_the_site_trains(monkeypatch):
     assert Progress.load(federation.stores["site-0"], "progress").state.self_seed in drawn
 
 
+def test_pages_for_the_update_are_found_during_training(tmp_path, monkeypatch):
+    found, sizes, read = threading.Event(), [], disk._read_through
+
+    def noted(file):
+        read(file)
+        sizes.append(file.tell())
+        found.set()
+
+    def store(party):
+        return disk.DiskStore(tmp_path) if party == "site-0" else MemoryStore()
+
+    monkeypatch.setattr(disk, "_read_through", noted)
+    federation = Simulator(5, "none", store).begin(UPDATES)
+    given = federation.assignments["site-0"]
+    federation.assignments["site-0"] = replace(
+        given, train=lambda: found.wait(60) and given.train()
+    )
+    federation.ask(0)
+    assert sizes == [UPDATES[0].nbytes]
+    assert not list(tmp_path.rglob("*.partial"))
+    assert_opens(federation)
+
+
 @pytest.fixture
 def no_collector():
     gc.disable()
@@ -163,7 +188,7 @@ def test_a_round_that_takes_the_long_way_draws_new_masks(monkeypatch):
 
 
 def test_after_brief_training_no_masks_are_drawn_twice(monkeypatch):
-    monkeypatch.setattr(site, "_BRIEF_TRAINING", 600)
+    monkeypatch.setattr(parallel, "_BRIEF_TRAINING", 600)
     federation, draws = Simulator(5, "none"), callers(monkeypatch, site, "sum_of")
     for _ in range(2):
         assert_opens(federation.begin(UPDATES))

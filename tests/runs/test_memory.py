@@ -59,7 +59,7 @@ def in_a_file(array, path):
 
 def test_the_coordinator_allocates_two_models_and_a_site_none(tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "LARGE_BYTES", MODEL_BYTES)
-    monkeypatch.setattr("secagg.protocol.schemes.masks.site._DRAWN_AHEAD", range(MODEL_BYTES // 4))
+    monkeypatch.setattr(parallel, "_DURING_TRAINING", range(MODEL_BYTES // 4))
     answer, peaks, modules = SecureMod.__call__, {"coordinator": 0, "site": 0}, []
 
     def watched(mod, message, context, call_next):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -84,3 +85,38 @@ with DiskStore(Path(sys.argv[1])).writer("shares", 100_000, durable=False) as wr
     assert len(list(tmp_path.iterdir())) == 1
     DiskStore(tmp_path).erase("shares")
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("expected", [1, 6, 2**20 + 3])
+@pytest.mark.parametrize("put", [put_whole, put_in_pieces])
+def test_expecting_a_value_takes_no_disk_and_changes_no_value(put, expected, tmp_path):
+    store = DiskStore(tmp_path)
+    with store.expecting("update/change", expected):
+        (room,) = (path.stat() for path in (tmp_path / "update").iterdir())
+    assert (room.st_size, room.st_mode & 0o777) == (expected, 0o600)
+    with tempfile.TemporaryFile(dir=tmp_path) as sparse:
+        sparse.truncate(expected)
+        assert room.st_blocks <= os.fstat(sparse.fileno()).st_blocks
+    assert store.get("update/change") is None
+    put(store, "update/change", b"123456")
+    with pytest.raises(PermissionError), store.expecting("update/change", expected):
+        raise PermissionError  # training's own, which is not the store's to reword
+    assert store.get("update/change") == b"123456"
+    store.erase("update/change")
+    assert on_disk(tmp_path) == set()
+
+
+def test_a_worker_forked_while_a_value_is_expected_does_not_keep_its_file(tmp_path):
+    forking = """
+import os, sys
+from pathlib import Path
+from secagg.storage.disk import DiskStore
+def is_open():
+    return any(each.resolve().suffix == ".partial" for each in Path("/proc/self/fd").iterdir())
+with DiskStore(Path(sys.argv[1])).expecting("change", 2**20):
+    if not os.fork():
+        os._exit(is_open())
+    assert is_open() and os.wait()[1] == 0
+assert not is_open()
+"""
+    subprocess.run([sys.executable, "-c", forking, tmp_path], check=True)

@@ -4,7 +4,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -36,6 +36,7 @@ from secagg.tensors.fixed_point import encode
 from secagg.tensors.layout import Array, Group, Layout, Tensors, specs_of
 from secagg.tensors.noise import clipped_and_noised
 from secagg.tensors.pages import let_go
+from secagg.tensors.parallel import suits_training
 
 KEY = "update"
 CHANGE = f"{KEY}/change"
@@ -88,13 +89,15 @@ def announce(
     plan = party.plan
     if plan.privacy and train.tally:
         raise Declined("under differential privacy it gives no tally, which has no noise")
-    update = assignment.train()
+    statistics = statistics_of(plan, train)
+    layout, size = statistics.layout, _change_bytes(statistics.layout)
+    with store.expecting(CHANGE, size) if suits_training(layout.size) else nullcontext():
+        update = assignment.train()
     if plan.privacy:
         update = replace(update, weight=1.0, metrics={})
     if not MIN_WEIGHT <= update.weight <= MAX_WEIGHT:
         raise UpdateError("its weight is not a positive number up to 2^64")
-    statistics, current = statistics_of(plan, train), update.model or update.current
-    layout = statistics.layout
+    current = update.model or update.current
     if current is not None:
         _require_layout_of(current, statistics.model_layout)
     statistics.model_layout.require_match(update.tensors)
@@ -117,7 +120,7 @@ def announce(
     metrics = _finite_metrics(update)
     relative = statistics.relative(update.tensors, update.model, current)
     gmac = Gmac(key := secrets.token_bytes(SEED_BYTES))
-    with store.writer(CHANGE, _change_bytes(layout), durable=False) as keep:
+    with store.writer(CHANGE, size, durable=False) as keep:
 
         def write(piece: Bytes) -> None:
             gmac.update(piece)

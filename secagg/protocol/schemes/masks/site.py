@@ -28,13 +28,9 @@ from secagg.protocol.steps import Step
 from secagg.protocol.store import put_unflushed
 from secagg.protocol.terms import Terms, require_fair_reasons
 from secagg.protocol.wire import Statement, stored
-from secagg.tensors import pages, sketch
+from secagg.tensors import sketch
 from secagg.tensors.layout import spans
-from secagg.tensors.parallel import Ahead
-
-# Of a smaller model the masks take next to no time. A larger one's would crowd out its training.
-_DRAWN_AHEAD = range(2**21, pages.LARGE_BYTES // WORD.itemsize)
-_BRIEF_TRAINING = 0.2  # seconds; a thread would cost more than it can gain in that time
+from secagg.tensors.parallel import Ahead, suits_training
 
 
 @dataclass(frozen=True)
@@ -138,11 +134,11 @@ class MasksAtSite(SitePart):
         """Draw the pair masks. A snapshot taken during training must not hold the self seed."""
         round_, party = self.round, self.round.party
         terms = Terms(party.plan, party.plan_digest, round_.state.setup.replace(early=True))
-        if self._cover.adds_masks and terms.layout.size in _DRAWN_AHEAD:
+        if self._cover.adds_masks and suits_training(terms.layout.size):
             _, *shared = Masking(terms, round_.site, b"", round_.session.links).masks()
             self._drawn_for = terms.size, *shared
             self._drawn = Ahead(partial(sum_of, shared, terms.size))
-            self._drawn.begin(terms.size, _BRIEF_TRAINING)
+            self._drawn.begin_with_training(terms.layout.size)
         try:
             yield
         finally:
